@@ -1,0 +1,1 @@
+"""The same few fused operations, once for each kind of hardware."""

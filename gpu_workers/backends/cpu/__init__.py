@@ -1,0 +1,1 @@
+"""Tokenline's own CPU kernels. The C++ source is in native/."""

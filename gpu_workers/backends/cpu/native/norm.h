@@ -1,0 +1,43 @@
+// RMS norm and layer norm of one row.
+#pragma once
+
+#include "vector.h"
+
+namespace PATH_NAMESPACE {
+
+// `scale` and `shift` are padded to whole vectors. With no `scale` the row is only copied.
+struct Norm {
+  const float* scale = nullptr;
+  const float* shift = nullptr;
+  float epsilon = 0;
+  bool centred = false;
+
+  // Writes whole vectors, with zeros past `width`.
+  template <class Element>
+  void apply(const float* source, int width, Element* target) const {
+    if (!scale) {
+      for (int column = 0; column < width; column += kLanes)
+        store(target + column, load_masked(source, column, width, 0));
+      return;
+    }
+    float mean = 0;
+    if (centred) {
+      Vector sum{};
+      for (int column = 0; column < width; column += kLanes) sum += load_masked(source, column, width, 0);
+      mean = sum_lanes(sum) / width;
+    }
+    Vector squares{};
+    for (int column = 0; column < width; column += kLanes) {
+      const Vector value = load_masked(source, column, width, mean) - mean;
+      squares = multiply_add(value, value, squares);
+    }
+    const float factor = 1.0f / std::sqrt(sum_lanes(squares) / width + epsilon);
+    for (int column = 0; column < width; column += kLanes) {
+      Vector value = (load_masked(source, column, width, mean) - mean) * factor * load(scale + column);
+      if (shift) value += load(shift + column);
+      store(target + column, value);
+    }
+  }
+};
+
+}  // namespace PATH_NAMESPACE

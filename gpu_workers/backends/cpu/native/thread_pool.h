@@ -1,0 +1,137 @@
+// Threads that claim items one at a time, spin briefly when there are none, then sleep.
+//
+// The cores are shared with other processes. The caller waits for items and never for threads,
+// so a helper that is not running delays nothing that it has not already claimed.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "vector.h"
+
+namespace PATH_NAMESPACE {
+
+INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads) : shares_(threads) {
+    for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
+  }
+
+  ~ThreadPool() {
+    stopping_ = true;
+    announce();
+    for (std::thread& helper : helpers_) helper.join();
+  }
+
+  int size() const { return shares_.size(); }
+
+  // Calls work(item) for each item below `count`. A thread takes its own run of items in
+  // order, which lets it prefetch the next, and then takes from the others' runs.
+  template <class Work>
+  void run(int count, const Work& work) {
+    if (count <= 1 || size() == 1) {
+      for (int item = 0; item < count; ++item) work(item);
+      return;
+    }
+    work_ = &work;
+    call_ = [](const void* erased, int item) { (*static_cast<const Work*>(erased))(item); };
+    unfinished_.store(count, std::memory_order_relaxed);
+    for (uint64_t thread = 0; thread < shares_.size(); ++thread) {
+      const uint64_t first = count * thread / size(), end = count * (thread + 1) / size();
+      shares_[thread].range.store(end << 32 | first, std::memory_order_release);
+    }
+    announce();
+    drain(0);
+    const auto finished = [this] { return unfinished_.load() == 0; };
+    if (!spin_until(finished)) sleep_until(finished);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kSpin{150};
+
+  struct alignas(64) Share {
+    // End and next item in one word: a claim succeeds only on the run that it looked at.
+    std::atomic<uint64_t> range{0};
+  };
+
+  template <class Condition>
+  static bool spin_until(const Condition& condition) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    do {
+      for (int turn = 0; turn < 32; ++turn) {
+        if (condition()) return true;
+        relax();
+      }
+    } while (std::chrono::steady_clock::now() < deadline);
+    return false;
+  }
+
+  template <class Condition>
+  void sleep_until(const Condition& condition) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, condition);
+    --sleepers_;
+  }
+
+  void wake() {
+    if (sleepers_.load() == 0) return;
+    { std::lock_guard lock(mutex_); }
+    changed_.notify_all();
+  }
+
+  void announce() {
+    ++generation_;
+    wake();
+  }
+
+  void drain(int thread) {
+    int done = 0;
+    for (int offset = 0; offset < size(); ++offset) {
+      std::atomic<uint64_t>& range = shares_[(thread + offset) % size()].range;
+      uint64_t seen = range.load(std::memory_order_relaxed);
+      while (uint32_t(seen) < seen >> 32) {
+        if (!range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
+        call_(work_, uint32_t(seen++));
+        ++done;
+      }
+    }
+    if (done > 0 && unfinished_.fetch_sub(done) == done && thread != 0) wake();
+  }
+
+  void help(int thread) {
+    uint64_t seen = 0;
+    const auto announced = [&] { return generation_.load() != seen; };
+    for (;;) {
+      if (!spin_until(announced)) sleep_until(announced);
+      seen = generation_.load();
+      if (stopping_) return;
+      drain(thread);
+    }
+  }
+
+  std::vector<Share> shares_;
+  const void* work_ = nullptr;
+  void (*call_)(const void*, int) = nullptr;
+  alignas(64) std::atomic<uint64_t> generation_{0};
+  alignas(64) std::atomic<int> unfinished_{0};
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace PATH_NAMESPACE

@@ -1,0 +1,172 @@
+// The vector type, and the few operations that differ between instruction sets.
+//
+// Every other file is written against this one and compiled once per path. Builds turn
+// contraction off, so a multiply-add is fused exactly where the source says so.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(PATH_AVX512) || defined(PATH_AVX2)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace PATH_NAMESPACE {
+
+#if defined(PATH_AVX512) || defined(PATH_AVX512_EMULATED)
+constexpr int kLanes = 16;
+using Operand = uint16_t;  // The processor multiplies bf16 by bf16.
+#elif defined(PATH_AVX2)
+constexpr int kLanes = 8;
+using Operand = float;  // Weights are widened, so activations need no rounding.
+#else
+constexpr int kLanes = 4;
+using Operand = float;
+#endif
+
+using Vector = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2E = 1.4426950408889634f;
+
+constexpr int divide_up(int value, int step) { return (value + step - 1) / step; }
+constexpr int round_up(int value, int step) { return divide_up(value, step) * step; }
+
+template <class Result = Vector>
+INLINE Result load(const void* source) {
+  Result value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+INLINE Vector splat(float value) { return value - Vector{}; }
+
+INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
+#if defined(PATH_AVX512)
+  return _mm512_fmadd_ps(left, right, sum);
+#elif defined(PATH_AVX2)
+  return _mm256_fmadd_ps(left, right, sum);
+#else
+  return left * right + sum;
+#endif
+}
+
+const Words kHighHalves = Words{} + 0xffff0000u;
+
+// A word holds two bf16 values that are neighbours along the inner dimension.
+template <int Half>
+INLINE Vector widen(Words pairs) {
+#if defined(PATH_AVX2)
+  if constexpr (Half == 1) {
+    // The mask stays in memory: a tile has no register to spare for it.
+    asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
+    return (Vector)pairs;
+  }
+#endif
+  return (Vector)(Half == 0 ? pairs << 16 : pairs & kHighHalves);
+}
+
+// A tile's sums fill the register file. Left to choose the instruction's form, compilers move
+// sums between registers and spill them, which halves the speed; these two fix the form.
+INLINE void add_product(Vector& sum, Vector left, Vector right) {
+#if defined(PATH_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#else
+  sum = multiply_add(left, right, sum);
+#endif
+}
+
+INLINE void add_pair_products(Vector& sum, Words left, Words right) {
+#if defined(PATH_AVX512)
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#else
+  sum = widen<0>(left) * widen<0>(right) + (widen<1>(left) * widen<1>(right) + sum);
+#endif
+}
+
+INLINE bool any(Integers mask) {
+#if defined(PATH_AVX512)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(PATH_AVX2)
+  return _mm256_movemask_ps((__m256)mask) != 0;
+#else
+  int32_t found = 0;
+  for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
+  return found != 0;
+#endif
+}
+
+// Rounds to nearest even, for one value or a vector of them. NaN stays NaN.
+template <class Bits>
+INLINE Bits round_to_bf16(Bits bits) {
+  Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  return (bits & 0x7fffffffu) > 0x7f800000u ? Bits{} + 0x7fc0u : rounded;
+}
+
+INLINE uint16_t to_bf16(float value) { return round_to_bf16(std::bit_cast<uint32_t>(value)); }
+INLINE float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+INLINE void store(float* target, Vector value) { std::memcpy(target, &value, sizeof value); }
+
+INLINE void store(uint16_t* target, Vector value) {
+  Halves narrow = __builtin_convertvector(round_to_bf16((Words)value), Halves);
+  std::memcpy(target, &narrow, sizeof narrow);
+}
+
+INLINE Integers lane_numbers(int first) {
+  Integers numbers;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers + first;
+}
+
+// Tails are masked, so that they go through the same arithmetic as everything else.
+INLINE Vector load_masked(const float* row, int column, int width, float otherwise) {
+  return lane_numbers(column) < width ? load(row + column) : splat(otherwise);
+}
+
+INLINE Vector maximum(Vector left, Vector right) { return left > right ? left : right; }
+
+INLINE float sum_lanes(Vector value) {
+  float sum = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+INLINE float largest_lane(Vector value) {
+  float largest = value[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) largest = value[lane] > largest ? value[lane] : largest;
+  return largest;
+}
+
+// 2^x for x up to 127. Exactly zero below -100, which keeps denormals out of later products.
+INLINE Vector power_of_two(Vector x) {
+  const Vector rounder = splat(12582912.0f + 127);  // 1.5 * 2^23, plus the exponent bias.
+  Vector shifted = x + rounder;
+  Vector fraction = x - (shifted - rounder);
+  Vector series = splat(1.535336188e-4f);
+  series = multiply_add(series, fraction, splat(1.339887440e-3f));
+  series = multiply_add(series, fraction, splat(9.618437358e-3f));
+  series = multiply_add(series, fraction, splat(5.550332471e-2f));
+  series = multiply_add(series, fraction, splat(2.402264791e-1f));
+  series = multiply_add(series, fraction, splat(6.931472029e-1f));
+  series = multiply_add(series, fraction, splat(1.0f));
+  return x < -100.0f ? Vector{} : series * (Vector)((Words)shifted << 23);
+}
+
+INLINE Vector sigmoid(Vector x) {
+  Vector exponent = x * -kLog2E;
+  return 1.0f / (1.0f + power_of_two(exponent > 100.0f ? splat(100.0f) : exponent));
+}
+
+}  // namespace PATH_NAMESPACE

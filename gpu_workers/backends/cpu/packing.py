@@ -1,0 +1,73 @@
+"""Lays weights out once, in the strips that native/tile.h reads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from gpu_workers.backends.interface import Activation, Norm, Projection
+from gpu_workers.memory import untouched_zeros
+
+STRIP_COLUMNS = 16
+PANEL_COLUMNS = 64
+_ARENA_BYTES = 256 << 20
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def pad_rows(tensor: torch.Tensor, step: int) -> torch.Tensor:
+    """Adds rows of zeros, up to a multiple of `step`."""
+    missing = -len(tensor) % step
+    return functional.pad(tensor, [0, 0] * (tensor.dim() - 1) + [0, missing]) if missing else tensor
+
+
+@dataclass(frozen=True)
+class PackedProjection:
+    # [strip, pair of inputs, column], two bf16 values to a word.
+    words: torch.Tensor
+    bias: torch.Tensor | None
+    norm: Norm | None
+    activation: Activation
+    gated: bool
+    inputs: int
+    outputs: int
+
+
+class Packer:
+    """Places weights one after another in huge pages, so that prefetch runs on into the next."""
+
+    def __init__(self) -> None:
+        self._room = torch.empty(0, dtype=torch.bfloat16)
+
+    def pack(self, projection: Projection) -> PackedProjection:
+        affines = [affine for affine in (projection.affine, projection.multiplier) if affine]
+        outputs, inputs = projection.affine.weight.shape
+        weight = _share_panels([affine.weight for affine in affines])
+        if inputs % 2:
+            weight = functional.pad(weight, [0, 1])
+        shape = (len(weight) // STRIP_COLUMNS, weight.shape[1] // 2, STRIP_COLUMNS)
+        words = self._allocate(weight.numel()).view(torch.int32).view(shape)
+        pairs = weight.to(torch.bfloat16).contiguous().view(torch.int32)
+        words.copy_(pairs.view(shape[0], STRIP_COLUMNS, shape[1]).transpose(1, 2))
+        bias = None
+        if any(affine.bias is not None for affine in affines):
+            bias = _share_panels([torch.zeros(outputs) if a.bias is None else a.bias for a in affines])
+        gated = projection.multiplier is not None
+        return PackedProjection(words, bias, projection.norm, projection.activation, gated, inputs, outputs)
+
+    def _allocate(self, count: int) -> torch.Tensor:
+        if count > len(self._room):
+            memory = untouched_zeros(max(_ARENA_BYTES, 2 * count))
+            self._room = torch.frombuffer(memory, dtype=torch.bfloat16)
+        taken, self._room = self._room[:count], self._room[count:]
+        return taken
+
+
+def _share_panels(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Gives each part an equal run of columns in every panel."""
+    run = PANEL_COLUMNS // len(parts)
+    if len(parts) == 1:
+        return pad_rows(parts[0], run)
+    return torch.stack([pad_rows(part, run).unflatten(0, (-1, run)) for part in parts], dim=1).flatten(0, 2)

@@ -1,0 +1,118 @@
+"""What a back end provides. Models are written against this and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+import torch
+
+from gpu_workers.batch import Batch, Draw, Pick
+
+Activation = Literal["none", "silu", "gelu_tanh"]
+Rows = TypeVar("Rows")
+Weight = TypeVar("Weight", contravariant=True)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm when `centred`."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor | None
+    epsilon: float
+    centred: bool
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`weight` is [outputs, inputs]."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    """activation(affine(norm(x))), times multiplier(norm(x)) when there is one."""
+
+    affine: Affine
+    norm: Norm | None = None
+    activation: Activation = "none"
+    multiplier: Affine | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention, over rows that hold all query, then key, then value heads."""
+
+    layer: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    # How many tokens a token sees, itself included. 0 for all.
+    window: int
+    # [position, cosines then sines]. Dimension i pairs with i plus half the table's width.
+    rotary: torch.Tensor | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that any step will ask for."""
+
+    rows: int
+    output_rows: int
+    vocabulary: int
+    positions: int
+    blocks: int
+
+
+class Operations(Protocol[Rows, Weight]):
+    """`Rows` stands for activations, and `Weight` for what `Backend.pack` returned."""
+
+    def embed(self, table: Weight, by_position: bool = False, residual: Rows | None = None) -> Rows: ...
+
+    def linear(self, rows: Rows, weight: Weight, residual: Rows | None = None) -> Rows: ...
+
+    def attention(self, rows: Rows, attention: Attention) -> Rows:
+        """Writes the batch's keys and values to the cache, then attends from the cache."""
+
+    def select_outputs(self, rows: Rows) -> Rows:
+        """Keeps only the batch's output rows."""
+
+
+Forward = Callable[[Operations[Any, Any]], Any]
+
+
+class Executor(Protocol):
+    """A model with its cache and buffers."""
+
+    def forward(self, batch: Batch) -> None: ...
+
+    def logits(self) -> torch.Tensor:
+        """Of the last batch's output rows."""
+
+    def sample(self, draws: list[Draw]) -> list[Pick]: ...
+
+
+class Backend(Protocol):
+    name: str
+    # Whether a row's bits are independent of everything else in the step.
+    deterministic: bool
+    dtype: torch.dtype
+    weight_bytes: int
+
+    def pack(self, projection: Projection) -> Any: ...
+
+    def block_bytes(self, shape: CacheShape) -> int: ...
+
+    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity) -> Executor: ...

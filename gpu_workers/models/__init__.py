@@ -1,0 +1,1 @@
+"""One decoder. A family is a short file that says how it differs."""

@@ -1,0 +1,168 @@
+"""Decides what each step computes: continuous batching over a paged, prefix-sharing cache."""
+
+import heapq
+from bisect import insort
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+from gpu_workers.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
+from gpu_workers.sequence import Sequence
+from tokenline.errors import ContextLengthExceeded
+
+
+class Chunk(NamedTuple):
+    """Tokens `start` to `end` of one sequence. A chunk that reaches the last token samples."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    blocks: int
+    context: int
+    step_tokens: int
+    sequences: int
+
+    @property
+    def longest_sequence(self) -> int:
+        return min(self.context, self.blocks * BLOCK_TOKENS)
+
+
+class Scheduler:
+    """Every plan must be run before the next is made: blocks are shared as soon as planned."""
+
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks)
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self.cached_tokens = 0
+        self._waiting: dict[tuple[int, int], Sequence] = {}
+        # Ranks of `_waiting`. A removed sequence's rank stays until it comes to the top.
+        self._queue: list[tuple[int, int]] = []
+        self._arrivals = count()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def add(self, sequence: Sequence, priority: int = 0) -> None:
+        length = sequence.prompt_length + sequence.max_tokens
+        if length > self.limits.longest_sequence:
+            raise ContextLengthExceeded(
+                f"The request needs {length} tokens, and its worker holds {self.limits.longest_sequence}."
+            )
+        sequence.rank = (priority, next(self._arrivals))
+        self._enqueue(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if self._waiting.pop(sequence.rank, None) is None:
+            self._stop(sequence)
+
+    def plan(self) -> list[Chunk]:
+        """One token for every decoding sequence, then prefill in order of rank with what is left."""
+        self._make_room_for_priority()
+        chunks: list[Chunk] = []
+        prefilling: list[Sequence] = []
+        # Pre-emption shortens the list from its far end while this walks it.
+        for sequence in self.running:
+            if sequence.pending > 1:
+                prefilling.append(sequence)
+            elif len(chunks) < self.limits.step_tokens and self._grow(sequence):
+                chunks.append(self._take(sequence, 1))
+
+        budget = self.limits.step_tokens - len(chunks)
+        prefilling.reverse()
+        while budget > 0:
+            first = self._first_waiting()
+            if first and (not prefilling or first.rank < prefilling[-1].rank) and self._admit(first):
+                sequence = first
+            elif prefilling:
+                sequence = prefilling.pop()
+            else:
+                break
+            chunks.append(self._take(sequence, min(budget, sequence.pending)))
+            budget -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def _take(self, sequence: Sequence, tokens: int) -> Chunk:
+        start = sequence.computed
+        end = sequence.computed = start + tokens
+        # Each layer writes the whole batch's keys before any row reads them, so requests
+        # that arrive together can share these blocks within this very step.
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        return Chunk(sequence, start, end, end == len(sequence.tokens))
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds a slot for the newest token. False if the sequence itself had to give way."""
+        if len(sequence.tokens) > len(sequence.blocks) * BLOCK_TOKENS:
+            while self.pool.free == 0:
+                if self._preempt_last() is sequence:
+                    return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def _make_room_for_priority(self) -> None:
+        first = self._first_waiting()
+        while first and self.running and first.rank[0] < self.running[-1].rank[0]:
+            if self._prefix_if_room(first) is not None:
+                return
+            self._preempt_last()
+
+    def _prefix_if_room(self, sequence: Sequence) -> list[int] | None:
+        """The cached blocks that the sequence starts with, or None if it cannot start now."""
+        if len(self.running) >= self.limits.sequences:
+            return None
+        prefix = []
+        # The last token is always computed, for its logits.
+        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+            block = self.pool.find(sequence.digest(index))
+            if block is None:
+                break
+            prefix.append(block)
+        needed = blocks_for(len(sequence.tokens)) - sum(map(self.pool.is_held, prefix))
+        # Room for the others to grow, or the newcomer's prefill would soon be thrown away.
+        return prefix if needed + len(self.running) <= self.pool.free else None
+
+    def _admit(self, sequence: Sequence) -> bool:
+        prefix = self._prefix_if_room(sequence)
+        if prefix is None:
+            return False
+        for block in prefix:
+            self.pool.share(block)
+        sequence.blocks.extend(prefix)
+        sequence.computed = len(prefix) * BLOCK_TOKENS
+        self.cached_tokens += sequence.computed
+        for _ in range(len(prefix), blocks_for(len(sequence.tokens))):
+            sequence.blocks.append(self.pool.allocate())
+        del self._waiting[sequence.rank]
+        insort(self.running, sequence, key=lambda running: running.rank)
+        return True
+
+    def _preempt_last(self) -> Sequence:
+        sequence = self.running[-1]
+        self._stop(sequence)
+        self._enqueue(sequence)
+        self.preemptions += 1
+        return sequence
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        # A prefix is of use only from its start, so its end is evicted first.
+        self.pool.release(reversed(sequence.blocks))
+        del sequence.blocks[:]
+        sequence.computed = 0
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._waiting[sequence.rank] = sequence
+        heapq.heappush(self._queue, sequence.rank)
+
+    def _first_waiting(self) -> Sequence | None:
+        while self._queue and self._queue[0] not in self._waiting:
+            heapq.heappop(self._queue)
+        return self._waiting[self._queue[0]] if self._queue else None

@@ -1,0 +1,81 @@
+"""The one request type that every dialect turns into, before and after tokenizing."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+INTERACTIVE_PRIORITY = 0
+BACKGROUND_PRIORITY = 10
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are picked, when a choice stops, and what is reported of it."""
+
+    seed: int = 0
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    # None leaves out each token's bytes as well as its alternatives.
+    top_logprobs: int | None = None
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, as the model's chat template takes it."""
+
+    messages: tuple[dict[str, Any], ...]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+Prompt = str | tuple[int, ...] | Chat
+
+
+@dataclass(frozen=True)
+class Request:
+    prompts: tuple[Prompt, ...]
+    sampling: Sampling = field(default_factory=Sampling)
+    # Sampling fields that the client left to the model's generation_config.json.
+    unset: tuple[str, ...] = ()
+    # None runs to the end of the context.
+    max_tokens: int | None = None
+    # Lower runs first.
+    priority: int = INTERACTIVE_PRIORITY
+    background: bool = False
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request with nothing left open: enough to produce the same tokens on any worker.
+
+    Choice `i` continues prompt `i // n`. The model's EOS ids are among `stop_token_ids`.
+    """
+
+    prompts: tuple[tuple[int, ...], ...]
+    max_tokens: tuple[int, ...]
+    sampling: Sampling
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.sampling.n
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))

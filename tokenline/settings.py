@@ -1,0 +1,153 @@
+"""Every setting, as a flag and as a TOKENLINE_* variable. All processes read the same ones."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from tokenline.errors import StartupError
+
+_PREFIX = "TOKENLINE_"
+# Read by the client commands, and so likely to be set in a shell that also starts a server.
+URL_VARIABLE = "TOKENLINE_URL"
+
+
+def _whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < 1 << 31 else " up"))
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ValueError("a number of seconds above 0")
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _starting_with(*schemes: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not text.startswith(schemes):
+            raise ValueError(f"an address that starts with {' or '.join(schemes)}")
+        return text
+
+    return parse
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": description})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
+    host: str = _setting("127.0.0.1", str, "address to listen on")
+    port: int = _setting(8000, _whole(0, 65535), "HTTP port; 0 takes any free one")
+    data_dir: Path | None = _setting(
+        None, _folder, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
+    )
+    redis_url: str | None = _setting(
+        None, _starting_with("redis://", "rediss://", "unix://"), "use this Redis, not a private one"
+    )
+    broker_address: str | None = _setting(
+        None, _starting_with("ipc://", "tcp://127."), "the broker's ZeroMQ address (default: a private socket)"
+    )
+    workers: int = _setting(1, _whole(1), "workers, each with its own copy of the model")
+    tokenizers: int = _setting(1, _whole(1), "tokenizer processes")
+    detokenizers: int = _setting(1, _whole(1), "detokenizer processes")
+    gateways: int = _setting(1, _whole(1), "gateway processes, sharing the port")
+    threads: int | None = _setting(None, _whole(1, 1024), "threads of each worker (default: its share of cores)")
+    backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
+    kv_cache_tokens: int | None = _setting(
+        None, _whole(16), "cache size of each worker (default: from available memory)"
+    )
+    max_batch_size: int = _setting(256, _whole(1), "sequences that a worker runs at once")
+    max_batch_tokens: int | None = _setting(
+        None, _whole(1), "tokens in one step (default: 32 to 512, by model size and threads)"
+    )
+    max_queue: int = _setting(4096, _whole(1), "unfinished requests before new ones get 429")
+    pause_after: float = _setting(10.0, _seconds, "seconds with no reader before a request pauses")
+    retention: float = _setting(3600.0, _seconds, "seconds that a paused or ended request is kept")
+    stall_timeout: float = _setting(20.0, _seconds, "seconds before a stuck process is replaced")
+    unavailable_timeout: float = _setting(
+        300.0, _seconds, "seconds that a request waits for Redis or a missing stage"
+    )
+    log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "least level logged")
+
+    @property
+    def threads_per_worker(self) -> int:
+        return self.threads or max(1, _usable_cores() // self.workers)
+
+    def required(self, name: str) -> str:
+        """For what `tokenline serve` fills in, and a stage started by hand must be told."""
+        if (value := getattr(self, name)) is None:
+            raise StartupError(f"A stage started on its own needs {_flag(name)} or {_variable(name)}.")
+        return str(value)
+
+    def to_environment(self) -> dict[str, str]:
+        return {_variable(name): str(value) for name, value in vars(self).items() if value is not None}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for setting in fields(Settings):
+        default = "" if setting.default is None else f" (default: {setting.default})"
+        parser.add_argument(_flag(setting.name), help=setting.metadata["help"] + default)
+
+
+def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
+    """A flag wins over its variable. An empty variable is unset."""
+    known = {_variable(setting.name) for setting in fields(Settings)} | {URL_VARIABLE}
+    for name, text in environment.items():
+        if name.startswith(_PREFIX) and text and name not in known:
+            raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
+    values = {}
+    for setting in fields(Settings):
+        source, given = _flag(setting.name), getattr(flags, setting.name)
+        if given is None:
+            source, given = _variable(setting.name), environment.get(_variable(setting.name)) or None
+        if given is not None:
+            try:
+                values[setting.name] = setting.metadata["parse"](given)
+            except ValueError as error:
+                # A URL may hold a password.
+                shown = "" if "@" in given else f", not {given!r}"
+                raise StartupError(f"{source} must be {error}{shown}.") from None
+    return Settings(**values)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Under a container's CPU quota, more threads than that are only throttled.
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
