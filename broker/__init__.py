@@ -1,0 +1,1 @@
+"""The Redis inbox, routing, liveness and recovery."""

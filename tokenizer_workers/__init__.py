@@ -1,0 +1,1 @@
+"""Chat templates, tokenizing, and checks against the model's limits."""

@@ -63,8 +63,14 @@ class ModelFiles:
                 with self._hub_errors():
                     hf_hub_download(self.name, path.name, revision=self.folder.name)
             if not path.is_file():
-                raise StartupError(f"The model {self.name} has no {path.name}; only safetensors weights load.")
+                raise StartupError(
+                    f"The model {self.name} has no {path.name}; only safetensors weights load."
+                )
         return paths
+
+    def has_chat_template(self) -> bool:
+        in_config = self.read_json("tokenizer_config.json").get("chat_template")
+        return bool(in_config) or (self.folder / "chat_template.jinja").exists()
 
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -88,9 +94,7 @@ class ModelFiles:
             if all(path.exists() for path in tokenizer + self._weight_paths()):
                 return
         with self._hub_errors():
-            folder = snapshot_download(
-                self.name, allow_patterns=_DESCRIPTION_FILES, tqdm_class=_NoProgress
-            )
+            folder = snapshot_download(self.name, allow_patterns=_DESCRIPTION_FILES, tqdm_class=_NoProgress)
         self.folder = Path(folder)
 
     @contextmanager
@@ -104,7 +108,10 @@ class ModelFiles:
                 problem = "it is gated. Accept its terms on the hub and set HF_TOKEN."
             elif isinstance(error, errors.RemoteEntryNotFoundError):
                 problem = "it has no safetensors weights."
-            elif isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in _REFUSALS:
+            elif (
+                isinstance(error, errors.HFValidationError)
+                or getattr(response, "status_code", 0) in _REFUSALS
+            ):
                 problem = "no such folder or hub name. Check the spelling, or set HF_TOKEN if it is private."
             else:
                 problem = (str(cause).strip() or repr(cause)).splitlines()[0]

@@ -70,14 +70,21 @@ class Settings:
     redis_url: str | None = _setting(
         None, _starting_with("redis://", "rediss://", "unix://"), "use this Redis, not a private one"
     )
+    redis_port: int | None = _setting(
+        None, _whole(1, 65535), "also open the private Redis on this loopback port"
+    )
     broker_address: str | None = _setting(
-        None, _starting_with("ipc://", "tcp://127."), "the broker's ZeroMQ address (default: a private socket)"
+        None,
+        _starting_with("ipc://", "tcp://127."),
+        "the broker's ZeroMQ address (default: a private socket)",
     )
     workers: int = _setting(1, _whole(1), "workers, each with its own copy of the model")
     tokenizers: int = _setting(1, _whole(1), "tokenizer processes")
     detokenizers: int = _setting(1, _whole(1), "detokenizer processes")
     gateways: int = _setting(1, _whole(1), "gateway processes, sharing the port")
-    threads: int | None = _setting(None, _whole(1, 1024), "threads of each worker (default: its share of cores)")
+    threads: int | None = _setting(
+        None, _whole(1, 1024), "threads of each worker (default: its share of cores)"
+    )
     backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
     kv_cache_tokens: int | None = _setting(
         None, _whole(16), "cache size of each worker (default: from available memory)"
@@ -87,6 +94,7 @@ class Settings:
         None, _whole(1), "tokens in one step (default: 32 to 512, by model size and threads)"
     )
     max_queue: int = _setting(4096, _whole(1), "unfinished requests before new ones get 429")
+    keep_alive: float = _setting(4.0, _seconds, "seconds between comment lines on a quiet stream")
     pause_after: float = _setting(10.0, _seconds, "seconds with no reader before a request pauses")
     retention: float = _setting(3600.0, _seconds, "seconds that a paused or ended request is kept")
     stall_timeout: float = _setting(20.0, _seconds, "seconds before a stuck process is replaced")

@@ -35,7 +35,9 @@ class Checkpoint:
             weight = self._read(f"{name}.weight", (own,), (len(outputs), inputs))
         return Affine(weight, self.vector(f"{name}.bias", own) if f"{name}.bias" in self._places else None)
 
-    def norm_weights(self, stored: Stored, layer: int, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def norm_weights(
+        self, stored: Stored, layer: int, width: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         name, whole = stored.name.format(layer), slice(0, width)
         shift = self.vector(f"{name}.bias", whole) if f"{name}.bias" in self._places else None
         return self.vector(f"{name}.weight", whole), shift
@@ -52,5 +54,7 @@ class Checkpoint:
             stored = file.get_slice(full_name)
             tensor: torch.Tensor = stored[index] if 0 not in shape else torch.empty(shape)
             if tensor.shape != shape:
-                raise StartupError(f"{full_name} has shape {stored.get_shape()}, which config.json contradicts.")
+                raise StartupError(
+                    f"{full_name} has shape {stored.get_shape()}, which config.json contradicts."
+                )
         return tensor

@@ -70,7 +70,9 @@ class DecoderLoader:
         table = self._checkpoint.affine(layout.embedding if tied else layout.head, 0, vocabulary, hidden)
         embedding = head = self._pack(Projection(table, self._norm(layout.final_norm, 0, hidden)))
         if not tied:
-            embedding = self._pack(Projection(self._checkpoint.affine(layout.embedding, 0, vocabulary, hidden)))
+            embedding = self._pack(
+                Projection(self._checkpoint.affine(layout.embedding, 0, vocabulary, hidden))
+            )
         del table
         positions = layout.positions and self._pack(
             Projection(self._checkpoint.affine(layout.positions, 0, range(model.context), hidden))
@@ -124,7 +126,7 @@ class DecoderLoader:
                     read(layout.activated, model.mlp_size, hidden),
                     self._norm(layout.mlp_norm, index, hidden) or attention_norm,
                     model.activation,
-                    layout.multiplier and read(layout.multiplier, model.mlp_size, hidden),
+                    read(layout.multiplier, model.mlp_size, hidden) if layout.multiplier else None,
                 )
             ),
             self._pack(Projection(read(layout.mlp_output, hidden, model.mlp_size))),
@@ -141,7 +143,9 @@ class DecoderLoader:
         rotary, size = self._architecture.rotary, self._architecture.head_size
         if rotary is None or not rotary.interleaved:
             return heads
-        within = torch.tensor([*range(0, rotary.size, 2), *range(1, rotary.size, 2), *range(rotary.size, size)])
+        within = torch.tensor(
+            [*range(0, rotary.size, 2), *range(1, rotary.size, 2), *range(rotary.size, size)]
+        )
         order = (torch.arange(0, len(heads.weight), size)[:, None] + within).flatten()
         return Affine(heads.weight[order], None if heads.bias is None else heads.bias[order])
 
@@ -150,4 +154,6 @@ def _join(parts: list[Affine]) -> Affine:
     weight = torch.cat([part.weight for part in parts])
     if all(part.bias is None for part in parts):
         return Affine(weight)
-    return Affine(weight, torch.cat([torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts]))
+    return Affine(
+        weight, torch.cat([torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts])
+    )

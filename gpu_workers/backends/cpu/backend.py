@@ -114,7 +114,12 @@ class CpuExecutor:
 class Recorder:
     def __init__(self, native: Any, pool: Any, cache: torch.Tensor, capacity: Capacity) -> None:
         self.program = native.Program(
-            pool, capacity.rows, capacity.output_rows, capacity.vocabulary, capacity.positions, capacity.blocks
+            pool,
+            capacity.rows,
+            capacity.output_rows,
+            capacity.vocabulary,
+            capacity.positions,
+            capacity.blocks,
         )
         self._native = native
         self._cache = cache

@@ -1,0 +1,35 @@
+import logging
+
+from detokenizer.assembler import Assembler
+from detokenizer.vocabulary import Vocabulary
+from tokenline.errors import Unavailable
+from tokenline.link import Link
+from tokenline.model_files import ModelFiles
+from tokenline.stage import Stage, run_stage
+from tokenline.store.connection import Store
+
+logger = logging.getLogger(__name__)
+
+
+def serve(stage: Stage) -> None:
+    store = Store(stage.settings.required("redis_url"))
+    files = ModelFiles(stage.settings.model)
+    assembler = Assembler(Vocabulary(files.folder / "tokenizer.json"))
+    status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
+    link = Link(stage, lambda: status, lambda: assembler.streams)
+    while True:
+        for message in link.receive(wait=True):
+            assembler.receive(message)
+        if append := assembler.pending():
+            try:
+                taken = store.run(append)
+            except Unavailable as error:
+                logger.warning("%s", error)
+                taken = [False] * len(append.entries)
+            assembler.appended(append, taken)
+        for identity, message in assembler.outbox:
+            link.send(message, identity)
+        assembler.outbox.clear()
+
+
+run_stage("detokenizer", serve)

@@ -1,0 +1,36 @@
+"""Puts the dialects together in one application."""
+
+from fastapi import FastAPI, Response
+from fastapi import Request as HttpRequest
+from starlette.exceptions import HTTPException
+
+from gateway.desk import Desk
+from gateway.health import health_routes
+from gateway.http import error_body, error_response, json_response
+from gateway.native import native_routes
+from gateway.openai.routes import openai_routes
+from tokenline.errors import InvalidRequest, NotFound, TokenlineError
+
+
+def create_app(desk: Desk) -> FastAPI:
+    app = FastAPI(title="Tokenline", docs_url=None, redoc_url=None, openapi_url=None)
+    for routes in (openai_routes, native_routes, health_routes):
+        app.include_router(routes(desk))
+
+    @app.exception_handler(TokenlineError)
+    async def known_error(http: HttpRequest, error: TokenlineError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def routing_error(http: HttpRequest, error: HTTPException) -> Response:
+        kind = NotFound if error.status_code == 404 else InvalidRequest
+        body = error_body(kind(f"{http.method} {http.scope['path'][:200]}: {error.detail}."))
+        response = json_response(body, error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(Exception)
+    async def unexpected_error(http: HttpRequest, error: Exception) -> Response:
+        return error_response(TokenlineError("The gateway failed; its log has the cause."))
+
+    return app

@@ -1,0 +1,149 @@
+"""Carries a request's log to one HTTP client, as a stream or as one reply."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.desk import Desk
+from gateway.follower import Follower, Numbered
+from gateway.http import error_response, json_response
+from tokenline.errors import Cancelled, TokenlineError
+from tokenline.events import Event, error_of, is_last
+
+# No blank line follows: once it has seen an id, the OpenAI SDK parses one as an empty event.
+_KEEP_ALIVE = b": keep-alive\n"
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Renderer(Protocol):
+    """A dialect's view of a log. It may keep state, since it is shown every event in order."""
+
+    def frames(self, data: bytes) -> list[str]:
+        """The `data:` lines that a logged event becomes, each one line of ASCII."""
+
+    def failure(self, error: TokenlineError) -> str:
+        """The line for a stream that breaks while its request may live on."""
+
+
+def raise_if_failed(event: Event) -> None:
+    if event["type"] == "error":
+        raise error_of(event)
+    if event["type"] == "done" and event["state"] == "cancelled":
+        raise Cancelled("The request was cancelled.")
+
+
+class Delivery(Response):
+    """Stops when the client goes, which is how the request learns that it has no reader."""
+
+    def __init__(self, desk: Desk, follower: Follower) -> None:
+        super().__init__()
+        self._desk = desk
+        self.follower = follower
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        delivery = asyncio.create_task(self._deliver_or_refuse(scope, receive, send))
+        departure = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
+            if delivery.done():
+                delivery.result()
+        finally:
+            delivery.cancel()
+            departure.cancel()
+            self._desk.feed.unfollow(self.follower)
+
+    async def _deliver_or_refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response: Response | None
+        try:
+            response = await self.deliver(send)
+        except TokenlineError as error:
+            response = error_response(error, self.follower.request_id)
+        if response is not None:
+            await response(scope, receive, send)
+
+    async def deliver(self, send: Send) -> Response | None:
+        """Writes to `send` itself, or returns the response."""
+        raise NotImplementedError
+
+    async def accepted(self) -> list[Numbered]:
+        """The first events. The HTTP status waits for them, so that a bad prompt gets a 4xx."""
+        while not (events := await self.follower.next_events()):
+            pass
+        raise_if_failed(json.loads(events[0][1]))
+        return events
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class Acceptance(Delivery):
+    """Answers as soon as the request is accepted."""
+
+    def __init__(self, desk: Desk, follower: Follower, reply: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__(desk, follower)
+        self._reply = reply
+
+    async def deliver(self, send: Send) -> Response:
+        await self.accepted()
+        return await self._reply()
+
+
+class WholeReply(Delivery):
+    def __init__(self, desk: Desk, follower: Follower, render: Callable[[list[Event]], object]) -> None:
+        super().__init__(desk, follower)
+        self._render = render
+
+    async def deliver(self, send: Send) -> Response:
+        events: list[Event] = []
+        while not events or events[-1]["type"] != "done":
+            events += (json.loads(data) for _, data in await self.follower.next_events())
+            if events:
+                raise_if_failed(events[-1])
+        return json_response(self._render(events), request_id=self.follower.request_id)
+
+
+class EventStream(Delivery):
+    """Events up to `after` are rendered but not sent, which puts the renderer where it was."""
+
+    def __init__(
+        self, desk: Desk, follower: Follower, renderer: Renderer, after: int, await_acceptance: bool = True
+    ) -> None:
+        super().__init__(desk, follower)
+        self._renderer = renderer
+        self._after = after
+        self._await_acceptance = await_acceptance
+
+    async def deliver(self, send: Send) -> None:
+        events = await self.accepted() if self._await_acceptance else []
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self.follower.request_id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        body = self._render(events)
+        try:
+            while not (events and is_last(events[-1][1])):
+                if body:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                events = await self.follower.next_events()
+                body = self._render(events) if events else _KEEP_ALIVE * self.follower.take_nudge()
+        except TokenlineError as error:
+            # With no id, as it is not in the log: resuming goes on from the event before.
+            body = f"data: {self._renderer.failure(error)}\n\n".encode()
+        await send({"type": "http.response.body", "body": body})
+
+    def _render(self, events: list[Numbered]) -> bytes:
+        parts = []
+        for number, data in events:
+            frames = self._renderer.frames(data)
+            if frames and (number > self._after or is_last(data)):
+                parts += [f"data: {frame}\n\n" for frame in frames[:-1]]
+                parts.append(f"id: {self.follower.request_id}:{number}\ndata: {frames[-1]}\n\n")
+        return "".join(parts).encode()

@@ -1,0 +1,127 @@
+"""What every dialect asks of the pipeline: submit, attach, read and cancel."""
+
+import hashlib
+import json
+import re
+import secrets
+from dataclasses import dataclass
+
+from gateway.cluster import Cluster
+from gateway.feed import Feed
+from gateway.follower import BUFFERED_EVENTS, Follower
+from tokenline import codec
+from tokenline.errors import InvalidRequest, NotFound, Overloaded, RequestMismatch
+from tokenline.events import Transcript
+from tokenline.request import Request
+from tokenline.settings import Settings
+from tokenline.store.connection import AsyncStore
+from tokenline.store.operations import Create, End, Erase, Read, Renewal, milliseconds
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: Request
+    # Of the route and body, to tell whether a retry really is one.
+    digest: str
+    idempotency_key: str | None = None
+    # The request and event number of a Last-Event-ID.
+    resumes: tuple[str, int] | None = None
+
+
+def random_seed() -> int:
+    return secrets.randbits(63)
+
+
+def parse_event_id(text: str) -> tuple[str, int]:
+    """The request id is empty when only a number was given."""
+    if not (match := re.fullmatch(r"(?:([A-Za-z0-9_-]{1,128}):)?([0-9]{1,12})", text.strip())):
+        raise InvalidRequest("An event id has the form <request id>:<number>.", "Last-Event-ID")
+    return match[1] or "", int(match[2])
+
+
+def _unknown(request_id: str) -> NotFound:
+    return NotFound(f"Request {request_id[:128]} is unknown, or has expired.")
+
+
+class Desk:
+    def __init__(self, store: AsyncStore, cluster: Cluster, settings: Settings) -> None:
+        self.settings = settings
+        self.cluster = cluster
+        self.feed = Feed(store, cluster, settings)
+        self._store = store
+
+    async def submit(self, submission: Submission) -> Follower:
+        """Follows the request from its first event. The caller must unfollow."""
+        if submission.resumes:
+            request_id = submission.resumes[0]
+            if (page := await self._store.run(Read(request_id, 1, 1))) is None:
+                raise _unknown(request_id)
+            if page.digest != submission.digest:
+                raise RequestMismatch("To resume, send the same body to the same route.", "Last-Event-ID")
+            return await self.attach(request_id)
+
+        # Following first means that no announcement can be missed.
+        follower = self.feed.follow(secrets.token_hex(16))
+        try:
+            request_id = await self._create(follower.request_id, submission)
+            follower.recorded = request_id == follower.request_id
+        finally:
+            if not follower.recorded:
+                self.feed.unfollow(follower)
+        if not follower.recorded:
+            return await self.attach(request_id)
+        self.cluster.announce(request_id)
+        return follower
+
+    async def attach(self, request_id: str, after: int = 0) -> Follower:
+        record = await self.renew(request_id)
+        follower = self.feed.follow(request_id, after)
+        follower.recorded = True
+        follower.compare(record)
+        follower.catch_up()
+        return follower
+
+    async def renew(self, request_id: str) -> Renewal:
+        (record,) = await self.feed.renew([request_id])
+        if record is None:
+            raise _unknown(request_id)
+        return record
+
+    async def read(self, request_id: str) -> tuple[str, Transcript]:
+        """The state, and the log as far as it goes in that state."""
+        events: list[bytes] = []
+        while page := await self._store.run(Read(request_id, len(events) + 1, 8 * BUFFERED_EVENTS)):
+            events += page.events
+            if len(events) >= page.event_count or not page.events:
+                return page.state, Transcript.of(map(json.loads, events))
+        raise _unknown(request_id)
+
+    async def cancel(self, request_id: str) -> None:
+        if await self._store.run(End(request_id)) is None:
+            raise _unknown(request_id)
+
+    async def erase(self, request_id: str) -> None:
+        if not await self._store.run(Erase(request_id)):
+            raise _unknown(request_id)
+
+    async def _create(self, request_id: str, submission: Submission) -> str:
+        request, settings, key = submission.request, self.settings, submission.idempotency_key
+        created = await self._store.run(
+            Create(
+                id=request_id,
+                request=codec.to_json(request),
+                lane="background" if request.background else "interactive",
+                priority=request.priority,
+                timeout=None if request.timeout is None else milliseconds(request.timeout),
+                retention=milliseconds(settings.retention),
+                pause_after=milliseconds(settings.pause_after),
+                max_queue=settings.max_queue,
+                digest=submission.digest,
+                idempotency_key=hashlib.sha256(key.encode()).hexdigest() if key else None,
+            )
+        )
+        if created is None:
+            raise Overloaded(f"The queue is full: {settings.max_queue} requests are unfinished.")
+        if not created.same_body:
+            raise RequestMismatch("This Idempotency-Key was first used with another body.", "Idempotency-Key")
+        return created.id

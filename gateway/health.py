@@ -1,0 +1,60 @@
+"""Health and status, answered from the last heartbeat and so never slow."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from gateway.desk import Desk
+from gateway.http import json_response
+from tokenline.messages import StageStatus
+
+
+def _rows(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
+    """One for each process, so a worker has one for each rank."""
+    rows: list[dict[str, Any]] = []
+    groups = 0
+    for stage in stages:
+        if stage.worker is None:
+            rows.append({"role": stage.role, "pid": stage.pid, "host": stage.host})
+            continue
+        shared = asdict(stage.worker)
+        rows += [{"role": stage.role, "group": groups, **rank, **shared} for rank in shared.pop("ranks")]
+        groups += 1
+    return rows
+
+
+def health_routes(desk: Desk) -> APIRouter:
+    router = APIRouter()
+    release = version("tokenline")
+
+    @router.get("/health")
+    async def health() -> Response:
+        if missing := desk.cluster.status.missing:
+            return json_response({"status": "unavailable", "missing": missing}, 503)
+        return json_response({"status": "ok"})
+
+    @router.get("/health/live")
+    async def live() -> Response:
+        return json_response({"status": "ok"})
+
+    @router.get("/v1/status")
+    async def status() -> Response:
+        cluster = desk.cluster.status
+        workers = [stage.worker for stage in cluster.stages if stage.worker]
+        # Back ends round differently, so a request that moves between two of them may change.
+        one_backend = len({worker.backend for worker in workers}) == 1
+        return json_response(
+            {
+                "version": release,
+                "model": desk.settings.model,
+                "ready": not cluster.missing,
+                "missing": cluster.missing,
+                "deterministic": one_backend and all(worker.deterministic for worker in workers),
+                "queued": cluster.queued,
+                "stages": _rows(cluster.stages),
+            }
+        )
+
+    return router

@@ -1,0 +1,58 @@
+"""Reads HTTP requests, and writes JSON and errors, the same way on every route."""
+
+import hashlib
+import json
+from typing import Any
+
+from fastapi import Request as HttpRequest
+from fastapi import Response
+from starlette.requests import ClientDisconnect
+
+from gateway.desk import Submission, parse_event_id
+from tokenline.bodies import MAX_BODY_BYTES, read_json
+from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
+from tokenline.events import compact_json
+from tokenline.request import Request
+
+
+async def read_content(http: HttpRequest) -> dict[str, Any]:
+    """Whatever the content type says, since `curl -d` says the wrong one."""
+    raw = bytearray()
+    try:
+        async for piece in http.stream():
+            raw += piece
+            if len(raw) > MAX_BODY_BYTES:
+                break
+    except ClientDisconnect:
+        raise InvalidRequest("The connection closed before the body ended.") from None
+    return read_json(bytes(raw))
+
+
+def submission_of(http: HttpRequest, content: dict[str, Any], request: Request) -> Submission:
+    digest = hashlib.sha256(json.dumps([http.scope["path"], content], sort_keys=True).encode()).hexdigest()
+    resumes = None
+    if last_event := http.headers.get("last-event-id"):
+        resumes = parse_event_id(last_event)
+        if not resumes[0]:
+            raise InvalidRequest("Last-Event-ID must start with the request's id.", "Last-Event-ID")
+    return Submission(request, digest[:32], http.headers.get("idempotency-key"), resumes)
+
+
+def json_response(content: object, status: int = 200, request_id: str | None = None) -> Response:
+    headers = {"x-request-id": request_id} if request_id else None
+    return Response(compact_json(content), status, headers, "application/json")
+
+
+def error_body(error: TokenlineError) -> dict[str, Any]:
+    """OpenAI's shape, which the native routes share."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": vars(error.to_record()) | {"type": "rate_limit_error" if error.status == 429 else kind}}
+
+
+def error_response(error: TokenlineError, request_id: str | None = None) -> Response:
+    response = json_response(error_body(error), error.status, request_id)
+    # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.
+    response.headers["x-should-retry"] = str(error.retryable).lower()
+    if isinstance(error, Overloaded) or error.status == 503:
+        response.headers["retry-after"] = "1"
+    return response

@@ -1,0 +1,136 @@
+"""Logged events as OpenAI's chunks and whole replies."""
+
+import json
+from collections import Counter
+from typing import Any, ClassVar
+
+from gateway.delivery import raise_if_failed
+from gateway.http import error_body
+from tokenline.errors import TokenlineError
+from tokenline.events import Choice, Event, Transcript, compact_json
+
+
+def _token_text(token: Event) -> str:
+    raw = bytes(token["bytes"])
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class Reply:
+    prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        self._id = f"{self.prefix}-{request_id}"
+        self._model = model
+        self._include_usage = include_usage
+        self._created = 0
+
+    def choice(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
+        """`part` is one token when streamed, and otherwise all of them."""
+        raise NotImplementedError
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        self._created = events[0]["created"]
+        transcript = Transcript.of(events)
+        choices = [
+            self.choice(index, choice, streamed=False) for index, choice in enumerate(transcript.choices)
+        ]
+        return self._envelope(self.whole_object, choices) | {"usage": transcript.usage}
+
+    def frames(self, data: bytes) -> list[str]:
+        event = json.loads(data)
+        if event["type"] == "token":
+            chunk = self._envelope(
+                self.chunk_object, [self.choice(event["choice"], Choice([event]), streamed=True)]
+            )
+            if self._include_usage:
+                chunk["usage"] = None
+            return [compact_json(chunk)]
+        if event["type"] == "accepted":
+            self._created = event["created"]
+            return []
+        try:
+            raise_if_failed(event)
+        except TokenlineError as error:
+            return [self.failure(error)]
+        totals = self._envelope(self.chunk_object, []) | {"usage": event["usage"]}
+        return [compact_json(totals), "[DONE]"] if self._include_usage else ["[DONE]"]
+
+    def failure(self, error: TokenlineError) -> str:
+        return compact_json(error_body(error))
+
+    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model,
+            "choices": choices,
+        }
+
+
+class ChatReply(Reply):
+    prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__(request_id, model, include_usage)
+        self._started: set[int] = set()
+
+    def choice(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
+        # The SDK joins repeated strings, so the role is given only once.
+        message = (
+            {"content": part.text} if index in self._started else {"role": "assistant", "content": part.text}
+        )
+        self._started.add(index)
+        logprobs = None
+        if "bytes" in part.tokens[0]:
+            content = [
+                self._logprob(token) | {"top_logprobs": list(map(self._logprob, token["top_logprobs"]))}
+                for token in part.tokens
+            ]
+            logprobs = {"content": content}
+        return {
+            "index": index,
+            "delta" if streamed else "message": message,
+            "logprobs": logprobs,
+            "finish_reason": part.finish_reason,
+        }
+
+    @staticmethod
+    def _logprob(token: Event) -> dict[str, Any]:
+        return {"token": _token_text(token), "logprob": token["logprob"], "bytes": token["bytes"]}
+
+
+class CompletionReply(Reply):
+    prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__(request_id, model, include_usage)
+        self._offsets: Counter[int] = Counter()
+
+    def choice(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
+        logprobs = self._logprobs(index, part.tokens) if "bytes" in part.tokens[0] else None
+        return {"index": index, "text": part.text, "logprobs": logprobs, "finish_reason": part.finish_reason}
+
+    def _logprobs(self, index: int, tokens: list[Event]) -> dict[str, Any]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            # Counts the characters that start in this token.
+            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token["bytes"])
+        return {
+            "tokens": list(map(_token_text, tokens)),
+            "token_logprobs": [token["logprob"] for token in tokens],
+            "top_logprobs": [
+                {_token_text(other): other["logprob"] for other in [*token["top_logprobs"], token]}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,34 @@
+import os
+import sys
+
+from tokenline.errors import TokenlineError
+from tokenline.link import Link
+from tokenline.messages import Failed, Tokenize, Tokenized
+from tokenline.model_files import ModelFiles
+from tokenline.stage import Stage, run_stage
+
+
+def serve(stage: Stage) -> None:
+    # Transformers loads torch when it can, which here would only cost seconds and 200 MB.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    from tokenizer_workers.preparer import Preparer
+
+    files = ModelFiles(stage.settings.model)
+    preparer = Preparer(files)
+    status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
+    link = Link(stage, lambda: status)
+    while True:
+        for message in link.receive(wait=True):
+            if isinstance(message, Tokenize):
+                stage.progress()
+                try:
+                    job = preparer.prepare(message.request, message.max_sequence_tokens)
+                except TokenlineError as error:
+                    link.send(Failed(message.attempt, error.to_record()))
+                else:
+                    link.send(Tokenized(message.attempt, job))
+
+
+run_stage("tokenizer", serve)

@@ -1,0 +1,3 @@
+from tokenline.cli.main import main
+
+main()

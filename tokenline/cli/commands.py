@@ -1,0 +1,110 @@
+"""chat, tail, cancel and status."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tokenline.client.clients import Client
+from tokenline.errors import Cancelled, InvalidRequest
+from tokenline.events import Event, Transcript
+
+
+def _connect(flags: argparse.Namespace) -> tuple[Client, dict[str, Any]]:
+    """A server that is not there at the start is reported at once; later gaps are waited out."""
+    with Client(flags.url, patience=0) as probe:
+        return Client(flags.url), probe.status()
+
+
+def _request_id(text: str) -> str:
+    """Also takes the `id` of an OpenAI reply."""
+    prefix, _, rest = text.partition("-")
+    return rest if prefix in ("chatcmpl", "cmpl") and len(rest) == 32 else text
+
+
+def _print_text(events: Iterator[Event]) -> Transcript:
+    """The first choice is printed as it comes, and any others at the end."""
+    seen = []
+    try:
+        for event in events:
+            seen.append(event)
+            if event["type"] == "token" and event["choice"] == 0:
+                print(event["text"], end="", flush=True)
+    finally:
+        if seen:
+            print()
+    transcript = Transcript.of(seen)
+    for index, choice in enumerate(transcript.choices[1:], 1):
+        print(f"--- choice {index}\n{choice.text}")
+    if seen[-1]["state"] == "cancelled":
+        raise Cancelled("The request was cancelled.")
+    return transcript
+
+
+def chat(flags: argparse.Namespace) -> int:
+    client, server = _connect(flags)
+    history = [{"role": "system", "content": flags.system}] if flags.system else []
+
+    def answer(text: str) -> None:
+        messages = [*history, {"role": "user", "content": text}]
+        request_id = client.submit(
+            messages=messages, temperature=flags.temperature, max_tokens=flags.max_tokens, seed=flags.seed
+        )
+        try:
+            reply = _print_text(client.events(request_id)).choices[0].text
+        except KeyboardInterrupt:
+            client.cancel(request_id)
+            raise
+        history[:] = [*messages, {"role": "assistant", "content": reply}]
+
+    if flags.message or not sys.stdin.isatty():
+        answer(" ".join(flags.message) or sys.stdin.read().strip())
+        return 0
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives input() editing and history)
+    print(f"Talking to {server['model']}. Ctrl-C stops a reply; Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            if text := input("> ").strip():
+                try:
+                    with suppress(KeyboardInterrupt):
+                        answer(text)
+                except InvalidRequest as error:
+                    print(error, file=sys.stderr)
+    print()
+    return 0
+
+
+def tail(flags: argparse.Namespace) -> int:
+    events = _connect(flags)[0].events(_request_id(flags.id))
+    if flags.json:
+        for event in events:
+            print(json.dumps(event), flush=True)
+    else:
+        _print_text(events)
+    return 0
+
+
+def cancel(flags: argparse.Namespace) -> int:
+    print(_connect(flags)[0].cancel(_request_id(flags.id))["state"])
+    return 0
+
+
+def status(flags: argparse.Namespace) -> int:
+    server = _connect(flags)[1]
+    if flags.json:
+        print(json.dumps(server, indent=2))
+    else:
+        health = "ready" if server["ready"] else f"waiting for {', '.join(server['missing'])}"
+        print(f"{server['model']}: {health}, {server['queued']} queued")
+        for stage in sorted(server["stages"], key=lambda stage: stage["role"]):
+            line = f"{stage['role']:<12} pid {stage['pid']:<8} {stage['host']}"
+            if stage["role"] == "worker":
+                line += (
+                    f"  group {stage['group']} rank {stage['rank']}, {stage['backend']}, "
+                    f"{stage['running']} running, cache {stage['kv_tokens_used']}/{stage['kv_tokens']} tokens"
+                )
+            print(line)
+    return 0 if server["ready"] else 1

@@ -1,0 +1,75 @@
+"""The events of a request's log, and the result that they add up to."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenline.errors import ErrorRecord, TokenlineError
+
+Event = dict[str, Any]
+
+# ASCII only: some SSE clients split lines on U+2028.
+compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def error_event(error: ErrorRecord) -> str:
+    return compact_json({"type": "error", "error": vars(error)})
+
+
+def error_of(event: Event) -> TokenlineError:
+    given = event["error"]
+    return ErrorRecord(given["code"], given["message"], given["param"], given["retryable"]).to_error()
+
+
+def is_last(data: bytes) -> bool:
+    """Tells without parsing, since `type` is always written first."""
+    return data.startswith((b'{"type":"done"', b'{"type":"error"'))
+
+
+@dataclass
+class Choice:
+    tokens: list[Event] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(token["text"] for token in self.tokens)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token["token_id"] for token in self.tokens]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.tokens[-1].get("finish_reason") if self.tokens else None
+
+
+@dataclass
+class Transcript:
+    """A log from its first event up to some point."""
+
+    choices: list[Choice] = field(default_factory=list)
+    prompt_tokens: int = 0
+    error: TokenlineError | None = None
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> "Transcript":
+        transcript = cls()
+        for event in events:
+            if event["type"] == "token":
+                transcript.choices[event["choice"]].tokens.append(event)
+            elif event["type"] == "accepted":
+                transcript.choices = [Choice() for _ in range(event["choices"])]
+                transcript.prompt_tokens = event["prompt_tokens"]
+            elif event["type"] == "error":
+                transcript.error = error_of(event)
+        return transcript
+
+    @property
+    def usage(self) -> dict[str, int]:
+        completion = sum(len(choice.tokens) for choice in self.choices)
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": completion,
+            "total_tokens": self.prompt_tokens + completion,
+        }

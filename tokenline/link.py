@@ -1,0 +1,118 @@
+"""A stage's one socket to the broker, with the heartbeats that it owes."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import zmq
+
+from tokenline import codec
+from tokenline.errors import StartupError
+from tokenline.messages import (
+    BROKER,
+    HEARTBEAT_SECONDS,
+    Goodbye,
+    Heartbeat,
+    Message,
+    Refusal,
+    StageStatus,
+    Welcome,
+)
+from tokenline.stage import Stage
+
+logger = logging.getLogger(__name__)
+
+_MOST_PER_RECEIVE = 256
+
+
+def open_socket(kind: int) -> "zmq.Socket[bytes]":
+    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    # Past a high-water mark ZeroMQ drops messages. What bounds these queues is that a peer
+    # that stops reading also stops beating, and is then sent nothing more.
+    socket.sndhwm = socket.rcvhwm = 0
+    socket.linger = 0
+    return socket
+
+
+class Link:
+    """While the stage is busy, a thread repeats what it reported when it last asked for messages."""
+
+    def __init__(
+        self, stage: Stage, status: Callable[[], StageStatus], held: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        self._stage = stage
+        self._status = status
+        self._held = held
+        self._stamp = 0
+        self._heartbeat = Heartbeat(status(), (), 0)
+        self._due = 0.0
+        self._lock = threading.Lock()
+        self._socket = open_socket(zmq.DEALER)
+        self._socket.identity = f"{stage.role}-{secrets.token_hex(6)}".encode()
+        # With no broker, drop messages; the next one starts from Redis anyway.
+        self._socket.immediate = True
+        self._socket.reconnect_ivl = 50
+        self._socket.connect(stage.settings.required("broker_address"))
+        stage.on_stop = self._leave
+        threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
+
+    def send(self, message: Message, to: str = BROKER) -> None:
+        with self._lock:
+            self._send(message, to)
+
+    def receive(self, wait: bool) -> list[Message]:
+        """The caller must have dealt with all earlier messages. Waits at most until a beat is due."""
+        self._stage.progress()
+        payloads: list[bytes] = []
+        with self._lock:
+            self._heartbeat = Heartbeat(self._status(), tuple(self._held()), self._stamp)
+            self._beat_if_due()
+            if wait:
+                self._socket.poll(max(1, int(1000 * (self._due - time.monotonic()))))
+            with suppress(zmq.Again):
+                while len(payloads) < _MOST_PER_RECEIVE:
+                    payloads.append(self._socket.recv(zmq.NOBLOCK))
+        return [message for message in map(self._open, payloads) if message is not None]
+
+    def _open(self, payload: bytes) -> Message | None:
+        try:
+            message = codec.decode(payload)
+        except codec.BadMessage as error:
+            # Before any welcome, this can only be the broker's answer to our hello.
+            if isinstance(error, codec.ProtocolMismatch) and self._stamp == 0:
+                raise StartupError(f"Cannot join the broker: {error}.") from error
+            logger.warning("Dropped a bad message: %s", error)
+            return None
+        if isinstance(message, Refusal):
+            raise StartupError(f"The broker refused this {self._stage.role}: {message.reason}")
+        if isinstance(message, Welcome):
+            self._stamp = message.stamp
+        return message
+
+    def _send(self, message: Message, to: str = BROKER) -> None:
+        with suppress(zmq.Again):
+            self._socket.send_multipart((to.encode(), codec.encode(message)), zmq.NOBLOCK)
+
+    def _beat_if_due(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + HEARTBEAT_SECONDS
+            self._send(self._heartbeat)
+
+    def _beat_while_busy(self) -> None:
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._beat_if_due()
+                finally:
+                    self._lock.release()
+
+    def _leave(self) -> None:
+        # Never released: the process is about to exit, and must say nothing after this.
+        self._lock.acquire()
+        self._send(Goodbye())
+        self._socket.close(linger=500)
+        self._socket.context.term()

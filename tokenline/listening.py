@@ -1,0 +1,25 @@
+"""Opens the HTTP port."""
+
+import errno
+import resource
+import socket
+from contextlib import suppress
+
+from tokenline.errors import StartupError
+
+BACKLOG = 4096
+
+
+def listen(host: str, port: int) -> socket.socket:
+    # Each stream is a file descriptor, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} is taken. Choose another with --port.") from error
+        raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}") from error

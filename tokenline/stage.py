@@ -1,0 +1,108 @@
+"""What every stage's process does around its own work: settings, logs, signals and a watchdog."""
+
+import argparse
+import faulthandler
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenline.errors import StartupError
+from tokenline.messages import Role, StageStatus
+from tokenline.settings import Settings, add_flags, read_settings
+
+logger = logging.getLogger(__name__)
+
+# EX_CONFIG: the process has said what is wrong, and would fail the same way again.
+STARTUP_EXIT_CODE = 78
+WATCH_SECONDS = 0.5
+
+
+def configure_logging(name: str, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
+    for package in (
+        "__main__",
+        "tokenline",
+        "gateway",
+        "broker",
+        "tokenizer_workers",
+        "gpu_workers",
+        "detokenizer",
+    ):
+        logging.getLogger(package).setLevel(level.upper())
+
+
+class Stage:
+    def __init__(self, role: Role, settings: Settings, flags: argparse.Namespace) -> None:
+        self.role = role
+        self.settings = settings
+        self.flags = flags
+        # Called from another thread on SIGTERM or SIGINT, just before the process exits.
+        self.on_stop: Callable[[], None] = lambda: None
+        self._host = socket.gethostname()
+        self._idle_watches: int | None = None
+
+    def status(self, **details: Any) -> StageStatus:
+        return StageStatus(self.role, os.getpid(), self._host, **details)
+
+    def progress(self) -> None:
+        """Once this has been called, going --stall-timeout without it ends the process."""
+        self._idle_watches = 0
+
+    def watch(self, signals: int) -> NoReturn:
+        """Runs in a thread, so that a stop need not wait for a long step."""
+        while not select.select([signals], [], [], WATCH_SECONDS)[0]:
+            if self.flags.alive_file:
+                self.flags.alive_file.touch()
+            if self._idle_watches is None:
+                continue
+            # Counted, not timed: a machine that was suspended has not stalled.
+            self._idle_watches += 1
+            if self._idle_watches * WATCH_SECONDS > self.settings.stall_timeout:
+                logger.error("No progress for %g s; exiting to be replaced.", self.settings.stall_timeout)
+                faulthandler.dump_traceback()
+                os._exit(1)
+        try:
+            self.on_stop()
+        finally:
+            os._exit(0)
+
+
+def run_stage(
+    role: Role, main: Callable[[Stage], None], parser: argparse.ArgumentParser | None = None
+) -> NoReturn:
+    """A stage keeps nothing that Redis lacks, so every way out is an immediate exit."""
+    parser = parser or argparse.ArgumentParser()
+    parser.description = f"One Tokenline {role}."
+    add_flags(parser)
+    parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
+    flags = parser.parse_args()
+    code = 0
+    try:
+        stage = Stage(role, read_settings(flags), flags)
+        configure_logging(role, stage.settings.log_level)
+        faulthandler.enable()
+        threading.Thread(target=stage.watch, args=[_signal_pipe()], name="watchdog", daemon=True).start()
+        main(stage)
+    except StartupError as error:
+        print(f"tokenline: {error}", file=sys.stderr, flush=True)
+        code = STARTUP_EXIT_CODE
+    except Exception:
+        logger.exception("Crashed")
+        code = 1
+    os._exit(code)
+
+
+def _signal_pipe() -> int:
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    return reader

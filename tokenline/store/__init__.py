@@ -1,0 +1,1 @@
+"""Request state in Redis. docs/redis.md gives the stored format."""

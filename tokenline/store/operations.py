@@ -1,0 +1,244 @@
+"""What can be asked of the store, as plain data. Each is one atomic call of script.lua.
+
+Times are in milliseconds.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+STORED_FORMAT = "1"
+ENDED_STATES = ("completed", "failed", "cancelled")
+
+Result = TypeVar("Result")
+# Each lane has its own queue limit, and only the first ever pauses.
+Lane = Literal["interactive", "background", "inbox"]
+
+
+def milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))
+
+
+class Operation(Generic[Result]):
+    def parse(self, reply: Any) -> Result:
+        """Strings in `reply` are bytes, and false stands for nothing."""
+        result: Result = reply
+        return result
+
+
+class Summary(NamedTuple):
+    """A queued or running request, without its content."""
+
+    id: str
+    attempt: str
+    lane: str
+    priority: int
+    created: int
+    # Crashes since it last made progress, and the role that crashed last.
+    crashes: int
+    suspect: str
+    tokenized: bool
+
+
+def _summary(reply: list[Any]) -> Summary:
+    return Summary._make(value.decode() if isinstance(value, bytes) else value for value in reply)
+
+
+class Summarising(Operation[Summary | None]):
+    """Gives None when the request is not, or no longer, queued or running."""
+
+    def parse(self, reply: Any) -> Summary | None:
+        return _summary(reply) if reply else None
+
+
+class Created(NamedTuple):
+    # An earlier request's, if it has the same idempotency key.
+    id: str
+    same_body: bool
+
+
+@dataclass(frozen=True)
+class Create(Operation[Created | None]):
+    """Gives None when the lane is full."""
+
+    id: str
+    request: bytes
+    lane: Lane
+    priority: int
+    timeout: int | None
+    retention: int
+    pause_after: int
+    max_queue: int
+    digest: str = ""
+    idempotency_key: str | None = None
+
+    def parse(self, reply: Any) -> Created | None:
+        return Created(reply[0].decode(), reply[1]) if reply else None
+
+
+class InboxEntry(NamedTuple):
+    id: str
+    fields: dict[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class ReadInbox(Operation[list[InboxEntry]]):
+    count: int
+
+    def parse(self, reply: Any) -> list[InboxEntry]:
+        return [InboxEntry(id.decode(), dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in reply]
+
+
+@dataclass(frozen=True)
+class Ingest(Summarising):
+    """Turns an inbox entry into a request. If `id` is taken, it fails under the entry's own id."""
+
+    entry: str
+    id: str
+    created: int
+    retention: int
+    taken_error: str
+    error: str | None = None
+    request: bytes | None = None
+    priority: int = 0
+    timeout: int | None = None
+    lane: Lane = "inbox"
+
+
+@dataclass(frozen=True)
+class Describe(Summarising):
+    id: str
+
+
+class Record(NamedTuple):
+    format: str
+    # The first until it has been tokenized, and then the second.
+    request: bytes
+    job: bytes | None
+    fingerprint: str
+    event_count: int
+    events: list[bytes]
+
+
+@dataclass(frozen=True)
+class Begin(Operation[Record | None]):
+    """Starts an attempt, which locks out all earlier ones, and reads what they left."""
+
+    id: str
+    attempt: str
+    broker: str
+
+    def parse(self, reply: Any) -> Record | None:
+        if not reply:
+            return None
+        format, request, job, fingerprint, event_count, events = reply
+        return Record(format.decode(), request or b"", job or None, fingerprint.decode(), event_count, events)
+
+
+@dataclass(frozen=True)
+class Accept(Summarising):
+    """Stores the tokenized job and logs `accepted`."""
+
+    id: str
+    attempt: str
+    job: bytes
+    fingerprint: str
+    choices: int
+    prompt_tokens: int
+
+
+@dataclass(frozen=True)
+class Requeue(Summarising):
+    """Gives up an attempt. `crashed` is the role that died holding it, if one did."""
+
+    id: str
+    attempt: str
+    crashed: str | None
+    alone_after: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Token events from number `first` on; then the request ends, if there is a `state`."""
+
+    id: str
+    attempt: str
+    first: int
+    events: list[str]
+    state: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Append(Operation[list[bool]]):
+    """An entry is taken only from the current attempt, and only at the next number."""
+
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class End(Operation[str | None]):
+    """Fails a request with the `error` event, or cancels it. Gives the state that it ended in."""
+
+    id: str
+    error: str | None = None
+    # When given, no other attempt is ended.
+    attempt: str | None = None
+
+    def parse(self, reply: Any) -> str | None:
+        return reply.decode() if reply else None
+
+
+@dataclass(frozen=True)
+class Erase(Operation[bool]):
+    id: str
+
+
+class Renewal(NamedTuple):
+    state: str
+    event_count: int
+    resumed: bool
+
+
+@dataclass(frozen=True)
+class Renew(Operation[list[Renewal | None]]):
+    """Says that these requests have a reader, which queues a paused one again."""
+
+    ids: list[str]
+
+    def parse(self, reply: Any) -> list[Renewal | None]:
+        return [Renewal(found[0].decode(), found[1], found[2]) if found else None for found in reply]
+
+
+class Page(NamedTuple):
+    state: str
+    digest: str
+    event_count: int
+    events: list[bytes]
+
+
+@dataclass(frozen=True)
+class Read(Operation[Page | None]):
+    id: str
+    first: int
+    count: int
+
+    def parse(self, reply: Any) -> Page | None:
+        return Page(reply[0].decode(), reply[1].decode(), reply[2], reply[3]) if reply else None
+
+
+@dataclass(frozen=True)
+class Lease(Operation[bool]):
+    """Takes or extends the right to be the broker. False when another has it."""
+
+    broker: str
+    duration: int
+
+
+@dataclass(frozen=True)
+class Sweep(Operation[list[Summary]]):
+    """Applies deadlines, pauses and expiries that are due, then lists what is queued or running."""
+
+    deadline_error: str
+
+    def parse(self, reply: Any) -> list[Summary]:
+        return [_summary(found) for found in reply]

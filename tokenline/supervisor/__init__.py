@@ -1,0 +1,1 @@
+"""`tokenline serve`: starts every process, restarts what dies, and leaves none behind."""
