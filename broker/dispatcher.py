@@ -51,7 +51,7 @@ class Dispatcher:
         # Rises with each round of welcomes and each sweep, to order reports against changes.
         self._stamp = 1
         self._sweep_stamp: int | None = None
-        self._reading_inbox = False
+        self._inbox_operations = 0
         self._due = {"welcome": 0.0, "sweep": 0.0, "inbox": 0.0}
         self._store_works = False
         self._complete_at: float | None = None
@@ -93,14 +93,15 @@ class Dispatcher:
         """Takes an operation's result, or the Unavailable error that it raised."""
         self._now = now
         failed = isinstance(result, Unavailable)
+        self._inbox_operations -= isinstance(operation, store.ReadInbox | store.Ingest)
         if isinstance(operation, store.Sweep):
             self._store_works = not failed
             if not failed:
                 self._reconcile(result)
             self._sweep_stamp = None
         elif isinstance(operation, store.ReadInbox):
-            self._reading_inbox = False
             if not failed and result:
+                self._inbox_operations += len(result)
                 self.operations += [ingestion_of(entry, self._settings) for entry in result]
                 self._due["inbox"] = now
         elif isinstance(operation, store.Describe | store.Ingest):
@@ -127,8 +128,10 @@ class Dispatcher:
             self._due["sweep"] = now + (INBOX_SECONDS if self._isolating() else SWEEP_SECONDS)
             self._stamp = self._sweep_stamp = self._stamp + 1
             self.operations.append(store.Sweep(_DEADLINE_EVENT))
-        if not self.peers.missing():
+        # Even tokenizing needs a worker, for its limits and its fingerprint.
+        if self.peers.workers():
             self._start_what_fits()
+        if not self.peers.missing():
             self._read_inbox()
         return min(due for due in self._due.values() if due > now)
 
@@ -210,9 +213,9 @@ class Dispatcher:
         # Enough to keep every worker full. The rest stays in Redis.
         window = 2 * sum(worker.max_batch_size for worker in self.peers.workers())
         room = min(window - self._lanes["inbox"], _INBOX_BATCH)
-        if room > 0 and self._now >= self._due["inbox"] and self._store_works and not self._reading_inbox:
+        if room > 0 and self._now >= self._due["inbox"] and self._store_works and not self._inbox_operations:
             self._due["inbox"] = self._now + INBOX_SECONDS
-            self._reading_inbox = True
+            self._inbox_operations += 1
             self.operations.append(store.ReadInbox(room))
 
     def _adopt(self, summary: store.Summary) -> None:
@@ -250,7 +253,7 @@ class Dispatcher:
 
     def _has_room(self, queue: str, ticket: Ticket) -> bool:
         if queue == "alone":
-            return not self._isolating()
+            return not self._isolating() and not self.peers.missing()
         if "alone" in self._starting.values() or (
             queue == "worker" and not self.peers.unreserved("detokenizer")
         ):
@@ -259,7 +262,7 @@ class Dispatcher:
 
     def _on_begun(self, ticket: Ticket, record: store.Record) -> None:
         alone = self._starting.pop(ticket) == "alone"
-        if self.peers.missing():
+        if not self.peers.workers():
             self._recover(ticket)
             return
         try:

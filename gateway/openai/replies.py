@@ -33,6 +33,10 @@ class Reply:
         """`part` is one token when streamed, and otherwise all of them."""
         raise NotImplementedError
 
+    def openings(self, choices: int) -> list[dict[str, Any]]:
+        """What a stream says of each choice before its first token."""
+        return []
+
     def whole(self, events: list[Event]) -> dict[str, Any]:
         self._created = events[0]["created"]
         transcript = Transcript.of(events)
@@ -44,15 +48,10 @@ class Reply:
     def frames(self, data: bytes) -> list[str]:
         event = json.loads(data)
         if event["type"] == "token":
-            chunk = self._envelope(
-                self.chunk_object, [self.choice(event["choice"], Choice([event]), streamed=True)]
-            )
-            if self._include_usage:
-                chunk["usage"] = None
-            return [compact_json(chunk)]
+            return [self._chunk(self.choice(event["choice"], Choice([event]), streamed=True))]
         if event["type"] == "accepted":
             self._created = event["created"]
-            return []
+            return list(map(self._chunk, self.openings(event["choices"])))
         try:
             raise_if_failed(event)
         except TokenlineError as error:
@@ -62,6 +61,10 @@ class Reply:
 
     def failure(self, error: TokenlineError) -> str:
         return compact_json(error_body(error))
+
+    def _chunk(self, choice: dict[str, Any]) -> str:
+        chunk = self._envelope(self.chunk_object, [choice])
+        return compact_json(chunk | {"usage": None} if self._include_usage else chunk)
 
     def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return {
@@ -78,16 +81,13 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
-        super().__init__(request_id, model, include_usage)
-        self._started: set[int] = set()
+    def openings(self, choices: int) -> list[dict[str, Any]]:
+        # In chunks of their own: the SDK counts the logprobs of a stream's first chunk twice.
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": i, "delta": delta, "logprobs": None, "finish_reason": None} for i in range(choices)]
 
     def choice(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
-        # The SDK joins repeated strings, so the role is given only once.
-        message = (
-            {"content": part.text} if index in self._started else {"role": "assistant", "content": part.text}
-        )
-        self._started.add(index)
+        message = {"content": part.text} if streamed else {"role": "assistant", "content": part.text}
         logprobs = None
         if "bytes" in part.tokens[0]:
             content = [

@@ -35,6 +35,8 @@ class Decoder:
     positions: Any | None
     layers: list[Layer]
     head: Any
+    # What rounding took from a head that was stored more finely than the back end holds it.
+    head_remainder: Any | None
     parallel_residual: bool
     cache_shape: CacheShape
 
@@ -51,7 +53,8 @@ class Decoder:
             mixed = operations.linear(attended, layer.attention_output, residual=hidden)
             expanded = operations.linear(hidden if self.parallel_residual else mixed, layer.mlp_input)
             hidden = operations.linear(expanded, layer.mlp_output, residual=mixed)
-        return operations.linear(hidden, self.head)
+        remainder = None if self.head_remainder is None else operations.linear(hidden, self.head_remainder)
+        return operations.linear(hidden, self.head, residual=remainder)
 
 
 class DecoderLoader:
@@ -60,6 +63,7 @@ class DecoderLoader:
         self._layout = architecture.layout
         self._checkpoint = checkpoint
         self._pack = backend.pack
+        self._dtype = backend.dtype
         self._rotary = architecture.rotary.table(architecture.context) if architecture.rotary else None
 
     def load(self, progress: Callable[[int, int], None]) -> Decoder:
@@ -68,7 +72,13 @@ class DecoderLoader:
         # Transformers ties the head when the config says so, but a stored head that differs wins.
         tied = model.tied and self._head_is_embedding()
         table = self._checkpoint.affine(layout.embedding if tied else layout.head, 0, vocabulary, hidden)
-        embedding = head = self._pack(Projection(table, self._norm(layout.final_norm, 0, hidden)))
+        final_norm = self._norm(layout.final_norm, 0, hidden)
+        embedding = head = self._pack(Projection(table, final_norm))
+        remainder = None
+        if self._dtype not in (table.weight.dtype, torch.float32):
+            # Final activations have huge outliers: without this, gpt2's logprobs are off by 0.8.
+            lost = table.weight - table.weight.to(self._dtype).to(table.weight.dtype)
+            remainder = self._pack(Projection(Affine(lost), final_norm))
         if not tied:
             embedding = self._pack(
                 Projection(self._checkpoint.affine(layout.embedding, 0, vocabulary, hidden))
@@ -82,7 +92,7 @@ class DecoderLoader:
             layers.append(self._layer(index))
             progress(index + 1, model.layers)
         shape = CacheShape(model.layers, model.kv_heads, model.head_size)
-        return Decoder(embedding, positions, layers, head, layout.mlp_norm is None, shape)
+        return Decoder(embedding, positions, layers, head, remainder, layout.mlp_norm is None, shape)
 
     def _head_is_embedding(self) -> bool:
         if not self._checkpoint.has(self._layout.head):

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _TURN_SECONDS = 0.1
 _TURNS_PER_LOOK = 10
 _CRASHES_BEFORE_READY = 3
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_SOCKET_FOLDER = 85
 
@@ -38,15 +39,7 @@ _LONGEST_SOCKET_FOLDER = 85
 def serve(settings: Settings) -> int:
     """Returns the exit code."""
     with ExitStack() as cleanup:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            return Supervisor(settings, cleanup).run()
-        except KeyboardInterrupt:
-            return 0
-        finally:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_IGN)
+        return Supervisor(settings, cleanup).run()
 
 
 class Supervisor:
@@ -71,7 +64,11 @@ class Supervisor:
     def run(self) -> int:
         ready, turn = False, 0
         crashes: Counter[Child] = Counter()
-        while True:
+        # From here on a signal only asks: an exception could land in the middle of a fork.
+        signals: list[int] = []
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda received, _: signals.append(received))
+        while not signals:
             turn += 1
             for child in self._children:
                 code = child.reap(time.monotonic())
@@ -92,6 +89,7 @@ class Supervisor:
             if not ready and (ready := self._all_joined()):
                 self._announce()
             time.sleep(_TURN_SECONDS)
+        return 0
 
     def _redis(self, data: Path, private: bool) -> list[Child]:
         settings = self._settings

@@ -1,0 +1,80 @@
+"""Promise 2, to the bit, on every CPU path that this machine can run."""
+
+import random
+
+import pytest
+
+from tests.support import checkpoints
+from tests.support.engines import CPU_BACKENDS, generate, job, load, run_jobs
+from tokenline.errors import GenerationFailed
+
+
+def mixed_jobs(vocabulary, lengths, tokens):
+    rng = random.Random(1)
+    stem = [rng.randrange(vocabulary) for _ in range(40)]
+    styles = [
+        {"temperature": 0},
+        {"top_p": 0.9, "frequency_penalty": 0.5},
+        {"top_k": 20, "repetition_penalty": 1.2},
+    ]
+    return [
+        job(
+            (stem + rng.choices(range(vocabulary), k=length))[:length],
+            tokens,
+            seed=index,
+            top_logprobs=3,
+            **styles[index % 3],
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
+def test_the_kernels_are_built():
+    assert {"cpu-portable", "cpu-avx512_emulated"} <= set(CPU_BACKENDS), "run `make install`"
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3", "gptj"])
+def test_nothing_around_a_request_changes_its_bits(backend, variant, tmp_path):
+    checkpoints.variant(tmp_path, variant)
+    model = load(tmp_path, backend=backend)
+    jobs = mixed_jobs(311, [1, 5, 16, 17, 33, 47, 64, 150], tokens=20)
+    alone = [generate(model, [one])[0][0] for one in jobs]
+
+    for size in range(2, len(jobs) + 1):
+        assert generate(model, jobs, sequences=size)[0] == alone
+    for chunk in (1, 3, 16, 29):
+        assert generate(model, jobs[::-1], step_tokens=chunk)[0] == alone[::-1]
+
+    squeezed, scheduler = generate(model, jobs[:7], blocks=8)
+    assert squeezed == alone[:7] and scheduler.preemptions > 0
+
+    engine = model.engine()
+    run_jobs(engine, jobs)
+    cold = engine.scheduler.cached_tokens
+    assert run_jobs(engine, jobs) == alone and engine.scheduler.cached_tokens > 2 * cold
+
+    for threads in (2, 3):
+        assert generate(load(tmp_path, backend=backend, threads=threads), jobs)[0] == alone
+
+
+def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
+    model = load(checkpoints.SMOL, threads=2)
+    jobs = mixed_jobs(49152, [5, 30, 45, 130], tokens=12)
+    alone = [generate(model, [one])[0][0] for one in jobs]
+    assert generate(model, jobs, step_tokens=37, blocks=12)[0] == alone
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_nan_stays_in_its_own_request(backend, tiny_model):
+    model = load(tiny_model, backend=backend)
+    stem = list(range(100, 116))
+    healthy = [job([*stem, 7], 4, temperature=0), job([5], 4, temperature=0)]
+    alone = generate(model, healthy)[0]
+
+    engine = model.engine()
+    engine.add("broken", job([*stem, 9, checkpoints.BROKEN_TOKEN, 9], 4))
+    tokens, failures = engine.step()
+    assert not tokens and isinstance(failures["broken"], GenerationFailed)
+    # These share its first block, and are given the block with its NaN in it.
+    assert run_jobs(engine, healthy) == alone

@@ -1,0 +1,157 @@
+"""Real servers for tests to talk to. Only processes started here are ever signalled."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx2
+import psutil
+import redis
+
+from tokenline import Client
+from tokenline.supervisor import private_redis
+from tokenline.supervisor.child import die_with_parent
+
+
+def wait_until(condition, timeout=60, what=""):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def clean_environment(**extra):
+    return {name: value for name, value in os.environ.items() if not name.startswith("TOKENLINE_")} | extra
+
+
+def flags(**settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+def tokenline(*arguments, **options):
+    command = [sys.executable, "-m", "tokenline", *map(str, arguments)]
+    options = {"env": clean_environment(), "timeout": 120, **options}
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
+
+    def start(self):
+        command = [private_redis.find_server(), "--bind", "127.0.0.1", "--port", str(self.port)]
+        command += ["--dir", str(self.folder), "--save", ""]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=die_with_parent())
+        wait_until(self._answers)
+        return self
+
+    def kill(self):
+        """It comes back with whatever was last saved."""
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with suppress(redis.RedisError):
+            return self.client.ping()
+
+    __enter__ = start
+
+    def __exit__(self, *details):
+        self.kill()
+
+
+class Server:
+    def __init__(self, folder, **settings):
+        self.folder = folder
+        self.settings = {"port": free_port(), "data_dir": folder / "data", "threads": 1, **settings}
+        self.model = str(self.settings["model"])
+        self.url = f"http://127.0.0.1:{self.settings['port']}"
+        self.http = httpx2.Client(base_url=self.url, timeout=90)
+        self.client = Client(self.url)
+
+    def launch(self):
+        with (self.folder / "server.log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tokenline", "serve", *flags(**self.settings)],
+                stdout=log,
+                stderr=log,
+                env=clean_environment(),
+                preexec_fn=die_with_parent(),
+            )
+        return self
+
+    def start(self):
+        self.launch()
+        wait_until(lambda: "is serving" in self.log or self.process.poll() is not None, 600)
+        assert self.process.poll() is None, self.log
+        self.redis_url = re.search(r"Redis: (\S+)", self.log)[1]
+        self.redis = redis.Redis.from_url(
+            self.redis_url, decode_responses=True, protocol=2, socket_timeout=90
+        )
+        self._roles = sorted(stage["role"] for stage in self.stages())
+        return self
+
+    __enter__ = start
+
+    def __exit__(self, *details):
+        self.process.terminate()
+        self.process.wait(60)
+        print(self.log)
+
+    @property
+    def log(self):
+        return (self.folder / "server.log").read_text()
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stages(self, role=None):
+        return [stage for stage in self.client.status()["stages"] if role in (None, stage["role"])]
+
+    def pid(self, role):
+        if role == "redis":
+            return self.redis.info()["process_id"]
+        return max(self.stages(role), key=lambda stage: stage.get("running", 0))["pid"]
+
+    def signal(self, pid, number=signal.SIGKILL):
+        (child,) = [child for child in self.children() if child.pid == pid]
+        child.send_signal(number)
+
+    def wait_until_whole(self):
+        def whole():
+            status = self.client.status()
+            alive = {child.pid for child in self.children() if child.status() not in ("stopped", "zombie")}
+            roles = sorted(stage["role"] for stage in status["stages"] if stage["pid"] in alive)
+            return status["ready"] and roles == self._roles
+
+        def patiently():
+            with suppress(psutil.NoSuchProcess):
+                return whole()
+
+        wait_until(patiently, what="every stage to be up")
+
+    def wait_until_idle(self):
+        def idle():
+            return not any(w["running"] or w["waiting"] or w["kv_tokens_used"] for w in self.stages("worker"))
+
+        wait_until(idle, what="the workers to be idle")

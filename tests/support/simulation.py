@@ -1,0 +1,281 @@
+"""The real dispatcher, scheduler, assembler and Redis script, on a network and clock that a seed controls.
+
+Many seeds: python -m tests.support.simulation 10000
+"""
+
+import heapq
+import json
+import logging
+import random
+import sys
+import tempfile
+from collections import Counter, deque
+from itertools import count
+from pathlib import Path
+
+from broker.dispatcher import Dispatcher
+from detokenizer.assembler import Assembler
+from gpu_workers.engine import Engine
+from gpu_workers.scheduler import SchedulerLimits
+from gpu_workers.worker import Worker
+from tests.support.processes import RedisServer
+from tests.support.toy_model import POISON, Crash, ToyRunner, ToyVocabulary
+from tokenline import codec
+from tokenline import messages as wire
+from tokenline.errors import Unavailable
+from tokenline.request import Job, Request, Sampling
+from tokenline.settings import Settings
+from tokenline.store import operations as op
+from tokenline.store.connection import Store
+
+TICK = 0.1
+SETTINGS = Settings(stall_timeout=6)
+ROLES = ["tokenizer", "worker", "worker", "detokenizer", "detokenizer"]
+
+
+def status_of(role):
+    worker = wire.WorkerStatus("toy", True, (), 100, 4, 100) if role == "worker" else None
+    return wire.StageStatus(role, 0, "host", "tokenizer", "weights" if worker else "", worker)
+
+
+class Process:
+    """What a stage's loop and its link do, less the waiting."""
+
+    def __init__(self, world, role):
+        self.world, self.role = world, role
+        self.identity = f"{role}-{next(world.serials)}"
+        self.mail, self.stamp, self.beat_at = [], 0, 0
+        self.asleep_until = world.now + world.rng.random() * world.chaos
+        self.held = {}
+        if role == "worker":
+            self.logic = Worker(Engine(SchedulerLimits(7, 100, 24, 4), ToyRunner()))
+            self.held = self.logic.detokenizers
+        elif role == "detokenizer":
+            self.logic = Assembler(ToyVocabulary())
+            self.held = self.logic.streams
+
+    def send(self, to, message):
+        self.world.post(self.identity, to, message)
+
+    def turn(self):
+        if self.world.now >= self.beat_at:
+            self.beat_at = self.world.now + wire.HEARTBEAT_SECONDS
+            self.send(wire.BROKER, wire.Heartbeat(status_of(self.role), tuple(self.held), self.stamp))
+        mail, self.mail = self.mail, []
+        for _, message in mail:
+            if isinstance(message, wire.Welcome):
+                self.stamp = message.stamp
+            elif isinstance(message, wire.Tokenize):
+                request = message.request
+                job = Job(request.prompts, (request.max_tokens,) * len(request.prompts), request.sampling)
+                self.send(wire.BROKER, wire.Tokenized(message.attempt, job))
+            elif self.role != "tokenizer":
+                self.logic.receive(message)
+        if self.role == "tokenizer":
+            return
+        if self.role == "worker" and self.held:
+            self.logic.step()
+        elif self.role == "detokenizer" and (append := self.logic.pending()):
+            taken = self.world.run(append)
+            self.logic.appended(
+                append, [False] * len(append.entries) if isinstance(taken, Unavailable) else taken
+            )
+        for addressed in self.logic.outbox:
+            self.world.maybe_crash()
+            self.send(*addressed)
+        self.logic.outbox.clear()
+
+
+class Broker:
+    identity, role = wire.BROKER, "broker"
+
+    def __init__(self, world):
+        self.world, self.mail, self.results = world, [], deque()
+        self.asleep_until = world.now + world.rng.random() * world.chaos
+        self.logic = Dispatcher(SETTINGS, status_of("broker"), lambda: f"token-{next(world.serials)}")
+
+    def turn(self):
+        world, logic = self.world, self.logic
+        mail, self.mail = self.mail, []
+        for sender, message in mail:
+            logic.receive(sender, message, world.now)
+        for _ in range(world.rng.randint(1, 4)):
+            while self.results and not world.chance(0.2):
+                logic.stored(*self.results.popleft(), world.now)
+            logic.advance(world.now)
+            while logic.operations and not world.chance(0.2):
+                operation = logic.operations.pop(0)
+                self.results.append((operation, world.run(operation)))
+                world.maybe_crash()
+        while logic.outbox:
+            to, message = logic.outbox.pop(0)
+            if to in world.processes:
+                world.post(wire.BROKER, to, message)
+            else:
+                logic.lose(to)
+
+
+class World:
+    def __init__(self, redis, seed, chaos):
+        self.redis, self.rng, self.chaos = redis.client, random.Random(seed), chaos
+        self.redis.flushall()
+        self.now, self.serials = 1000.0, count()
+        self.store = Store(redis.url, lambda: int(self.now * 1000))
+        self.network, self.processes = [], {}
+        self.crashes = 0
+        for role in ["broker", *ROLES]:
+            self.spawn(role)
+
+    def spawn(self, role):
+        process = Broker(self) if role == "broker" else Process(self, role)
+        self.processes[process.identity] = process
+
+    def chance(self, probability):
+        return self.rng.random() < probability * self.chaos
+
+    def maybe_crash(self):
+        if self.chance(0.01):
+            raise Crash
+
+    def post(self, sender, to, message):
+        for _ in range(0 if self.chance(0.04) else 2 if self.chance(0.04) else 1):
+            delay = self.rng.random() * 2 if self.chance(0.04) else 0
+            heapq.heappush(self.network, (self.now + delay, next(self.serials), sender, to, message))
+
+    def run(self, operation):
+        """A failure may come before Redis has run the operation, or after."""
+        if self.chance(0.02):
+            return Unavailable("refused")
+        result = self.store.run(operation)
+        return Unavailable("timed out") if self.chance(0.02) else result
+
+    def tick(self):
+        self.now += TICK
+        for process in self.rng.sample(list(self.processes.values()), len(self.processes)):
+            while self.network and self.network[0][0] <= self.now:
+                *_, sender, to, message = heapq.heappop(self.network)
+                if to in self.processes:
+                    self.processes[to].mail.append((sender, message))
+            if self.chance(0.003):
+                process.asleep_until = self.now + 3 * self.rng.random()
+            try:
+                if self.chance(0.004):
+                    raise Crash
+                if self.now >= process.asleep_until:
+                    process.turn()
+            except Crash:
+                self.crashes += 1
+                del self.processes[process.identity]
+                self.spawn(process.role)
+
+    def snapshot(self):
+        return {key: self.redis.dump(key) for key in self.redis.scan_iter()}
+
+    def roll_back(self, snapshot):
+        self.redis.flushall()
+        for key, value in snapshot.items():
+            self.redis.restore(key, 0, value)
+
+
+def random_requests(rng):
+    def prompt():
+        return (3,) * rng.choice([0, 20]) + tuple(rng.choices(range(11), k=rng.randint(1, 20)))
+
+    def sampling():
+        stops = {"stop": rng.choice([(), ("abb", "🙂")]), "stop_token_ids": rng.choice([(), (0,)])}
+        return Sampling(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops)
+
+    return {
+        f"r{index}": Request(
+            tuple(prompt() for _ in range(rng.choice([1, 1, 2]))),
+            sampling(),
+            max_tokens=rng.randint(1, 20),
+            priority=rng.randrange(2),
+        )
+        for index in range(rng.randint(2, 5))
+    }
+
+
+def play(redis, seed, requests, chaos):
+    """Returns the world, the final logs, what readers saw on the way, and what was cancelled."""
+    world = World(redis, seed, chaos)
+    rng, seen, cancelled, saved = world.rng, {name: [] for name in requests}, set(), None
+    for name, request in requests.items():
+        world.store.run(
+            op.Create(name, codec.to_json(request), "interactive", request.priority, None, 10**8, 1500, 99)
+        )
+        world.post("gateway", wire.BROKER, wire.Submit(name))
+    away = dict.fromkeys(requests, 0)
+    for tick in range(3000):
+        if tick == 60:
+            world.chaos = 0
+        world.tick()
+        if world.chance(0.03):
+            world.roll_back(saved) if saved else None
+            saved = None if saved else world.snapshot()
+        if world.chance(0.005):
+            cancelled.add(name := rng.choice(list(requests)))
+            world.store.run(op.End(name))
+        if world.chance(0.02):
+            away[rng.choice(list(requests))] = tick + rng.randint(10, 40)
+        if tick % 5:
+            continue
+        reading = [name for name in requests if away[name] <= tick]
+        records = world.store.run(op.Renew(reading))
+        for name, record in zip(reading, records, strict=True):
+            if record.event_count > len(seen[name]):
+                seen[name] += world.store.run(op.Read(name, len(seen[name]) + 1, 999)).events
+        holding = world.processes[wire.BROKER].logic.tickets or any(
+            getattr(process, "held", None) for process in world.processes.values()
+        )
+        if not holding and sum(record.state in op.ENDED_STATES for record in records) == len(requests):
+            break
+    else:
+        raise AssertionError(f"seed {seed}: something never ended")
+
+    endings = Counter(entry["id"] for _, entry in world.redis.xrange("tokenline:finished"))
+    assert endings == Counter(list(requests)), f"seed {seed}: not one ending each"
+    logs = {}
+    for name in requests:
+        entries = world.redis.xrange(f"tokenline:events:{name}")
+        assert [number for number, _ in entries] == [f"{n + 1}-0" for n in range(len(entries))], (
+            f"seed {seed}"
+        )
+        logs[name] = [json.loads(entry["data"]) for _, entry in entries]
+    return world, logs, {name: list(map(json.loads, events)) for name, events in seen.items()}, cancelled
+
+
+def check(redis, seed):
+    rng = random.Random(seed)
+    requests = random_requests(rng)
+    _, expected, _, _ = play(redis, seed, requests, chaos=0)
+    assert all(log[-1].get("state") == "completed" for log in expected.values())
+    poisoned = seed % 4 == 0
+    if poisoned:
+        requests["poison"] = Request(((POISON,),), max_tokens=1)
+    # With poison alone, nothing else may fail. With chaos too, three crashes can condemn anyone.
+    chaos = 0 if seed % 8 == 0 else rng.choice([0.3, 1, 2])
+    world, logs, seen, cancelled = play(redis, seed, requests, chaos)
+    if poisoned and "poison" not in cancelled:
+        assert logs["poison"][-1]["error"]["code"] == "request_crashed", f"seed {seed}"
+    for name, unbroken in expected.items():
+        *body, last = logs[name]
+        assert body == unbroken[: len(body)], f"seed {seed}: {name} differs from the unbroken run"
+        # What a reader was given before Redis lost its tail must come back the same.
+        for event, wanted in zip(seen[name], unbroken, strict=False):
+            assert event == wanted or event["type"] in ("done", "error"), f"seed {seed}: a reader saw {event}"
+        if last["type"] == "error":
+            assert last["error"]["code"] == "request_crashed" and chaos and world.crashes >= 3, f"seed {seed}"
+        elif last["state"] == "cancelled":
+            assert name in cancelled, f"seed {seed}"
+        else:
+            assert logs[name] == unbroken, f"seed {seed}: {name} was cut short"
+    return Counter(
+        log[-1].get("state", "failed") for name, log in logs.items() if name != "poison"
+    ) + Counter(crashes=world.crashes)
+
+
+if __name__ == "__main__":
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
+        print(dict(sum((check(server, seed) for seed in range(int(sys.argv[1]))), Counter())))

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+import transformers
+
+from tests.support.checkpoints import EOS, FULL_STOP
+from tokenizer_workers.preparer import Preparer
+from tokenline.bodies import NativeBody, parse_body
+from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from tokenline.model_files import ModelFiles
+
+
+@pytest.fixture(scope="module")
+def preparer(tiny_model):
+    return Preparer(ModelFiles(str(tiny_model)))
+
+
+def prepare(preparer, **body):
+    return preparer.prepare(parse_body(NativeBody, body).to_request("model", 0), 100)
+
+
+def test_there_is_exactly_one_bos(preparer, tiny_model):
+    messages = [{"role": "user", "content": "Hi"}]
+    oracle = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    (ids,) = prepare(preparer, messages=messages).prompts
+    assert list(ids) == oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert ids.count(EOS) == prepare(preparer, prompt="Hi").prompts[0].count(EOS) == 1
+
+
+def test_every_eos_of_the_generation_config_stops(preparer):
+    assert prepare(preparer, prompt="Hi", stop_token_ids=[5]).sampling.stop_token_ids == (5, FULL_STOP, EOS)
+    assert prepare(preparer, prompt="Hi", stop_token_ids=[5], ignore_eos=True).sampling.stop_token_ids == (5,)
+
+
+def test_the_reply_may_use_exactly_what_is_left(preparer):
+    assert prepare(preparer, prompt=[[1] * 40, [1] * 99]).max_tokens == (60, 1)
+    assert prepare(preparer, prompt=[1] * 40, max_tokens=60).max_tokens == (60,)
+    with pytest.raises(ContextLengthExceeded, match=r"40 .* 61.* 100"):
+        prepare(preparer, prompt=[1] * 40, max_tokens=61)
+
+
+def test_a_template_that_objects_is_the_requests_fault(preparer):
+    with pytest.raises(InvalidRequest, match="system must be first"):
+        prepare(preparer, messages=[{"role": "user", "content": "a"}, {"role": "developer", "content": "b"}])
+
+
+def test_the_models_sampling_defaults_fill_only_what_is_unset(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20}))
+    sampling = prepare(Preparer(ModelFiles(str(folder))), prompt="Hi", temperature=1, top_k=None).sampling
+    assert (sampling.temperature, sampling.top_k) == (1, 20)
+
+    (folder / "generation_config.json").write_text(json.dumps({"top_p": "high"}))
+    with pytest.raises(StartupError, match="top_p"):
+        Preparer(ModelFiles(str(folder)))

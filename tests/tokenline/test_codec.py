@@ -1,0 +1,60 @@
+import pickle
+import random
+from contextlib import suppress
+
+import msgpack
+import pytest
+
+from tokenline import codec
+from tokenline import messages as wire
+from tokenline.request import Chat, Job, Request, Sampling
+
+SAMPLING = Sampling(seed=2**64 - 1, temperature=0.1, logit_bias=((3, -1.5),), stop=("é",))
+REQUEST = Request(("text", (1, 2), Chat(({"role": "user", "content": "a"},))), SAMPLING)
+MESSAGES = [
+    wire.Heartbeat(wire.StageStatus("tokenizer", 1, "host"), ("a",), 3),
+    wire.Tokenize("a", REQUEST, 10),
+    wire.Assignment("a", "id", Job(((1,),), (4,), SAMPLING), 0, {0: (5, 6)}, 4, "w", "d"),
+    wire.StepOutput(("a",), (0,), (1,), (2,), (-0.1,), (((2, -0.1),),), (None,)),
+    wire.Goodbye(),
+]
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_messages_round_trip(message):
+    assert codec.decode(codec.encode(message)) == message
+
+
+def test_stored_requests_round_trip():
+    assert codec.from_json(Request, codec.to_json(REQUEST)) == REQUEST
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        b"",
+        pickle.dumps({"a": 1}),
+        msgpack.packb([1, "Nope", {}]),
+        msgpack.packb([1, "Abort", {"attempt": 5}]),
+        codec.encode(wire.StepOutput(("a",), (), (), (), (), (), ())),
+    ],
+)
+def test_garbage_is_refused(payload):
+    with pytest.raises(codec.BadMessage):
+        codec.decode(payload)
+
+
+def test_another_protocol_is_refused_by_name():
+    with pytest.raises(codec.ProtocolMismatch, match=r"protocol 99.* 1"):
+        codec.decode(msgpack.packb([99, "Anything", {}]))
+
+
+def test_damage_gives_a_message_or_bad_message_and_nothing_else():
+    rng, survived = random.Random(0), 0
+    for _ in range(5000):
+        payload = bytearray(codec.encode(rng.choice(MESSAGES)))
+        for _ in range(rng.randint(1, 3)):
+            payload[rng.randrange(len(payload))] = rng.randrange(256)
+        with suppress(codec.BadMessage):
+            survived += isinstance(codec.decode(bytes(payload)), wire.Message)
+    assert 0 < survived < 5000
