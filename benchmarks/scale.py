@@ -6,6 +6,7 @@ python -m benchmarks.scale inbox      100,000 inbox entries beside one long stre
 
 import argparse
 import asyncio
+import gc
 import json
 import resource
 import tempfile
@@ -20,7 +21,7 @@ import psutil
 from tests.support.checkpoints import chat_model
 from tests.support.processes import Server
 
-STREAMS, STREAM_TOKENS = 1500, 32
+STREAMS, STREAM_TOKENS = 1500, 100
 ENTRIES = 100_000
 
 
@@ -50,11 +51,13 @@ def load(url: str) -> tuple[int, int]:
 def streams(server: Server) -> dict[str, Any]:
     delays = []
     # In another process, so that the load's own work is not counted against /health.
+    gc.freeze()
     with ProcessPoolExecutor(1) as pool:
         running = pool.submit(load, server.url)
         while not running.done():
             start = time.monotonic()
-            server.http.get("/health").raise_for_status()
+            # A new connection each time, as a load balancer would make.
+            server.http.get("/health", headers={"connection": "close"}).raise_for_status()
             delays.append(time.monotonic() - start)
             time.sleep(0.02)
     completed, most_open = running.result()

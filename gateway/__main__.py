@@ -9,6 +9,7 @@ import uvloop
 from gateway.app import create_app
 from gateway.cluster import Cluster
 from gateway.desk import Desk
+from gateway.turnstile import Turnstile
 from tokenline.listening import BACKLOG, listen
 from tokenline.stage import Stage, run_stage
 from tokenline.store.connection import AsyncStore
@@ -17,7 +18,7 @@ from tokenline.store.connection import AsyncStore
 class Server(uvicorn.Server):
     def __init__(self, desk: Desk) -> None:
         config = uvicorn.Config(
-            create_app(desk),
+            Turnstile(create_app(desk)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -39,7 +40,9 @@ async def serve(stage: Stage) -> None:
     desk = Desk(AsyncStore(settings.required("redis_url")), Cluster(stage), settings)
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
     feed, server = desk.feed, Server(desk)
+    # Each full collection stops every stream, for longer the more of them there are.
     gc.freeze()
+    gc.set_threshold(20_000, 20, 50)
     work = [
         server.serve([listener]),
         desk.cluster.listen(),

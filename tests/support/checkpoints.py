@@ -115,7 +115,8 @@ def chat_model(folder):
         "bos_token": "<|endoftext|>",
         "eos_token": "<|endoftext|>",
         "chat_template": "{{ bos_token }}{% for m in messages %}"
-        "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must be first') }}{% endif %}"
+        "{% if m.role == 'system' and not loop.first %}"
+        "{{ raise_exception('system must be first') }}{% endif %}"
         "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}",
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
