@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard gpu_workers/backends/cpu/native/*)
+PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
+# An editable install lists the modules, so it must be redone when one comes or goes.
+INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
 .PHONY: install serve test lint redis
 
-install: .venv/installed redis
+install: $(INSTALLED) redis
 
 serve: install
 	$(BIN)/tokenline serve $(ARGS)
@@ -12,17 +15,17 @@ serve: install
 test: install lint
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/installed
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-.venv/installed: $(SOURCES)
+$(INSTALLED): $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[test]' \
 		--config-settings cmake.define.TOKENLINE_EMULATED_AVX512=ON
-	touch $@
+	rm -f .venv/installed-* && touch $@
 
 redis:
 	@sh scripts/install-redis

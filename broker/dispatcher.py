@@ -66,6 +66,8 @@ class Dispatcher:
                 self.lose(sender, crashed=False)
             case wire.Submit(request_id) if request_id not in self.tickets:
                 self.operations.append(store.Describe(request_id))
+            case wire.Lookup() if tokenizer := self.peers.least_loaded("tokenizer"):
+                self.outbox.append((tokenizer.identity, message))
             case wire.Tokenized(attempt, job) if ticket and self.peers.workers():
                 self._withdraw(ticket, abort=False)
                 stored, fingerprint = codec.to_json(job), self.peers.fingerprint()
@@ -277,7 +279,9 @@ class Dispatcher:
         assert ticket.attempt is not None
         self._attempts[ticket.attempt] = ticket
         ticket.stamp = self._stamp
-        ticket.weight = 1 if isinstance(work, Request) else len(work.unfinished)
+        ticket.weight = (
+            1 if isinstance(work, Request) else len(work.unfinished) * work.job.sampling.beam_width
+        )
         ticket.holders = {peer.status.role: peer.identity for peer in takers}
         message = self._message_for(ticket, ticket.attempt, work)
         for peer in takers:

@@ -5,7 +5,8 @@ import re
 from dataclasses import replace
 
 from tokenline import codec
-from tokenline.bodies import NativeBody, parse_body, read_json
+from tokenline.bodies.native import NativeBody
+from tokenline.bodies.reading import parse_body, read_json
 from tokenline.errors import InvalidRequest, TokenlineError, UnsupportedParameter
 from tokenline.events import error_event
 from tokenline.settings import Settings

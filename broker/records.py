@@ -28,10 +28,11 @@ def read_record(record: Record, fingerprint: str) -> Request | Progress:
             return codec.from_json(Request, record.request)
         if len(record.events) != record.event_count:
             raise ValueError("events are missing")
-        choices = Transcript.of(map(json.loads, record.events)).choices
-        unfinished = {
-            index: tuple(choice.token_ids) for index, choice in enumerate(choices) if not choice.finish_reason
-        }
-        return Progress(codec.from_json(Job, record.job), unfinished, record.event_count + 1)
+        job = codec.from_json(Job, record.job)
+        if job.sampling.reruns:
+            return Progress(job, job.fresh_lanes(), record.event_count + 1)
+        choices = enumerate(Transcript.of(map(json.loads, record.events)).choices)
+        unfinished = {index: tuple(choice.token_ids) for index, choice in choices if not choice.finish_reason}
+        return Progress(job, unfinished, record.event_count + 1)
     except (ValueError, LookupError) as error:
         raise RequestLost("The request's record or log in Redis is damaged.") from error

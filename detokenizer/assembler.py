@@ -1,15 +1,9 @@
-"""Puts workers' tokens in order and decides what to append to each request's log.
-
-Events are numbered by content, not by timing: by position, then by choice. A request that is
-run again therefore gives the same events under the same numbers.
-"""
-
-import heapq
-from collections import deque
+"""Takes workers' tokens, and decides what to append to each request's log."""
 
 from detokenizer.choice import ChoiceWriter
+from detokenizer.stream import BeamWriter, Stream
 from detokenizer.vocabulary import Vocabulary
-from tokenline.events import compact_json, error_event
+from tokenline.events import Event, compact_json, error_event, is_generated
 from tokenline.messages import (
     BROKER,
     Abort,
@@ -22,38 +16,6 @@ from tokenline.messages import (
     StepOutput,
 )
 from tokenline.store.operations import Append, Entry
-
-
-class Stream:
-    """One attempt at one request."""
-
-    def __init__(self, assignment: Assignment, vocabulary: Vocabulary) -> None:
-        self.request_id = assignment.request_id
-        self.worker = assignment.worker
-        self.next_event = assignment.next_event
-        self.writers = {
-            index: ChoiceWriter(index, assignment.job.sampling, vocabulary, logged)
-            for index, logged in assignment.unfinished.items()
-        }
-        # Events that wait for a slower choice to catch up.
-        self.early: dict[int, deque[str]] = {index: deque() for index in self.writers}
-        self.error: str | None = None
-        # No more tokens can be used: one was missed, or the worker has none left.
-        self.closed = False
-        self._turns = sorted((writer.position, index) for index, writer in self.writers.items())
-
-    @property
-    def complete(self) -> bool:
-        return not self._turns
-
-    def take_ready(self) -> list[str]:
-        ready = []
-        while self._turns and (waiting := self.early[self._turns[0][1]]):
-            position, index = heapq.heappop(self._turns)
-            ready.append(waiting.popleft())
-            if waiting or not self.writers[index].finished:
-                heapq.heappush(self._turns, (position + 1, index))
-        return ready
 
 
 class Assembler:
@@ -81,18 +43,30 @@ class Assembler:
                 self._touched[attempt] = stream
 
     def _on_step(self, step: StepOutput) -> None:
-        for attempt, choice, position, token, logprob, top, reason in zip(*vars(step).values(), strict=True):
-            stream = self.streams.get(attempt)
-            writer = stream.writers.get(choice) if stream else None
-            if not stream or not writer or stream.closed or writer.finished or position < writer.position:
-                continue
-            self._touched[attempt] = stream
-            if position > writer.position:
-                stream.closed = True
-                continue
-            stream.early[choice].append(compact_json(writer.write(token, logprob, top, reason)))
-            if writer.finished and reason is None:
-                self.outbox.append((stream.worker, Abort(attempt, choice)))
+        for attempt, lane, position, token, logprob, top, reason in zip(*step.columns, strict=True):
+            if isinstance(writer := self._writer_at(attempt, lane, position), ChoiceWriter):
+                self._queue(attempt, lane, [writer.write(token, logprob, top, reason)], reason is None)
+        for search in step.beams:
+            if isinstance(
+                writer := self._writer_at(search.attempt, search.lane, search.position), BeamWriter
+            ):
+                self._queue(search.attempt, search.lane, writer.write(search), bool(search.beams))
+
+    def _writer_at(self, attempt: str, lane: int, position: int) -> ChoiceWriter | BeamWriter | None:
+        """None for what is stale or repeated, or comes after a gap."""
+        stream = self.streams.get(attempt)
+        writer = stream.lanes.get(lane) if stream else None
+        if not stream or not writer or stream.closed or writer.finished or position < writer.position:
+            return None
+        self._touched[attempt] = stream
+        stream.closed = position > writer.position
+        return None if stream.closed else writer
+
+    def _queue(self, attempt: str, lane: int, events: list[Event], worker_goes_on: bool) -> None:
+        stream = self.streams[attempt]
+        stream.early[lane].append(events)
+        if worker_goes_on and stream.lanes[lane].finished:
+            self.outbox.append((stream.worker, Abort(attempt, lane)))
 
     def pending(self) -> Append | None:
         entries = []
@@ -101,7 +75,10 @@ class Assembler:
             state = "completed" if stream.complete else "failed" if stream.error else None
             if events or state or stream.closed:
                 error = stream.error if state == "failed" else None
-                entries.append(Entry(stream.request_id, attempt, stream.next_event, events, state, error))
+                texts, generated = list(map(compact_json, events)), sum(map(is_generated, events))
+                entries.append(
+                    Entry(stream.request_id, attempt, stream.next_event, texts, generated, state, error)
+                )
                 stream.next_event += len(events)
         self._touched.clear()
         return Append(entries) if entries else None

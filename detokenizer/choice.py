@@ -2,53 +2,64 @@
 
 from collections.abc import Sequence
 
+from detokenizer.markup import MARKERS, MarkupParser
 from detokenizer.text import TextStream
 from detokenizer.vocabulary import Vocabulary
 from tokenline.events import Event
-from tokenline.request import Sampling
+from tokenline.request import Job
 
 
 class ChoiceWriter:
-    def __init__(self, index: int, sampling: Sampling, vocabulary: Vocabulary, logged: Sequence[int]) -> None:
+    def __init__(
+        self, request_id: str, index: int, job: Job, vocabulary: Vocabulary, logged: Sequence[int]
+    ) -> None:
+        sampling = self._sampling = job.sampling
         self.position = 0
         self.finished = False
         self._index = index
-        self._sampling = sampling
         self._vocabulary = vocabulary
         self._text = TextStream(sampling.stop, sampling.include_stop_str_in_output)
+        self._echoed = len(job.prompts[index // (sampling.best_of or sampling.n)]) if sampling.echo else 0
+        self._echo = TextStream((), False)
+        self._markup = job.markup and MarkupParser(job.markup, f"{request_id} {index}")
         # Replaying what is logged leaves the same text held back as the first time.
         for token in logged:
             self._advance(token, None)
 
     def write(
-        self, token: int, logprob: float, top: Sequence[tuple[int, float]], finish_reason: str | None
+        self, token: int, logprob: float | None, top: Sequence[tuple[int, float]], finish_reason: str | None
     ) -> Event:
-        text, stop = self._advance(token, finish_reason)
-        event: Event = {
-            "type": "token",
-            "choice": self._index,
-            "token_id": token,
-            "text": text,
-            "logprob": logprob,
-        }
+        event: Event = {"type": "token", "choice": self._index, "token_id": token, "logprob": logprob}
+        event |= self._advance(token, finish_reason)
         if self._sampling.top_logprobs is not None:
             piece = self._vocabulary.piece
             event["bytes"] = list(piece(token))
             event["top_logprobs"] = [
                 {"token_id": other, "logprob": value, "bytes": list(piece(other))} for other, value in top
             ]
-        if stop is not None or finish_reason == "stop":
-            event |= {"finish_reason": "stop", "stop_reason": token if stop is None else stop}
-        elif finish_reason:
-            event["finish_reason"] = finish_reason
         self.finished = "finish_reason" in event
         return event
 
-    def _advance(self, token: int, finish_reason: str | None) -> tuple[str, str | None]:
-        sampling = self._sampling
+    def _advance(self, token: int, reason: str | None) -> Event:
+        sampling, markup = self._sampling, self._markup
         self.position += 1
-        hidden = (finish_reason == "stop" and not sampling.include_stop_str_in_output) or (
-            sampling.skip_special_tokens and token in self._vocabulary.special
-        )
-        piece = b"" if hidden else self._vocabulary.piece(token)
-        return self._text.push(piece, finish_reason is not None, self.position > sampling.min_tokens)
+        piece = self._vocabulary.piece(token)
+        hidden = sampling.skip_special_tokens and token in self._vocabulary.special
+        if (hidden and not (markup and piece in MARKERS)) or (
+            reason == "stop" and not sampling.include_stop_str_in_output
+        ):
+            piece = b""
+        if self.position <= self._echoed:
+            fields: Event = {"text": self._echo.push(piece, self.position == self._echoed)[0], "prompt": True}
+            return fields | {"finish_reason": reason} if reason else fields
+
+        may_stop = self.position - self._echoed > sampling.min_tokens
+        text, stop = self._text.push(piece, reason is not None, may_stop)
+        fields = markup.push(text, reason is not None or stop is not None) if markup else {"text": text}
+        if stop is not None or reason == "stop":
+            reason, fields["stop_reason"] = "stop", token if stop is None else stop
+        if markup and markup.calls and (reason == "stop" or markup.finished):
+            reason = "tool_calls"
+        if reason:
+            fields["finish_reason"] = reason
+        return fields

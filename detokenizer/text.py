@@ -29,13 +29,14 @@ class TextStream:
             if matches:
                 end, start, stop = min(matches)
                 return text[: end if self._keep_stop else start], stop
-        certain = len(text) if last else min(self._possible_start(text, stop) for stop in self._stops)
+        certain = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain], None
 
-    @staticmethod
-    def _possible_start(text: str, stop: str) -> int:
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        return len(text) if start < 0 else start
+
+def possible_start(text: str, stop: str) -> int:
+    """Where the end of `text` begins to look like `stop`; its length if nowhere."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

@@ -9,12 +9,13 @@ from gateway.health import health_routes
 from gateway.http import error_body, error_response, json_response
 from gateway.native import native_routes
 from gateway.openai.routes import openai_routes
+from gateway.tokens import token_routes
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
 
 
 def create_app(desk: Desk) -> FastAPI:
     app = FastAPI(title="Tokenline", docs_url=None, redoc_url=None, openapi_url=None)
-    for routes in (openai_routes, native_routes, health_routes):
+    for routes in (openai_routes, native_routes, token_routes, health_routes):
         app.include_router(routes(desk))
 
     @app.exception_handler(TokenlineError)

@@ -1,14 +1,19 @@
 """The gateway's link to the broker, and the last thing that it heard about the other stages."""
 
 import asyncio
+import secrets
 import time
+from contextlib import suppress
 
+from tokenline.errors import Unavailable
 from tokenline.link import Link
-from tokenline.messages import ClusterStatus, Submit, Welcome
+from tokenline.messages import ClusterStatus, Lookup, LookupResult, Submit, Welcome
+from tokenline.request import Prompt
 from tokenline.stage import Stage
 
 _POLL_SECONDS = 0.1
 _BROKER_SILENCE_SECONDS = 2.0
+_LOOKUP_SECONDS = (2, 4, 8, 16)
 
 
 class Cluster:
@@ -18,6 +23,8 @@ class Cluster:
         self._alone = ClusterStatus(stages=(own,), missing=("broker",), queued=0)
         self._status = self._alone
         self.heard_at = time.monotonic()
+        self._lookups: dict[str, asyncio.Future[LookupResult]] = {}
+        self._expecting = asyncio.Event()
 
     @property
     def status(self) -> ClusterStatus:
@@ -26,9 +33,31 @@ class Cluster:
     def announce(self, request_id: str) -> None:
         self._link.send(Submit(request_id))
 
+    async def look_up(self, prompt: Prompt, add_special_tokens: bool = False) -> LookupResult:
+        """Asks a tokenizer, and asks again while there is no answer: any message may be lost."""
+        call = secrets.token_hex(8)
+        answer = self._lookups[call] = asyncio.Future[LookupResult]()
+        self._expecting.set()
+        try:
+            for patience in _LOOKUP_SECONDS:
+                self._link.send(Lookup(call, self._link.identity, prompt, add_special_tokens))
+                if (await asyncio.wait([answer], timeout=patience))[0]:
+                    if error := answer.result().error:
+                        raise error.to_error()
+                    return answer.result()
+        finally:
+            del self._lookups[call]
+        raise Unavailable(f"No tokenizer answered in {sum(_LOOKUP_SECONDS)} s.")
+
     async def listen(self) -> None:
         while True:
             for message in self._link.receive(wait=False):
                 if isinstance(message, Welcome) and message.cluster:
                     self._status, self.heard_at = message.cluster, time.monotonic()
-            await asyncio.sleep(_POLL_SECONDS)
+                elif isinstance(message, LookupResult):
+                    answer = self._lookups.get(message.call)
+                    if answer and not answer.done():
+                        answer.set_result(message)
+            self._expecting.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._expecting.wait(), 0.001 if self._lookups else _POLL_SECONDS)

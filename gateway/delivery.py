@@ -133,7 +133,9 @@ class EventStream(Delivery):
                 if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                 events = await self.follower.next_events()
-                body = self._render(events) if events else _KEEP_ALIVE * self.follower.take_nudge()
+                # Events that render as nothing are no sign of life to the client.
+                nudged = self.follower.take_nudge()
+                body = self._render(events) or _KEEP_ALIVE * nudged
         except TokenlineError as error:
             # With no id, as it is not in the log: resuming goes on from the event before.
             body = f"data: {self._renderer.failure(error)}\n\n".encode()

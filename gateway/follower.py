@@ -26,7 +26,7 @@ class Follower:
         self._cursor = after
         self._buffer: list[Numbered] = []
         self._behind = False
-        self._quiet = self._nudged = False
+        self._nudged = False
         self._error: TokenlineError | None = None
         self._changed = asyncio.Event()
 
@@ -63,10 +63,9 @@ class Follower:
         self._changed.set()
 
     def nudge(self) -> None:
-        """Makes a waiting `next_events` return, if nothing has come since the last nudge."""
-        self._nudged, self._quiet = self._quiet, True
-        if self._nudged:
-            self._changed.set()
+        """Makes a waiting `next_events` return, so that the client can be sent a keep-alive."""
+        self._nudged = True
+        self._changed.set()
 
     def take_nudge(self) -> bool:
         nudged, self._nudged = self._nudged, False
@@ -82,7 +81,6 @@ class Follower:
         if self._error and not self._buffer:
             raise self._error
         events, self._buffer = self._buffer, []
-        self._quiet &= not events
         return events
 
     async def _read_log(self) -> None:

@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 
 from gateway.desk import Submission, parse_event_id
-from tokenline.bodies import MAX_BODY_BYTES, read_json
+from tokenline.bodies.reading import MAX_BODY_BYTES, read_json
 from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
 from tokenline.events import compact_json
 from tokenline.request import Request

@@ -1,14 +1,17 @@
 """The native API: submit now, then read, follow or cancel from anywhere."""
 
+from typing import Any
+
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from gateway.delivery import Acceptance, EventStream
 from gateway.desk import Desk, parse_event_id, random_seed
 from gateway.http import json_response, read_content, submission_of
-from tokenline.bodies import NativeBody, parse_body
+from tokenline.bodies.native import NativeBody
+from tokenline.bodies.reading import parse_body
 from tokenline.errors import InvalidRequest, TokenlineError
-from tokenline.events import error_event
+from tokenline.events import Choice, error_event
 from tokenline.store.operations import ENDED_STATES
 
 
@@ -18,6 +21,21 @@ class AsLogged:
 
     def failure(self, error: TokenlineError) -> str:
         return error_event(error.to_record())
+
+
+def _shown(index: int, choice: Choice) -> dict[str, Any]:
+    always = {
+        "index": index,
+        "text": choice.text,
+        "token_ids": choice.token_ids,
+        "finish_reason": choice.finish_reason,
+    }
+    sometimes = {
+        "score": choice.score,
+        "reasoning": choice.reasoning or None,
+        "tool_calls": choice.tool_calls or None,
+    }
+    return always | {name: value for name, value in sometimes.items() if value is not None}
 
 
 def _cursor(http: HttpRequest, request_id: str) -> int:
@@ -38,15 +56,7 @@ def native_routes(desk: Desk) -> APIRouter:
 
     async def describe(request_id: str, status: int = 200) -> Response:
         state, transcript = await desk.read(request_id)
-        choices = [
-            {
-                "index": index,
-                "text": choice.text,
-                "token_ids": choice.token_ids,
-                "finish_reason": choice.finish_reason,
-            }
-            for index, choice in enumerate(transcript.choices)
-        ]
+        choices = [_shown(index, choice) for index, choice in enumerate(transcript.choices)]
         error = transcript.error and vars(transcript.error.to_record())
         content = {
             "id": request_id,

@@ -1,11 +1,17 @@
+import argparse
+
+from gpu_workers.group.launch import add_rank_flags, take_place
 from tokenline.stage import Stage, run_stage
 
 
 def main(stage: Stage) -> None:
-    # Importing torch takes seconds, during which the watchdog should already be running.
+    place = take_place(stage.settings, stage.flags)
+    # Importing torch takes seconds, which the other ranks should spend doing the same.
     from gpu_workers.service import serve
 
-    serve(stage)
+    serve(stage, place)
 
 
-run_stage("worker", main)
+parser = argparse.ArgumentParser()
+add_rank_flags(parser)
+run_stage("worker", main, parser)

@@ -2,7 +2,9 @@
 
 import math
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpu_workers.block_pool import blocks_for
@@ -24,6 +26,22 @@ class Batch:
     block_tables: "array[int]" = field(default_factory=_integers)
     # The rows whose logits are wanted.
     output_rows: "array[int]" = field(default_factory=_integers)
+    copies: "array[int]" = field(default_factory=_integers)
+
+    def block_copies(self) -> Iterator[tuple[int, int]]:
+        """Source and target of each block to copy, in order, before the model runs."""
+        return zip(self.copies[::2], self.copies[1::2], strict=True)
+
+    def to_bytes(self) -> bytes:
+        columns = vars(self).values()
+        return b"".join([array("i", map(len, columns)), *columns])
+
+    @classmethod
+    def from_bytes(cls, payload: bytes) -> "Batch":
+        numbers, count = array("i", payload), len(fields(cls))
+        return cls(
+            *(numbers[start:end] for start, end in pairwise(accumulate(numbers[:count], initial=count)))
+        )
 
 
 class Draw(NamedTuple):
@@ -47,6 +65,12 @@ class Draw(NamedTuple):
     # Prompt and output so far, when a penalty needs them.
     history: "array[int] | None"
     prompt_length: int
+    # A grammar's bitmask of the tokens that may come next.
+    allowed: bytes | None = None
+    # Report this token, to score a prompt.
+    forced: int = -1
+    # For beam search, report this many alternatives, with biases and penalties applied to logprobs.
+    candidates: int = 0
 
 
 # A token, its logprob and the top alternatives, all from the logits as the model gave them.
@@ -66,23 +90,38 @@ def uniform(seed: int, stream: int, position: int) -> float:
     return (state >> 11) / (1 << 53)
 
 
-def build_batch(plan: list[Chunk]) -> tuple[Batch, list[Draw]]:
-    batch, draws = Batch(), []
-    for sequence, start, end, samples in plan:
-        batch.chunks.extend((len(batch.tokens), end - start, start, len(batch.block_tables)))
+def build_batch(plan: list[Chunk], copies: list[int]) -> tuple[Batch, list[Draw]]:
+    batch, draws = Batch(copies=array("i", copies)), []
+    for sequence, start, end, outputs in plan:
+        first_row = len(batch.tokens)
+        batch.chunks.extend((first_row, end - start, start, len(batch.block_tables)))
         batch.tokens.extend(sequence.tokens[start:end])
         batch.block_tables.extend(sequence.blocks[: blocks_for(end)])
-        if samples:
-            draws.append(_draw(sequence, len(batch.output_rows)))
-            batch.output_rows.append(len(batch.tokens) - 1)
+        for position in range(end - outputs, end):
+            row, known = len(batch.output_rows), position + 1 < len(sequence.tokens)
+            draws.append(_scoring(sequence, row, position + 1) if known else _draw(sequence, row))
+            batch.output_rows.append(first_row + position - start)
     return batch, draws
 
 
+def _scoring(sequence: Sequence, row: int, position: int) -> Draw:
+    alternatives = sequence.sampling.top_logprobs or 0
+    return Draw(row, 0, 0, 1, 0, 0, alternatives, (), 1, 0, 0, None, 0, forced=sequence.tokens[position])
+
+
 def _draw(sequence: Sequence, row: int) -> Draw:
-    sampling = sequence.sampling
+    sampling, tokens = sequence.sampling, sequence.tokens
     biases = sampling.logit_bias
     if sequence.generated < sampling.min_tokens:
         biases += tuple((token, -math.inf) for token in sampling.stop_token_ids)
+    if sampling.banned_sequences:
+        biases += tuple(
+            (banned[-1], -math.inf)
+            for banned in sampling.banned_sequences
+            if len(banned) == 1 or tuple(tokens[1 - len(banned) :]) == banned[:-1]
+        )
+    # Enough that the search has a full set of beams even if every stop token is among them.
+    candidates = max(sampling.beam_width + len(sampling.stop_token_ids), sampling.top_logprobs or 0)
     return Draw(
         row,
         sampling.temperature,
@@ -96,6 +135,9 @@ def _draw(sequence: Sequence, row: int) -> Draw:
         sampling.frequency_penalty,
         sampling.presence_penalty,
         # A copy, since an array cannot grow while anything still holds a view of it.
-        sequence.tokens[:] if sampling.has_penalty else None,
+        tokens[:] if sampling.has_penalty else None,
         sequence.prompt_length,
+        sequence.matcher.compute_bitmask() if sequence.matcher else None,
+        -1,
+        candidates if sampling.beam_width > 1 else 0,
     )

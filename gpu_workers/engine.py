@@ -1,83 +1,98 @@
 """Runs jobs to their end, a step at a time: schedule, run, apply."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as Items
-from typing import NamedTuple
 
 from gpu_workers.batch import NO_TOKEN, Batch, Draw, Pick, build_batch
+from gpu_workers.lanes import BeamLane, SingleLane, StepResult
 from gpu_workers.scheduler import Scheduler, SchedulerLimits
-from gpu_workers.sequence import Sequence, sequences_of
+from gpu_workers.sequence import Sequence
 from tokenline.errors import GenerationFailed, TokenlineError
+from tokenline.grammars import Matcher
 from tokenline.request import Job
 
 Runner = Callable[[Batch, list[Draw]], list[Pick]]
-
-
-class Token(NamedTuple):
-    owner: str
-    choice: int
-    position: int
-    token_id: int
-    logprob: float
-    top_logprobs: list[tuple[int, float]]
-    finish_reason: str | None
-
-
-class StepResult(NamedTuple):
-    tokens: list[Token]
-    failures: dict[str, TokenlineError]
+# From a grammar and the token that ends it.
+MatcherFactory = Callable[[str, int], Matcher]
 
 
 class Engine:
     """An owner is the name under which a job was added; it is forgotten when the job ends."""
 
-    def __init__(self, limits: SchedulerLimits, runner: Runner) -> None:
+    def __init__(self, limits: SchedulerLimits, runner: Runner, matchers: MatcherFactory) -> None:
         self.scheduler = Scheduler(limits)
-        self.owners: dict[str, dict[int, Sequence]] = {}
+        self.owners: dict[str, dict[int, SingleLane | BeamLane]] = {}
         self._runner = runner
+        self._matchers = matchers
 
     def add(
         self, owner: str, job: Job, unfinished: Mapping[int, Items[int]] | None = None, priority: int = 0
     ) -> None:
-        """Starts every choice, or continues those in `unfinished` from their tokens so far."""
-        if unfinished is None:
-            unfinished = dict.fromkeys(range(job.choices), ())
+        """Starts every lane, or continues those in `unfinished` from their tokens so far."""
+        kind = BeamLane if job.sampling.beam_width > 1 else SingleLane
         try:
-            for sequence in sequences_of(owner, job, unfinished):
+            for sequence in self._sequences(
+                owner, job, job.fresh_lanes() if unfinished is None else unfinished
+            ):
                 self.scheduler.add(sequence, priority)
-                self.owners.setdefault(owner, {})[sequence.choice] = sequence
+                self.owners.setdefault(owner, {})[sequence.lane] = kind(sequence)
         except TokenlineError:
             self.remove(owner)
             raise
 
-    def remove(self, owner: str, choice: int | None = None) -> None:
-        """Stops one choice or all of them. What has already ended is passed over."""
-        sequences = self.owners.get(owner, {})
-        for index in list(sequences) if choice is None else [choice]:
-            if sequence := sequences.pop(index, None):
+    def _sequences(self, owner: str, job: Job, unfinished: Mapping[int, Items[int]]) -> Iterator[Sequence]:
+        sampling, each = job.sampling, job.sampling.lanes_per_prompt
+        matcher = self._matchers(job.grammar.text, job.grammar.eos) if job.grammar else None
+        # Each prompt of a list draws as it would alone, except that repeats of one prompt differ.
+        streams: Counter[tuple[int, ...]] = Counter()
+        for index, (prompt, max_tokens) in enumerate(zip(job.prompts, job.max_tokens, strict=True)):
+            for offset in range(each):
+                if (lane := index * each + offset) in unfinished:
+                    stream, own = streams[prompt] + offset, matcher and matcher.deep_copy()
+                    yield Sequence(owner, lane, prompt, unfinished[lane], max_tokens, sampling, stream, own)
+            streams[prompt] += each
+
+    def remove(self, owner: str, lane: int | None = None) -> None:
+        """Stops one lane or all of them. What has already ended is passed over."""
+        lanes = self.owners.get(owner, {})
+        for index in list(lanes) if lane is None else [lane]:
+            for sequence in lanes.pop(index).sequences if index in lanes else ():
                 self.scheduler.remove(sequence)
-        if not sequences:
+        if not lanes:
             self.owners.pop(owner, None)
 
     def step(self) -> StepResult:
-        result = StepResult([], {})
+        result = StepResult()
         plan = self.scheduler.plan()
         if not plan:
             return result
-        picks = self._runner(*build_batch(plan))
-        sampled = (chunk.sequence for chunk in plan if chunk.samples)
-        for sequence, (token, logprob, top) in zip(sampled, picks, strict=True):
-            owner, position = sequence.owner, sequence.generated
-            if token == NO_TOKEN:
-                result.failures[owner] = GenerationFailed(
-                    f"No token can be picked at position {position}: "
-                    "the model's logits are not finite, or every token is banned."
-                )
-                continue
-            reason = sequence.append(token)
-            result.tokens.append(Token(owner, sequence.choice, position, token, logprob, top, reason))
-            if reason:
-                self.remove(owner, sequence.choice)
+        picks, taken = self._runner(*build_batch(plan, self.scheduler.take_copies())), 0
+        touched: dict[tuple[str, int], SingleLane | BeamLane] = {}
+        for sequence, _, _, outputs in plan:
+            own, taken = picks[taken : taken + outputs], taken + outputs
+            if error := _failure(sequence, own):
+                result.failures[sequence.owner] = error
+            elif own:
+                lane = touched[sequence.owner, sequence.lane] = self.owners[sequence.owner][sequence.lane]
+                lane.take(sequence, own, result)
+        for (owner, index), lane in touched.items():
+            if isinstance(lane, BeamLane):
+                lane.settle(self.scheduler, result)
+            if lane.finished:
+                self.remove(owner, index)
         for owner in result.failures:
             self.remove(owner)
         return result
+
+
+def _failure(sequence: Sequence, picks: list[Pick]) -> GenerationFailed | None:
+    if sequence.matcher and (problem := sequence.matcher.get_error()):
+        return GenerationFailed(f"The grammar failed at position {sequence.generated}: {problem[:300]}")
+    for token, _, _ in picks:
+        if token == NO_TOKEN:
+            return GenerationFailed(
+                f"No token can be picked at position {sequence.generated}: "
+                "the model's logits are not finite, or every token is banned."
+            )
+    return None

@@ -7,17 +7,20 @@ from itertools import count
 from typing import NamedTuple
 
 from gpu_workers.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
-from gpu_workers.sequence import Sequence
+from gpu_workers.sequence import Rank, Sequence
 from tokenline.errors import ContextLengthExceeded
+
+# Rows of logits that one step may spend on prompts, which bounds the memory of scoring a long one.
+SCORING_ROWS = 128
 
 
 class Chunk(NamedTuple):
-    """Tokens `start` to `end` of one sequence. A chunk that reaches the last token samples."""
+    """Tokens `start` to `end` of one sequence. The last `outputs` of them give logits."""
 
     sequence: Sequence
     start: int
     end: int
-    samples: bool
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class SchedulerLimits:
     context: int
     step_tokens: int
     sequences: int
+
+    @property
+    def output_rows(self) -> int:
+        return min(self.step_tokens, self.sequences + SCORING_ROWS)
 
     @property
     def longest_sequence(self) -> int:
@@ -41,10 +48,12 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.cached_tokens = 0
-        self._waiting: dict[tuple[int, int], Sequence] = {}
+        self._waiting: dict[Rank, Sequence] = {}
         # Ranks of `_waiting`. A removed sequence's rank stays until it comes to the top.
-        self._queue: list[tuple[int, int]] = []
+        self._queue: list[Rank] = []
         self._arrivals = count()
+        self._copies: list[int] = []
+        self._scoring_rows = 0
 
     @property
     def waiting(self) -> int:
@@ -56,16 +65,38 @@ class Scheduler:
             raise ContextLengthExceeded(
                 f"The request needs {length} tokens, and its worker holds {self.limits.longest_sequence}."
             )
-        sequence.rank = (priority, next(self._arrivals))
+        sequence.rank = (priority, next(self._arrivals), 0)
         self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if self._waiting.pop(sequence.rank, None) is None:
+        if self._waiting.pop(sequence.rank, None) is None and sequence.blocks:
             self._stop(sequence)
+
+    def fork(self, parent: Sequence) -> Sequence:
+        """A twin that shares the parent's full blocks and copies its last, or waits if there is no room."""
+        child = parent.twin()
+        child.rank = (*parent.rank[:2], next(self._arrivals))
+        if not parent.blocks or self.pool.free == 0 or len(self.running) >= self.limits.sequences:
+            self._enqueue(child)
+            return child
+        child.computed, child.blocks = parent.computed, parent.blocks[: parent.computed // BLOCK_TOKENS]
+        for block in child.blocks:
+            self.pool.share(block)
+        if parent.computed % BLOCK_TOKENS:
+            child.blocks.append(self.pool.allocate())
+            self._copies += [parent.blocks[len(child.blocks) - 1], child.blocks[-1]]
+        insort(self.running, child, key=lambda running: running.rank)
+        return child
+
+    def take_copies(self) -> list[int]:
+        """Source and target blocks in turn, to be copied in order before the next step."""
+        copies, self._copies = self._copies, []
+        return copies
 
     def plan(self) -> list[Chunk]:
         """One token for every decoding sequence, then prefill in order of rank with what is left."""
         self._make_room_for_priority()
+        self._scoring_rows = SCORING_ROWS
         chunks: list[Chunk] = []
         prefilling: list[Sequence] = []
         # Pre-emption shortens the list from its far end while this walks it.
@@ -91,12 +122,14 @@ class Scheduler:
 
     def _take(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed
-        end = sequence.computed = start + tokens
+        first_output = max(start, sequence.first_output)
+        end = sequence.computed = min(start + tokens, first_output + 1 + self._scoring_rows)
+        self._scoring_rows -= max(0, end - first_output - 1)
         # Each layer writes the whole batch's keys before any row reads them, so requests
         # that arrive together can share these blocks within this very step.
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.digest(index))
-        return Chunk(sequence, start, end, end == len(sequence.tokens))
+        return Chunk(sequence, start, end, max(0, end - first_output))
 
     def _grow(self, sequence: Sequence) -> bool:
         """Finds a slot for the newest token. False if the sequence itself had to give way."""
@@ -119,8 +152,8 @@ class Scheduler:
         if len(self.running) >= self.limits.sequences:
             return None
         prefix = []
-        # The last token is always computed, for its logits.
-        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):
+        # The cache has no logits, so rows that must give them are computed again.
+        for index in range(sequence.first_output // BLOCK_TOKENS):
             block = self.pool.find(sequence.digest(index))
             if block is None:
                 break

@@ -1,40 +1,49 @@
-"""One choice of one request, as the scheduler tracks it."""
+"""One run of tokens, as the scheduler tracks it."""
 
 from array import array
-from collections import Counter
-from collections.abc import Iterator, Mapping
 from collections.abc import Sequence as Items
+from copy import copy
 from hashlib import blake2b
 
 from gpu_workers.block_pool import BLOCK_TOKENS
-from tokenline.request import Job, Sampling
+from tokenline.grammars import Matcher
+from tokenline.request import Sampling
+
+# Priority, the request's order of arrival, then its own. Lower runs first and is pre-empted last.
+Rank = tuple[int, int, int]
 
 
 class Sequence:
+    """`logged` is what has been reported of it so far, which with `echo` begins with the prompt."""
+
     def __init__(
         self,
         owner: str,
-        choice: int,
+        lane: int,
         prompt: Items[int],
-        generated: Items[int],
+        logged: Items[int],
         max_tokens: int,
         sampling: Sampling,
         stream: int,
+        matcher: Matcher | None,
     ) -> None:
         self.owner = owner
-        self.choice = choice
-        self.tokens = array("i", [*prompt, *generated])
+        self.lane = lane
+        self.tokens = array("i", prompt)
         self.prompt_length = len(prompt)
+        # Prompt tokens that have yet to be reported with their logprobs.
+        self.unscored = max(0, len(prompt) - len(logged)) if sampling.echo else 0
         self.max_tokens = max_tokens
         self.sampling = sampling
-        # Which of the seed's random streams this choice draws from.
+        # Which of the seed's random streams this draws from.
         self.stream = stream
-        # Priority, then order of arrival. Lower runs first and is pre-empted last.
-        self.rank = (0, 0)
+        self.matcher = matcher
+        self.rank: Rank = (0, 0, 0)
         self.blocks = array("i")
         # Tokens whose keys and values are in the cache, or will be once the planned step has run.
         self.computed = 0
         self._digests: list[bytes] = []
+        self.extend(list(logged[len(prompt) :] if sampling.echo else logged))
 
     @property
     def generated(self) -> int:
@@ -43,6 +52,11 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still needed."""
+        return max(0, len(self.tokens) - self.unscored - 1)
 
     def digest(self, block: int) -> bytes:
         """Names all tokens up to the end of this full block."""
@@ -53,23 +67,25 @@ class Sequence:
             self._digests.append(blake2b(before + content, digest_size=16).digest())
         return self._digests[block]
 
-    def append(self, token: int) -> str | None:
-        """Returns the finish reason, if this token is the last."""
-        self.tokens.append(token)
+    def extend(self, tokens: list[int]) -> None:
+        self.tokens.extend(tokens)
+        if self.matcher and tokens:
+            self.matcher.consume_tokens(tokens)
+
+    def finish_reason(self, token: int) -> str | None:
+        """What it would be if this token came next."""
         if token in self.sampling.stop_token_ids:
             return "stop"
-        return "length" if self.generated >= self.max_tokens else None
+        return "length" if self.generated + 1 >= self.max_tokens else None
 
-
-def sequences_of(owner: str, job: Job, unfinished: Mapping[int, Items[int]]) -> Iterator[Sequence]:
-    """`unfinished` gives the tokens so far of each choice that is to go on."""
-    # Each prompt of a list draws as it would alone, except that repeats of one prompt differ.
-    streams: Counter[tuple[int, ...]] = Counter()
-    n = job.sampling.n
-    for index, (prompt, max_tokens) in enumerate(zip(job.prompts, job.max_tokens, strict=True)):
-        for offset in range(n):
-            choice = index * n + offset
-            if choice in unfinished:
-                stream = streams[prompt] + offset
-                yield Sequence(owner, choice, prompt, unfinished[choice], max_tokens, job.sampling, stream)
-        streams[prompt] += n
+    def twin(self) -> "Sequence":
+        """The same tokens, with no place in the scheduler yet."""
+        twin = copy(self)
+        twin.tokens, twin._digests, twin.blocks, twin.computed = (
+            self.tokens[:],
+            self._digests[:],
+            array("i"),
+            0,
+        )
+        twin.matcher = self.matcher and self.matcher.deep_copy()
+        return twin

@@ -1,10 +1,12 @@
 """The engine as the rest of the pipeline sees it: messages in, messages out."""
 
 from collections import defaultdict
+from dataclasses import replace
 
-from gpu_workers.engine import Engine, Token
+from gpu_workers.engine import Engine
+from gpu_workers.lanes import Token
 from tokenline.errors import TokenlineError
-from tokenline.messages import Abort, Addressed, Assignment, Failed, Message, StepOutput
+from tokenline.messages import Abort, Addressed, Assignment, BeamStep, Failed, Message, StepOutput
 
 
 class Worker:
@@ -24,23 +26,26 @@ class Worker:
                     self.outbox.append((message.detokenizer, Failed(attempt, error.to_record())))
                 self.detokenizers[attempt] = message.detokenizer
                 self._forget_if_ended(attempt)
-            case Abort(attempt, choice):
-                self.engine.remove(attempt, choice)
+            case Abort(attempt, lane):
+                self.engine.remove(attempt, lane)
                 self._forget_if_ended(attempt)
 
     def step(self) -> None:
-        tokens, failures = self.engine.step()
+        result = self.engine.step()
         self.steps += 1
-        by_detokenizer: defaultdict[str, list[Token]] = defaultdict(list)
-        for token in tokens:
-            by_detokenizer[self.detokenizers[token.owner]].append(token)
-        for detokenizer, rows in by_detokenizer.items():
-            self.outbox.append((detokenizer, StepOutput(*zip(*rows, strict=True))))
-        for attempt, error in failures.items():
-            self.outbox.append((self.detokenizers.pop(attempt), Failed(attempt, error.to_record())))
-        for token in tokens:
-            if token.finish_reason:
-                self._forget_if_ended(token.owner)
+        outputs: defaultdict[str, tuple[list[Token], list[BeamStep]]] = defaultdict(lambda: ([], []))
+        for token in result.tokens:
+            outputs[self.detokenizers[token.owner]][0].append(token)
+        for step in result.beams:
+            outputs[self.detokenizers[step.attempt]][1].append(step)
+        for detokenizer, (rows, beams) in outputs.items():
+            self.outbox.append(
+                (detokenizer, replace(StepOutput(*zip(*rows, strict=True)), beams=tuple(beams)))
+            )
+        for attempt, error in result.failures.items():
+            self.outbox.append((self.detokenizers[attempt], Failed(attempt, error.to_record())))
+        for attempt in self.detokenizers.keys() - self.engine.owners.keys():
+            del self.detokenizers[attempt]
 
     def _forget_if_ended(self, attempt: str) -> None:
         if attempt not in self.engine.owners:

@@ -3,26 +3,35 @@ import sys
 
 from tokenline.errors import TokenlineError
 from tokenline.link import Link
-from tokenline.messages import Failed, Tokenize, Tokenized
+from tokenline.messages import Failed, Lookup, LookupResult, Tokenize, Tokenized
 from tokenline.model_files import ModelFiles
 from tokenline.stage import Stage, run_stage
 
 
 def serve(stage: Stage) -> None:
     # Transformers loads torch when it can, which here would only cost seconds and 200 MB.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    if not stage.settings.trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from tokenizer_workers.preparer import Preparer
 
-    files = ModelFiles(stage.settings.model)
-    preparer = Preparer(files)
+    files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
+    preparer = Preparer(files, stage.settings)
     status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
     link = Link(stage, lambda: status)
     while True:
         for message in link.receive(wait=True):
-            if isinstance(message, Tokenize):
-                stage.progress()
+            stage.progress()
+            if isinstance(message, Lookup):
+                try:
+                    result = LookupResult(
+                        message.call, *preparer.look_up(message.prompt, message.add_special_tokens)
+                    )
+                except TokenlineError as error:
+                    result = LookupResult(message.call, error=error.to_record())
+                link.send(result, message.gateway)
+            elif isinstance(message, Tokenize):
                 try:
                     job = preparer.prepare(message.request, message.max_sequence_tokens)
                 except TokenlineError as error:

@@ -6,20 +6,27 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from tokenline.bodies import MODEL_DEFAULTS, GenerationBody, parse_body
-from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from tokenizer_workers.chat import ChatRenderer
+from tokenizer_workers.grammar_text import constraint_grammar, tool_call_grammar
+from tokenline.bodies.generation import MODEL_DEFAULTS, GenerationBody
+from tokenline.bodies.reading import parse_body
+from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError, UnsupportedParameter
+from tokenline.grammars import Grammars
 from tokenline.model_files import ModelFiles
-from tokenline.request import Chat, Job, Prompt, Request, Sampling
+from tokenline.request import Chat, Grammar, Job, Prompt, Request, Sampling
+from tokenline.settings import Settings
 
 
 class Preparer:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, settings: Settings) -> None:
         try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                files.folder, trust_remote_code=settings.trust_remote_code
+            )
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(f"Cannot load the tokenizer of {files.name}: {reason}") from error
-        self._name = files.name
+        self._chats = ChatRenderer(self._tokenizer, files.name, settings.chat_template)
         self._vocabulary: int = files.config.get("vocab_size") or len(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         generation = files.read_json("generation_config.json")
@@ -31,19 +38,29 @@ class Preparer:
             raise StartupError(f"In the generation_config.json of {files.name}, {error}") from error
         eos = generation.get("eos_token_id", files.config.get("eos_token_id"))
         listed = [*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id]
-        self._eos = {token for token in listed if token is not None and 0 <= token < self._vocabulary}
+        self._eos = [token for token in listed if token is not None and 0 <= token < self._vocabulary]
+        self._grammars = Grammars(files, self._vocabulary)
 
     def prepare(self, request: Request, max_sequence_tokens: int) -> Job:
-        sampling = self._sampling(request)
+        sampling, grammar, markup = self._sampling(request), self._grammar(request), None
         prompts, max_tokens = [], []
         for prompt in request.prompts:
-            field = "messages" if isinstance(prompt, Chat) else "prompt"
-            ids = self._ids(prompt, field, max_sequence_tokens)
+            field, text = "prompt", prompt
+            if isinstance(text, Chat):
+                field, chat, text = "messages", text, self._chats.render(text)
+                markup = self._chats.markup(chat, text, constrained=grammar is not None)
+            if isinstance(text, str) and len(text) > max_sequence_tokens * self._longest_token:
+                raise ContextLengthExceeded(
+                    f"The prompt has {len(text)} characters, which cannot fit {max_sequence_tokens} tokens.",
+                    field,
+                )
+            # A chat template writes its own BOS.
+            ids = self._encode(text, field == "prompt") if isinstance(text, str) else text
             if not ids:
                 raise InvalidRequest(f"`{field}` has no tokens.", field)
             self._check_ids(ids, field)
             room = max_sequence_tokens - len(ids)
-            wanted = request.max_tokens or max(1, sampling.min_tokens)
+            wanted = max(1, sampling.min_tokens) if request.max_tokens is None else request.max_tokens
             if wanted > room:
                 raise ContextLengthExceeded(
                     f"The prompt has {len(ids)} tokens and the reply needs {wanted}, "
@@ -51,16 +68,58 @@ class Preparer:
                     field if room < 1 else "max_tokens" if request.max_tokens else "min_tokens",
                 )
             prompts.append(ids)
-            max_tokens.append(request.max_tokens or room)
-        return Job(tuple(prompts), tuple(max_tokens), sampling)
+            max_tokens.append(room if request.max_tokens is None else request.max_tokens)
+        return Job(tuple(prompts), tuple(max_tokens), sampling, grammar, markup)
+
+    def look_up(self, prompt: Prompt, add_special_tokens: bool) -> tuple[tuple[int, ...], str]:
+        """A prompt as ids and as text."""
+        if isinstance(prompt, tuple):
+            self._check_ids(prompt, "tokens")
+            return prompt, self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
+        text = prompt if isinstance(prompt, str) else self._chats.render(prompt)
+        return self._encode(text, add_special_tokens), text
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _sampling(self, request: Request) -> Sampling:
         given = request.sampling
         self._check_ids([token for token, _ in given.logit_bias], "logit_bias")
         self._check_ids(given.stop_token_ids, "stop_token_ids")
         defaults = {name: getattr(self._defaults, name) for name in request.unset}
-        stop_ids = set(given.stop_token_ids) | (set() if given.ignore_eos else self._eos)
-        return replace(given, **defaults, stop_token_ids=tuple(sorted(stop_ids)))
+        stop_ids = {*given.stop_token_ids, *(() if given.ignore_eos else self._eos)}
+        # A word is different tokens at the start of a line and after a space.
+        spellings = {
+            text for word in request.bad_words for text in (word, " " + word.lstrip()) if text != " "
+        }
+        banned = tuple(sorted({self._encode(text, False) for text in spellings} - {()}))
+        self._check_ids([token for sequence in banned for token in sequence], "bad_words")
+        return replace(given, **defaults, stop_token_ids=tuple(sorted(stop_ids)), banned_sequences=banned)
+
+    def _grammar(self, request: Request) -> Grammar | None:
+        chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
+        if request.constraint:
+            param, text = request.constraint.param, constraint_grammar(request.constraint)
+            if chat and chat.tools:
+                raise UnsupportedParameter(
+                    f"`{param}` leaves no way to call `tools`; give one or the other.", param
+                )
+        elif chat and chat.required_tools:
+            param, text = "tools", tool_call_grammar(chat)
+        else:
+            return None
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(request.sampling, name):
+                raise UnsupportedParameter(
+                    f"A grammar decides where the reply ends, so `{name}` cannot.", name
+                )
+        if not self._eos:
+            raise UnsupportedParameter("This model has no EOS token with which to end a grammar.", param)
+        matcher = self._grammars.matcher(text, self._eos[-1])
+        matcher.compute_bitmask()
+        if problem := matcher.get_error():
+            raise InvalidRequest(f"`{param}` cannot be enforced: {' '.join(problem.split())[:400]}", param)
+        return Grammar(text, self._eos[-1])
 
     def _check_ids(self, ids: Collection[int], field: str) -> None:
         if ids and max(ids) >= self._vocabulary:
@@ -68,38 +127,3 @@ class Preparer:
                 f"`{field}` has the token id {max(ids)}, and the model's ids end at {self._vocabulary - 1}.",
                 field,
             )
-
-    def _ids(self, prompt: Prompt, field: str, limit: int) -> tuple[int, ...]:
-        if isinstance(prompt, tuple):
-            return prompt
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
-        if len(text) > limit * self._longest_token:
-            raise ContextLengthExceeded(
-                f"The prompt has {len(text)} characters, which cannot fit the limit of {limit} tokens.", field
-            )
-        # A chat template writes its own BOS.
-        return tuple(self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str), verbose=False))
-
-    def _render(self, chat: Chat) -> str:
-        template = self._tokenizer.chat_template
-        if not template:
-            raise InvalidRequest(f"{self._name} has no chat template; send a `prompt` instead.", "messages")
-        messages = [
-            message | {"role": "system"}
-            if message["role"] == "developer" and "developer" not in template
-            else message
-            for message in chat.messages
-        ]
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-            )
-        except Exception as error:
-            # A template is the model's code, and may raise anything at a conversation it dislikes.
-            raise InvalidRequest(
-                f"The chat template refused `messages`: {error}"[:500], "messages"
-            ) from error
-        return text

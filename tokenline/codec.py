@@ -44,7 +44,7 @@ def decode(payload: bytes) -> Message:
         raise
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise BadMessage(f"{type(error).__name__}: {error}"[:200]) from error
-    if isinstance(message, StepOutput) and len({len(column) for column in vars(message).values()}) > 1:
+    if isinstance(message, StepOutput) and len(set(map(len, message.columns))) > 1:
         raise BadMessage("the columns of a step differ in length")
     return message
 

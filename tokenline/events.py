@@ -27,6 +27,11 @@ def is_last(data: bytes) -> bool:
     return data.startswith((b'{"type":"done"', b'{"type":"error"'))
 
 
+def is_generated(event: Event) -> bool:
+    """Whether it counts as a completion token."""
+    return event["type"] == "token" and "prompt" not in event
+
+
 @dataclass
 class Choice:
     tokens: list[Event] = field(default_factory=list)
@@ -42,6 +47,23 @@ class Choice:
     @property
     def finish_reason(self) -> str | None:
         return self.tokens[-1].get("finish_reason") if self.tokens else None
+
+    @property
+    def score(self) -> float | None:
+        return self.tokens[-1].get("score") if self.tokens else None
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(token.get("reasoning", "") for token in self.tokens)
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each has `index` and `arguments`, and `id` and `name` if its first piece is here."""
+        calls: dict[int, dict[str, Any]] = {}
+        for token in self.tokens:
+            for piece in token.get("tool_calls", ()):
+                calls.setdefault(piece["index"], piece | {"arguments": ""})["arguments"] += piece["arguments"]
+        return list(calls.values())
 
 
 @dataclass
@@ -67,7 +89,7 @@ class Transcript:
 
     @property
     def usage(self) -> dict[str, int]:
-        completion = sum(len(choice.tokens) for choice in self.choices)
+        completion = sum(is_generated(token) for choice in self.choices for token in choice.tokens)
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": completion,

@@ -51,7 +51,8 @@ class Link:
         self._due = 0.0
         self._lock = threading.Lock()
         self._socket = open_socket(zmq.DEALER)
-        self._socket.identity = f"{stage.role}-{secrets.token_hex(6)}".encode()
+        self.identity = f"{stage.role}-{secrets.token_hex(6)}"
+        self._socket.identity = self.identity.encode()
         # With no broker, drop messages; the next one starts from Redis anyway.
         self._socket.immediate = True
         self._socket.reconnect_ivl = 50

@@ -1,4 +1,4 @@
-"""Opens the HTTP port."""
+"""Opens a TCP port."""
 
 import errno
 import resource
@@ -10,7 +10,7 @@ from tokenline.errors import StartupError
 BACKLOG = 4096
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     # Each stream is a file descriptor, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
@@ -21,5 +21,5 @@ def listen(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is taken. Choose another with --port.") from error
+            raise StartupError(f"Port {port} is taken. Choose another with {flag}.") from error
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}") from error

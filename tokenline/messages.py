@@ -4,10 +4,10 @@ Work is named by its attempt: a random token that stands for one try at one requ
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tokenline.errors import ErrorRecord
-from tokenline.request import Job, Request
+from tokenline.request import Job, Prompt, Request
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 0.25
@@ -118,7 +118,7 @@ class Assignment:
     request_id: str
     job: Job
     priority: int
-    # The logged tokens of each choice that has yet to finish.
+    # The logged tokens of each lane that has yet to finish.
     unfinished: dict[int, tuple[int, ...]]
     next_event: int
     worker: str
@@ -126,16 +126,69 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class LiveBeam:
+    # Its place among the beams of the step before.
+    parent: int
+    token_id: int
+    score: float
+
+
+@dataclass(frozen=True)
+class BeamToken:
+    """A token that no hypothesis can now contradict. A choice's last one has its score."""
+
+    choice: int
+    token_id: int
+    logprob: float
+    top_logprobs: tuple[tuple[int, float], ...]
+    finish_reason: str | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class BeamStep:
+    attempt: str
+    lane: int
+    position: int
+    # Empty at the search's last step.
+    beams: tuple[LiveBeam, ...]
+    tokens: tuple[BeamToken, ...]
+
+
+@dataclass(frozen=True)
 class StepOutput:
     """One step's tokens for one detokenizer, in columns."""
 
-    attempts: tuple[str, ...]
-    choices: tuple[int, ...]
-    positions: tuple[int, ...]
-    token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    top_logprobs: tuple[tuple[tuple[int, float], ...], ...]
-    finish_reasons: tuple[str | None, ...]
+    attempts: tuple[str, ...] = ()
+    lanes: tuple[int, ...] = ()
+    positions: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float | None, ...] = ()
+    top_logprobs: tuple[tuple[tuple[int, float], ...], ...] = ()
+    finish_reasons: tuple[str | None, ...] = ()
+    beams: tuple[BeamStep, ...] = ()
+
+    @property
+    def columns(self) -> list[tuple[Any, ...]]:
+        return [column for name, column in vars(self).items() if name != "beams"]
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Text or a chat to tokenize, or ids to turn into text, with no request made of it."""
+
+    call: str
+    gateway: str
+    prompt: Prompt
+    add_special_tokens: bool
+
+
+@dataclass(frozen=True)
+class LookupResult:
+    call: str
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+    error: ErrorRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -148,10 +201,10 @@ class Failed:
 
 @dataclass(frozen=True)
 class Abort:
-    """Drop an attempt, or one choice of it."""
+    """Drop an attempt, or one lane of it."""
 
     attempt: str
-    choice: int | None = None
+    lane: int | None = None
 
 
 @dataclass(frozen=True)
@@ -179,6 +232,8 @@ Message = (
     | Tokenized
     | Assignment
     | StepOutput
+    | Lookup
+    | LookupResult
     | Failed
     | Abort
     | Drain

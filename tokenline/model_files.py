@@ -30,8 +30,9 @@ _DESCRIPTION_FILES = [
 class ModelFiles:
     """The small files are there once this is built; weights are fetched when asked for."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, with_code: bool = False) -> None:
         self.name = name
+        self._patterns = _DESCRIPTION_FILES + ["*.py"] * with_code
         local = Path(name).expanduser()
         self._on_hub = not local.is_dir()
         if self._on_hub and name.startswith(("/", ".", "~")):
@@ -88,13 +89,13 @@ class ModelFiles:
         # cannot bring in a newer revision under requests that are half done.
         with self._hub_errors():
             cached = try_to_load_from_cache(self.name, "config.json")
-        if isinstance(cached, str):
+        if isinstance(cached, str) and self._patterns == _DESCRIPTION_FILES:
             self.folder = Path(cached).parent
             tokenizer = [self.folder / "tokenizer.json", self.folder / "tokenizer_config.json"]
             if all(path.exists() for path in tokenizer + self._weight_paths()):
                 return
         with self._hub_errors():
-            folder = snapshot_download(self.name, allow_patterns=_DESCRIPTION_FILES, tqdm_class=_NoProgress)
+            folder = snapshot_download(self.name, allow_patterns=self._patterns, tqdm_class=_NoProgress)
         self.folder = Path(folder)
 
     @contextmanager
@@ -120,7 +121,7 @@ class ModelFiles:
 
 class _NoProgress(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def weights_fingerprint(paths: Iterable[Path]) -> str:

@@ -29,6 +29,23 @@ class Sampling:
     skip_special_tokens: bool = True
     # None leaves out each token's bytes as well as its alternatives.
     top_logprobs: int | None = None
+    # Report the prompt's tokens too, before the reply's.
+    echo: bool = False
+    # How many to generate in order to keep the best n. 0 keeps all.
+    best_of: int = 0
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def lanes_per_prompt(self) -> int:
+        """A lane is a part of a job that runs on its own: one sequence, or one beam search."""
+        return 1 if self.beam_width > 1 else self.best_of or self.n
+
+    @property
+    def reruns(self) -> bool:
+        """Whether the log holds too little to go on from, so that recovery starts at the prompt."""
+        return self.beam_width > 1 or self.best_of > 0
 
     @property
     def has_penalty(self) -> bool:
@@ -42,6 +59,21 @@ class Chat:
     messages: tuple[dict[str, Any], ...]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    template_options: dict[str, Any] = field(default_factory=dict)
+    tools: tuple[dict[str, Any], ...] = ()
+    # When there are any, the reply must be a call to one of these.
+    required_tools: tuple[str, ...] = ()
+    single_call: bool = False
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """The form that the reply must have, and the request field that asked for it."""
+
+    param: str
+    schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
 
 
 Prompt = str | tuple[int, ...] | Chat
@@ -59,6 +91,26 @@ class Request:
     priority: int = INTERACTIVE_PRIORITY
     background: bool = False
     timeout: float | None = None
+    constraint: Constraint | None = None
+    bad_words: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In llguidance's syntax. `eos` is the token that it allows once it is satisfied."""
+
+    text: str
+    eos: int
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How to find reasoning and tool calls in a chat reply."""
+
+    starts_in_reasoning: bool = False
+    tool_format: str | None = None
+    tool_names: tuple[str, ...] = ()
+    single_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +123,11 @@ class Job:
     prompts: tuple[tuple[int, ...], ...]
     max_tokens: tuple[int, ...]
     sampling: Sampling
+    grammar: Grammar | None = None
+    markup: Markup | None = None
+
+    def fresh_lanes(self) -> dict[int, tuple[int, ...]]:
+        return dict.fromkeys(range(len(self.prompts) * self.sampling.lanes_per_prompt), ())
 
     @property
     def choices(self) -> int:

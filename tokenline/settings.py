@@ -51,7 +51,11 @@ def _starting_with(*schemes: str) -> Callable[[str], str]:
     return parse
 
 
-def _folder(text: str) -> Path:
+def _switch(text: str) -> bool:
+    return _one_of("true", "false", "1", "0")(text) in ("true", "1")
+
+
+def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
@@ -62,10 +66,12 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any
 @dataclass(frozen=True)
 class Settings:
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
+    trust_remote_code: bool = _setting(False, _switch, "run Python code that comes with the model")
+    chat_template: Path | None = _setting(None, _path, "a Jinja file to use in place of the model's template")
     host: str = _setting("127.0.0.1", str, "address to listen on")
     port: int = _setting(8000, _whole(0, 65535), "HTTP port; 0 takes any free one")
     data_dir: Path | None = _setting(
-        None, _folder, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
+        None, _path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
     )
     redis_url: str | None = _setting(
         None, _starting_with("redis://", "rediss://", "unix://"), "use this Redis, not a private one"
@@ -79,11 +85,12 @@ class Settings:
         "the broker's ZeroMQ address (default: a private socket)",
     )
     workers: int = _setting(1, _whole(1), "workers, each with its own copy of the model")
+    tensor_parallel: int = _setting(1, _whole(1, 64), "processes that each worker's model is split among")
     tokenizers: int = _setting(1, _whole(1), "tokenizer processes")
     detokenizers: int = _setting(1, _whole(1), "detokenizer processes")
     gateways: int = _setting(1, _whole(1), "gateway processes, sharing the port")
     threads: int | None = _setting(
-        None, _whole(1, 1024), "threads of each worker (default: its share of cores)"
+        None, _whole(1, 1024), "threads of each rank (default: its share of cores)"
     )
     backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
     kv_cache_tokens: int | None = _setting(
@@ -104,8 +111,8 @@ class Settings:
     log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "least level logged")
 
     @property
-    def threads_per_worker(self) -> int:
-        return self.threads or max(1, _usable_cores() // self.workers)
+    def threads_per_rank(self) -> int:
+        return self.threads or max(1, _usable_cores() // (self.workers * self.tensor_parallel))
 
     def required(self, name: str) -> str:
         """For what `tokenline serve` fills in, and a stage started by hand must be told."""
@@ -120,7 +127,8 @@ class Settings:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         default = "" if setting.default is None else f" (default: {setting.default})"
-        parser.add_argument(_flag(setting.name), help=setting.metadata["help"] + default)
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
+        parser.add_argument(_flag(setting.name), help=setting.metadata["help"] + default, **bare)
 
 
 def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:

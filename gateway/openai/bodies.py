@@ -2,7 +2,9 @@
 
 from typing import ClassVar
 
-from tokenline.bodies import ChatFields, GenerationBody, Messages, Prompts, Strict, TopLogprobs, prompts_of
+from tokenline.bodies.chat import ChatFields, Messages
+from tokenline.bodies.generation import GenerationBody, Prompts, TopLogprobs, prompts_of
+from tokenline.bodies.reading import Strict
 from tokenline.request import Request
 
 _COMPLETION_MAX_TOKENS = 16
@@ -29,9 +31,15 @@ class ChatBody(ChatFields, Streaming):
 class CompletionBody(Streaming):
     prompt: Prompts
     logprobs: TopLogprobs | None = None
+    echo: bool = False
 
     def to_request(self, served_model: str, random_seed: int) -> Request:
         prompts = prompts_of(self.prompt)
         return self.request(
-            served_model, random_seed, prompts, self.logprobs, default_max_tokens=_COMPLETION_MAX_TOKENS
+            served_model,
+            random_seed,
+            prompts,
+            self.logprobs,
+            default_max_tokens=_COMPLETION_MAX_TOKENS,
+            echo=self.echo,
         )

@@ -41,17 +41,19 @@ class Reply:
         self._created = events[0]["created"]
         transcript = Transcript.of(events)
         choices = [
-            self.choice(index, choice, streamed=False) for index, choice in enumerate(transcript.choices)
+            self._scored(index, choice, streamed=False) for index, choice in enumerate(transcript.choices)
         ]
         return self._envelope(self.whole_object, choices) | {"usage": transcript.usage}
 
     def frames(self, data: bytes) -> list[str]:
         event = json.loads(data)
         if event["type"] == "token":
-            return [self._chunk(self.choice(event["choice"], Choice([event]), streamed=True))]
+            return [self._chunk(self._scored(event["choice"], Choice([event]), streamed=True))]
         if event["type"] == "accepted":
             self._created = event["created"]
             return list(map(self._chunk, self.openings(event["choices"])))
+        if event["type"] == "beams":
+            return []
         try:
             raise_if_failed(event)
         except TokenlineError as error:
@@ -61,6 +63,10 @@ class Reply:
 
     def failure(self, error: TokenlineError) -> str:
         return compact_json(error_body(error))
+
+    def _scored(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
+        choice = self.choice(index, part, streamed)
+        return choice if part.score is None else choice | {"score": part.score}
 
     def _chunk(self, choice: dict[str, Any]) -> str:
         chunk = self._envelope(self.chunk_object, [choice])
@@ -87,7 +93,16 @@ class ChatReply(Reply):
         return [{"index": i, "delta": delta, "logprobs": None, "finish_reason": None} for i in range(choices)]
 
     def choice(self, index: int, part: Choice, streamed: bool) -> dict[str, Any]:
-        message = {"content": part.text} if streamed else {"role": "assistant", "content": part.text}
+        message: dict[str, Any] = (
+            {"content": part.text} if streamed else {"role": "assistant", "content": part.text}
+        )
+        if reasoning := part.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := part.tool_calls:
+            message |= {
+                "content": part.text or None,
+                "tool_calls": [self._call(call, streamed) for call in calls],
+            }
         logprobs = None
         if "bytes" in part.tokens[0]:
             content = [
@@ -101,6 +116,13 @@ class ChatReply(Reply):
             "logprobs": logprobs,
             "finish_reason": part.finish_reason,
         }
+
+    @staticmethod
+    def _call(call: dict[str, Any], streamed: bool) -> dict[str, Any]:
+        # The SDK joins repeated strings, so a call's id and name are only in its first piece.
+        shown = {"id": call["id"], "type": "function"} if "id" in call else {}
+        shown["function"] = {name: call[name] for name in ("name", "arguments") if name in call}
+        return {"index": call["index"]} | shown if streamed else shown
 
     @staticmethod
     def _logprob(token: Event) -> dict[str, Any]:
@@ -130,6 +152,8 @@ class CompletionReply(Reply):
             "token_logprobs": [token["logprob"] for token in tokens],
             "top_logprobs": [
                 {_token_text(other): other["logprob"] for other in [*token["top_logprobs"], token]}
+                if token["logprob"] is not None
+                else None
                 for token in tokens
             ],
             "text_offset": offsets,

@@ -10,8 +10,8 @@ from gateway.desk import Desk, random_seed
 from gateway.http import json_response, read_content, submission_of
 from gateway.openai.bodies import ChatBody, CompletionBody
 from gateway.openai.replies import ChatReply, CompletionReply, Reply
-from tokenline.bodies import parse_body
-from tokenline.errors import ModelNotFound
+from tokenline.bodies.generation import check_model
+from tokenline.bodies.reading import parse_body
 
 
 def openai_routes(desk: Desk) -> APIRouter:
@@ -45,8 +45,7 @@ def openai_routes(desk: Desk) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != model:
-            raise ModelNotFound(f"This server runs {model}, not {name[:200]}.", "model")
+        check_model(name, model)
         return json_response(card)
 
     return router

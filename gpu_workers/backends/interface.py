@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 
 from gpu_workers.batch import Batch, Draw, Pick
+from gpu_workers.group.collectives import Group
 
 Activation = Literal["none", "silu", "gelu_tanh"]
 Rows = TypeVar("Rows")
@@ -79,7 +80,15 @@ class Capacity:
 class Operations(Protocol[Rows, Weight]):
     """`Rows` stands for activations, and `Weight` for what `Backend.pack` returned."""
 
-    def embed(self, table: Weight, by_position: bool = False, residual: Rows | None = None) -> Rows: ...
+    def embed(
+        self, table: Weight, held: range, by_position: bool = False, residual: Rows | None = None
+    ) -> Rows:
+        """The table has the entries `held`, and gives zeros for any other."""
+
+    def columns(self, rows: Rows, wanted: range, residual: Rows | None = None) -> Rows: ...
+
+    def gather(self, rows: Rows, shares: list[range]) -> Rows:
+        """Every rank's columns, side by side."""
 
     def linear(self, rows: Rows, weight: Weight, residual: Rows | None = None) -> Rows: ...
 
@@ -115,4 +124,20 @@ class Backend(Protocol):
 
     def block_bytes(self, shape: CacheShape) -> int: ...
 
-    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity) -> Executor: ...
+    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> Executor: ...
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One rank's share of a model, in memory and waiting for a cache."""
+
+    backend: str
+    deterministic: bool
+    dtype: torch.dtype
+    weight_bytes: int
+    block_bytes: int
+    vocabulary: int
+    context: int
+    # Multiply-adds.
+    work_per_token: int
+    prepare: Callable[[Capacity], Executor]

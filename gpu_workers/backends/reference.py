@@ -1,14 +1,15 @@
 """Plain PyTorch: the oracle for the other back ends, and the fallback where they cannot run."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch.nn import functional
 
 from gpu_workers.backends.interface import Affine, Attention, CacheShape, Capacity, Forward, Norm, Projection
-from gpu_workers.backends.reference_sampler import pick
-from gpu_workers.batch import Batch, Draw, Pick
+from gpu_workers.backends.paging import Paging, TensorExecutor
 from gpu_workers.block_pool import BLOCK_TOKENS
+from gpu_workers.group.collectives import Group
 
 
 class ReferenceBackend:
@@ -33,52 +34,52 @@ class ReferenceBackend:
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * BLOCK_TOKENS * self.dtype.itemsize
 
-    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity) -> "ReferenceExecutor":
+    def prepare(
+        self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group
+    ) -> "ReferenceExecutor":
         slots = capacity.blocks * BLOCK_TOKENS
-        cache = torch.empty(shape.layers, slots, 2, shape.kv_heads, shape.head_size, dtype=self.dtype)
-        return ReferenceExecutor(forward, cache)
+        cache = torch.empty(shape.layers, 2, slots, shape.kv_heads, shape.head_size, dtype=self.dtype)
+        return ReferenceExecutor(forward, cache, group)
 
 
-class ReferenceExecutor:
-    def __init__(self, forward: Forward, cache: torch.Tensor) -> None:
+class ReferenceExecutor(TensorExecutor):
+    def __init__(self, forward: Forward, cache: torch.Tensor, group: Group) -> None:
+        super().__init__()
         self._forward = forward
         self._cache = cache
-        self._logits = torch.empty(0)
+        self._group = group
 
-    def forward(self, batch: Batch) -> None:
-        with torch.no_grad():
-            self._logits = self._forward(ReferenceOperations(batch, self._cache))
+    def caches(self) -> Iterator[torch.Tensor]:
+        return iter(self._cache.flatten(0, 1).unbind())
 
-    def logits(self) -> torch.Tensor:
-        return self._logits
-
-    def sample(self, draws: list[Draw]) -> list[Pick]:
-        return [pick(self._logits[draw.row], draw) for draw in draws]
+    def compute(self, paging: Paging) -> torch.Tensor:
+        logits: torch.Tensor = self._forward(ReferenceOperations(paging, self._cache, self._group))
+        return logits
 
 
 class ReferenceOperations:
-    def __init__(self, batch: Batch, cache: torch.Tensor) -> None:
+    def __init__(self, paging: Paging, cache: torch.Tensor, group: Group) -> None:
+        self._paging = paging
         self._cache = cache
-        self._tokens = torch.tensor(batch.tokens)
-        self._output_rows = torch.tensor(batch.output_rows, dtype=torch.long)
-        tables = torch.tensor(batch.block_tables)
-        # For each chunk: its rows, and the cache slot of every position up to its end.
-        self._chunks: list[tuple[slice, torch.Tensor]] = []
-        positions, written = [], []
-        for first_row, rows, start, table in torch.tensor(batch.chunks).view(-1, 4).tolist():
-            context = torch.arange(start + rows)
-            slots = tables[table + context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS
-            self._chunks.append((slice(first_row, first_row + rows), slots))
-            positions.append(context[start:])
-            written.append(slots[start:])
-        self.positions = torch.cat(positions)
-        self._written = torch.cat(written)
+        self._group = group
 
     def embed(
-        self, table: Projection, by_position: bool = False, residual: torch.Tensor | None = None
+        self, table: Projection, held: range, by_position: bool = False, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        rows = table.affine.weight[self.positions if by_position else self._tokens]
+        index = (self._paging.positions if by_position else self._paging.tokens) - held.start
+        known = (index >= 0) & (index < len(held))
+        rows = torch.zeros(len(index), table.affine.weight.shape[1])
+        rows[known] = table.affine.weight[index[known]]
         return rows if residual is None else rows + residual
+
+    def columns(
+        self, rows: torch.Tensor, wanted: range, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows = rows[:, wanted.start : wanted.stop]
+        return rows if residual is None else rows + residual
+
+    def gather(self, rows: torch.Tensor, shares: list[range]) -> torch.Tensor:
+        return self._group.gather(rows, shares)
 
     def linear(
         self, rows: torch.Tensor, weight: Projection, residual: torch.Tensor | None = None
@@ -94,34 +95,23 @@ class ReferenceOperations:
         return output if residual is None else output + residual
 
     def attention(self, rows: torch.Tensor, attention: Attention) -> torch.Tensor:
+        if attention.kv_heads == 0:
+            return rows
         counts = [attention.query_heads, attention.kv_heads, attention.kv_heads]
         queries, keys, values = rows.view(len(rows), sum(counts), attention.head_size).split(counts, dim=1)
         queries = self._rotate(_normalise(queries, attention.query_norm), attention.rotary)
         keys = self._rotate(_normalise(keys, attention.key_norm), attention.rotary)
         cache = self._cache[attention.layer]
-        cache[self._written] = torch.stack([keys, values], dim=1)
-        output = torch.empty_like(queries)
-        for own, slots in self._chunks:
-            distance = self.positions[own, None] - torch.arange(len(slots))
-            visible = (distance >= 0) & (distance < (attention.window or len(slots)))
-            past_keys, past_values = cache[slots].permute(1, 2, 0, 3)
-            output[own] = functional.scaled_dot_product_attention(
-                queries[None, own].transpose(1, 2),
-                past_keys[None],
-                past_values[None],
-                attn_mask=visible,
-                scale=attention.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
-        return output.flatten(1)
+        cache[:, self._paging.written] = torch.stack([keys, values])
+        return self._paging.attend(queries, cache[0], cache[1], attention.scale, attention.window).flatten(1)
 
     def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows[self._output_rows]
+        return rows[self._paging.output_rows]
 
     def _rotate(self, heads: torch.Tensor, table: torch.Tensor | None) -> torch.Tensor:
         if table is None:
             return heads
-        cosines, sines = table[self.positions, None].chunk(2, dim=-1)
+        cosines, sines = table[self._paging.positions, None].chunk(2, dim=-1)
         half = cosines.shape[-1]
         first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
         return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=-1)

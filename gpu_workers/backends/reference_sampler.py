@@ -8,11 +8,18 @@ from gpu_workers.batch import NO_TOKEN, Draw, Pick
 
 
 def pick(logits: torch.Tensor, draw: Draw) -> Pick:
-    adjusted = _adjust(logits, draw)
-    if not logits.isfinite().all() or adjusted.max() == -math.inf:
+    if not logits.isfinite().all():
         return NO_TOKEN, 0.0, []
     logprobs = logits.log_softmax(0)
-    token = _choose(adjusted, draw) if draw.temperature else int(adjusted.argmax())
+    adjusted = _adjust(logprobs if draw.candidates else logits, draw)
+    if draw.candidates:
+        ranked = [(token, float(adjusted[token])) for token in _ranking(adjusted)[: draw.candidates].tolist()]
+        return 0, 0.0, [(token, value) for token, value in ranked if value > -math.inf]
+    if adjusted.max() == -math.inf:
+        return NO_TOKEN, 0.0, []
+    token = draw.forced
+    if token < 0:
+        token = _choose(adjusted, draw) if draw.temperature else int(adjusted.argmax())
     best = _ranking(logits)[: draw.top_logprobs].tolist() if draw.top_logprobs else []
     return token, float(logprobs[token]), [(other, float(logprobs[other])) for other in best]
 
@@ -25,6 +32,9 @@ def _adjust(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
     logits = logits.clone()
     for token, bias in draw.biases:
         logits[token] += bias
+    if draw.allowed is not None:
+        bits = torch.tensor(list(draw.allowed))[:, None] >> torch.arange(8) & 1
+        logits[bits.flatten()[: len(logits)] == 0] = -math.inf
     if draw.history is not None:
         history = torch.tensor(draw.history)
         seen = history.unique()

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpu_workers.backends.interface import Activation
 from gpu_workers.models.rotary import Rotary
-from tokenline.errors import StartupError
+from gpu_workers.models.support import NoKernels
 
 Config = dict[str, Any]
 
@@ -82,4 +82,4 @@ def activation_named(name: str) -> Activation:
         return "silu"
     if name in ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"):
         return "gelu_tanh"
-    raise StartupError(f"The activation {name} is not supported.")
+    raise NoKernels(f"the activation {name}")

@@ -52,7 +52,7 @@ class Checkpoint:
         # Opened for each read: pages of a file that stays mapped count as resident memory.
         with safe_open(path, "pt") as file:
             stored = file.get_slice(full_name)
-            tensor: torch.Tensor = stored[index] if 0 not in shape else torch.empty(shape)
+            tensor: torch.Tensor = stored[index] if 0 not in shape else stored[:1].new_empty(shape)
             if tensor.shape != shape:
                 raise StartupError(
                     f"{full_name} has shape {stored.get_shape()}, which config.json contradicts."

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from gpu_workers.models import gpt2, gptj, llama, mistral, qwen
 from gpu_workers.models.architecture import Architecture, Config
+from gpu_workers.models.support import NoKernels
 from tokenline.errors import StartupError
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -18,10 +19,10 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 
 def describe(config: Config) -> Architecture:
     family = config.get("model_type")
-    if family not in FAMILIES:
-        raise StartupError(f"The architecture {family} is not supported. Supported: {', '.join(FAMILIES)}.")
     if "quantization_config" in config:
         raise StartupError("Quantized checkpoints are not supported; use the model's original weights.")
+    if family not in FAMILIES:
+        raise NoKernels(f"the architecture {family}")
     try:
         return FAMILIES[family](config)
     except KeyError as error:

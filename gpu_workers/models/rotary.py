@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tokenline.errors import StartupError
+from gpu_workers.models.support import NoKernels
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Rotary:
         parameters = {"rope_theta": config.get("rope_theta", 10000.0), **given}
         kind = parameters.setdefault("rope_type", given.get("type", "default"))
         if kind not in ("default", "linear", "llama3"):
-            raise StartupError(f"Rope scaling of type {kind} is not supported.")
+            raise NoKernels(f"rope scaling of type {kind}")
         return cls(head_size, parameters)
 
     def table(self, positions: int) -> torch.Tensor:

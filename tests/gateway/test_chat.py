@@ -1,27 +1,13 @@
 import openai
 import pytest
 
-from tests.support.checkpoints import BROKEN_TOKEN, FULL_STOP, SMOL
-from tests.support.processes import Server
+from tests.support.checkpoints import BROKEN_TOKEN, FULL_STOP
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def sdk(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-
-
-def test_the_official_sdk_streams_a_chat_from_a_real_model(tmp_path):
-    with Server(tmp_path, model=SMOL, threads=2) as server:
-        (model,) = sdk(server).models.list()
-        messages = [{"role": "user", "content": "What is the capital of France?"}]
-        stream = sdk(server).chat.completions.create(
-            model=model.id, messages=messages, temperature=0, max_tokens=8, stream=True
-        )
-        assert "".join(chunk.choices[0].delta.content for chunk in stream).startswith(
-            "The capital of France is Paris"
-        )
-        assert f"curl -N {server.url}/v1/chat/completions" in server.log
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):

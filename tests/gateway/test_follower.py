@@ -11,7 +11,7 @@ def test_a_slow_reader_holds_little_and_misses_nothing(redis_url):
     run = Store(redis_url).run
     run(op.Create("r", b"", "background", 0, None, 10**6, 1, 1))
     run(op.Begin("r", "a", "broker"))
-    run(op.Append([op.Entry("r", "a", 1, [TOKEN.decode()] * 3000, "completed")]))
+    run(op.Append([op.Entry("r", "a", 1, [TOKEN.decode()] * 3000, 3000, "completed")]))
 
     async def read():
         follower = Follower(AsyncStore(redis_url), "r", 0)

@@ -62,14 +62,14 @@ def test_sharded_checkpoints_load_in_any_float_type(dtype, tmp_path):
 @pytest.mark.parametrize("scale", [None, 1, 2])
 def test_a_tied_head_may_be_stored_or_not(scale, tmp_path):
     checkpoints.variant(tmp_path, "llama3")
-    untouched = load(tmp_path).backend.weight_bytes
+    untouched = load(tmp_path).weights.weight_bytes
     if scale:
         tensors = load_file(tmp_path / "model.safetensors")
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * scale
         save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     expected = oracle_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)
     assert (all_logits(load(tmp_path, backend="reference"), TOKENS) - expected).abs().max() < 1e-4
-    assert (load(tmp_path).backend.weight_bytes == untouched) == (scale != 2)
+    assert (load(tmp_path).weights.weight_bytes == untouched) == (scale != 2)
 
 
 @pytest.mark.parametrize(

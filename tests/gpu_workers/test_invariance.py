@@ -74,7 +74,7 @@ def test_nan_stays_in_its_own_request(backend, tiny_model):
 
     engine = model.engine()
     engine.add("broken", job([*stem, 9, checkpoints.BROKEN_TOKEN, 9], 4))
-    tokens, failures = engine.step()
-    assert not tokens and isinstance(failures["broken"], GenerationFailed)
+    result = engine.step()
+    assert not result.tokens and isinstance(result.failures["broken"], GenerationFailed)
     # These share its first block, and are given the block with its NaN in it.
     assert run_jobs(engine, healthy) == alone

@@ -36,7 +36,7 @@ def test_the_cache_costs_only_what_is_used(tiny_model):
     before = psutil.Process().memory_info().rss
     model = load(tiny_model, kv_cache_tokens=4_000_000)
     generate(model, [job([1] * 100, 5)])
-    assert model.kv_bytes > 1e9 and psutil.Process().memory_info().rss - before < 2e8
+    assert model.ranks[0].kv_bytes > 1e9 and psutil.Process().memory_info().rss - before < 2e8
 
 
 def test_a_cache_that_cannot_fit_is_refused(tiny_model):

@@ -103,3 +103,14 @@ def test_a_banned_token_is_never_picked(pick):
 def test_randomness_is_even_along_each_of_its_inputs(varied):
     counts = Counter(int(10 * uniform(*[n if i == varied else 0 for i in range(3)])) for n in range(5000))
     assert sum((count - 500) ** 2 / 500 for count in counts.values()) < 28
+
+
+def test_a_bitmask_allows_exactly_its_tokens(pick):
+    allowed = {0, 15, 16, 31, 32, 77}
+    mask = sum(1 << token for token in allowed).to_bytes(12, "little")
+    draws = [PLAIN._replace(allowed=mask, uniform=chance / 60) for chance in range(60)]
+    assert {pick(torch.zeros(78), draw)[0] for draw in draws} == allowed
+    assert [token for token, _ in pick(torch.zeros(78), draws[0]._replace(candidates=9))[2]] == sorted(
+        allowed
+    )
+    assert pick(torch.zeros(78), PLAIN._replace(allowed=bytes(12), candidates=2))[2] == []

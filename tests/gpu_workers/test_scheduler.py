@@ -12,7 +12,7 @@ from tokenline.request import Job, Sampling
 
 def toy_engine(blocks=64, step_tokens=64, sequences=8):
     runner = ToyRunner()
-    return Engine(SchedulerLimits(blocks, 1000, step_tokens, sequences), runner), runner
+    return Engine(SchedulerLimits(blocks, 1000, step_tokens, sequences), runner, None), runner
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -33,7 +33,7 @@ def test_any_schedule_gives_each_request_its_solo_tokens(seed):
             engine.remove(owner)
         before, busy = runner.rows, bool(engine.owners)
         for token in engine.step().tokens:
-            outputs.setdefault((token.owner, token.choice), []).append(token.token_id)
+            outputs.setdefault((token.owner, token.lane), []).append(token.token_id)
         assert busy <= runner.rows - before <= budget
     assert engine.scheduler.pool.used == 0
     for owner, one in jobs.items():
@@ -81,3 +81,45 @@ def test_a_job_that_can_never_fit_is_refused_whole():
     with pytest.raises(ContextLengthExceeded, match=r"33 .* 32"):
         engine.add("big", Job(((1,), (1, 2)), (31, 31), Sampling()))
     assert not engine.owners and engine.scheduler.waiting == 0
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_beams_and_scoring_are_the_same_in_any_amount_of_room(seed):
+    rng = random.Random(seed)
+    modes = [{"beam_width": rng.randint(2, 6), "n": 2, "stop_token_ids": (0,)}, {"echo": True}, {}]
+    jobs = [
+        job(rng.choices(range(9), k=rng.randint(1, 40)), rng.randint(1, 40), **mode) for mode in modes * 2
+    ]
+
+    def run(engine):
+        for index, one in enumerate(jobs):
+            engine.add(str(index), one, priority=index % 2)
+        return drain(engine)
+
+    budget = rng.randint(1, 30)
+    cramped = toy_engine(rng.randint(5, 12), budget, rng.randint(1, min(8, budget)))[0]
+    assert run(cramped) == run(toy_engine(500, 500, 99)[0])
+
+
+def test_beams_share_their_blocks_and_compute_one_row_each():
+    engine, runner = toy_engine()
+    engine.add("beams", job([1] * 165, 9, beam_width=4))
+    while engine.owners:
+        engine.step()
+        assert engine.scheduler.pool.used <= 10 + 4
+    assert runner.rows == 165 + 4 * 8
+
+
+def test_choices_share_one_prefill():
+    engine, runner = toy_engine(step_tokens=500)
+    engine.add("many", job([1] * 161, 1, n=8))
+    drain(engine)
+    assert runner.rows == 160 + 8
+
+
+def test_scoring_a_long_prompt_asks_for_few_logits_at_a_time():
+    engine, _ = toy_engine(step_tokens=900)
+    engine.add("score", job([1] * 900, 0, echo=True))
+    assert len(engine.step().tokens) <= engine.scheduler.limits.output_rows < 200
+    last = drain(engine)["score", 0][-1]
+    assert (last.position, last.finish_reason) == (899, "length")

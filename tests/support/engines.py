@@ -34,16 +34,19 @@ def drain(engine):
         if not engine.owners:
             assert engine.scheduler.pool.used == 0
             return outputs
-        tokens, failures = engine.step()
-        assert not failures
-        for token in tokens:
-            outputs[token.owner, token.choice].append(token)
+        result = engine.step()
+        assert not result.failures
+        for token in result.tokens:
+            outputs[token.owner, token.lane].append(token)
+        for step in result.beams:
+            for token in step.tokens:
+                outputs[step.attempt, token.choice].append(token)
     raise AssertionError("the engine does not finish")
 
 
 def generate(model, jobs, **limits):
     """Each job's tokens, logprobs and alternatives, on an empty cache."""
-    engine = Engine(replace(model.limits, **limits), model.run)
+    engine = Engine(replace(model.limits, **limits), model.run, model.grammars.matcher)
     return run_jobs(engine, jobs), engine.scheduler
 
 
@@ -60,8 +63,6 @@ def all_logits(model, tokens, chunk=48):
     parts = []
     for start in range(0, len(tokens), chunk):
         own = array("i", tokens[start : start + chunk])
-        model.executor.forward(
-            Batch(own, array("i", [0, len(own), start, 0]), table, array("i", range(len(own))))
-        )
+        model.forward(Batch(own, array("i", [0, len(own), start, 0]), table, array("i", range(len(own)))))
         parts.append(model.executor.logits().clone())
     return torch.cat(parts)

@@ -128,10 +128,11 @@ class Server:
     def stages(self, role=None):
         return [stage for stage in self.client.status()["stages"] if role in (None, stage["role"])]
 
-    def pid(self, role):
+    def pid(self, role, rank=0):
         if role == "redis":
             return self.redis.info()["process_id"]
-        return max(self.stages(role), key=lambda stage: stage.get("running", 0))["pid"]
+        stages = [stage for stage in self.stages(role) if stage.get("rank", 0) == rank]
+        return max(stages, key=lambda stage: stage.get("running", 0))["pid"]
 
     def signal(self, pid, number=signal.SIGKILL):
         (child,) = [child for child in self.children() if child.pid == pid]

@@ -48,7 +48,7 @@ class Process:
         self.asleep_until = world.now + world.rng.random() * world.chaos
         self.held = {}
         if role == "worker":
-            self.logic = Worker(Engine(SchedulerLimits(7, 100, 24, 4), ToyRunner()))
+            self.logic = Worker(Engine(SchedulerLimits(7, 100, 24, 4), ToyRunner(), None))
             self.held = self.logic.detokenizers
         elif role == "detokenizer":
             self.logic = Assembler(ToyVocabulary())
@@ -183,7 +183,8 @@ def random_requests(rng):
 
     def sampling():
         stops = {"stop": rng.choice([(), ("abb", "🙂")]), "stop_token_ids": rng.choice([(), (0,)])}
-        return Sampling(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops)
+        mode = rng.choice([{}, {}, {}, {"echo": True}, {"best_of": 4}, {"beam_width": 3}])
+        return Sampling(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops, **mode)
 
     return {
         f"r{index}": Request(

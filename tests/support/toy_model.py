@@ -46,6 +46,14 @@ def expected_tokens(prompt, max_tokens, sampling, stream=0):
     return tokens
 
 
+def pick(context, draw):
+    if draw.candidates:
+        scored = [(token, next_token([*context, token], 0)[1]) for token in range(len(ToyVocabulary.pieces))]
+        return 0, 0.0, sorted(scored, key=lambda candidate: -candidate[1])[: draw.candidates]
+    token, logprob = next_token(context, draw.uniform)
+    return token if draw.forced < 0 else draw.forced, logprob, []
+
+
 class ToyRunner:
     def __init__(self):
         self.cache = {}
@@ -55,6 +63,8 @@ class ToyRunner:
         if POISON in batch.tokens:
             raise Crash
         self.rows += len(batch.tokens)
+        for source, target in batch.block_copies():
+            self.cache |= {(target, slot): self.cache.get((source, slot)) for slot in range(BLOCK_TOKENS)}
         slots_by_row = {}
         for index in range(0, len(batch.chunks), 4):
             first_row, rows, start, table = batch.chunks[index : index + 4]
@@ -66,4 +76,4 @@ class ToyRunner:
                 self.cache[slots[start + offset]] = batch.tokens[first_row + offset]
                 slots_by_row[first_row + offset] = slots[: start + offset + 1]
         contexts = [[self.cache[slot] for slot in slots_by_row[row]] for row in batch.output_rows]
-        return [(*next_token(contexts[draw.row], draw.uniform), []) for draw in draws]
+        return [pick(contexts[draw.row], draw) for draw in draws]

@@ -6,14 +6,16 @@ import transformers
 
 from tests.support.checkpoints import EOS, FULL_STOP
 from tokenizer_workers.preparer import Preparer
-from tokenline.bodies import NativeBody, parse_body
+from tokenline.bodies.native import NativeBody
+from tokenline.bodies.reading import parse_body
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from tokenline.model_files import ModelFiles
+from tokenline.settings import Settings
 
 
 @pytest.fixture(scope="module")
 def preparer(tiny_model):
-    return Preparer(ModelFiles(str(tiny_model)))
+    return Preparer(ModelFiles(str(tiny_model)), Settings())
 
 
 def prepare(preparer, **body):
@@ -48,9 +50,61 @@ def test_a_template_that_objects_is_the_requests_fault(preparer):
 def test_the_models_sampling_defaults_fill_only_what_is_unset(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20}))
-    sampling = prepare(Preparer(ModelFiles(str(folder))), prompt="Hi", temperature=1, top_k=None).sampling
+    sampling = prepare(
+        Preparer(ModelFiles(str(folder)), Settings()), prompt="Hi", temperature=1, top_k=None
+    ).sampling
     assert (sampling.temperature, sampling.top_k) == (1, 20)
 
     (folder / "generation_config.json").write_text(json.dumps({"top_p": "high"}))
     with pytest.raises(StartupError, match="top_p"):
-        Preparer(ModelFiles(str(folder)))
+        Preparer(ModelFiles(str(folder)), Settings())
+
+
+TOOL = {
+    "type": "function",
+    "function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}},
+}
+CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"n": 7}'}}]}
+
+
+def with_template(tiny_model, tmp_path, template):
+    (tmp_path / "chat.jinja").write_text(template)
+    return Preparer(ModelFiles(str(tiny_model)), Settings(chat_template=tmp_path / "chat.jinja"))
+
+
+@pytest.mark.parametrize(
+    ("sign", "expected"),
+    [("<tool_call>", "hermes"), ("[TOOL_CALLS]", "mistral"), ("ipython", "llama3"), ("?", None)],
+)
+def test_the_tool_format_comes_from_the_template(tiny_model, tmp_path, sign, expected):
+    template = (
+        "{% if tools %}{{ tools[0].function.name }} {{ messages[0].tool_calls[0].function.arguments.n }}"
+    )
+    preparer = with_template(tiny_model, tmp_path, template + "{% endif %} {{ mood }} " + sign + "<think>\n")
+    body = {"messages": [CALL], "tools": [TOOL], "chat_template_kwargs": {"mood": "calm"}}
+    forced = prepare(preparer, **body, tool_choice="required")
+    assert preparer.look_up(forced.prompts[0], False)[1].startswith("f 7 calm") and forced.grammar
+    if expected is None:
+        with pytest.raises(InvalidRequest, match="works on any model"):
+            prepare(preparer, **body)
+    else:
+        markup = prepare(preparer, **body).markup
+        assert (markup.tool_format, markup.starts_in_reasoning) == (expected, True)
+
+
+def test_a_template_with_no_tools_is_given_them_as_text(preparer):
+    messages = [
+        {"role": "user", "content": "a"},
+        CALL,
+        {"role": "tool", "content": "42", "tool_call_id": "1"},
+    ]
+    body = parse_body(NativeBody, {"messages": messages, "tools": [TOOL]})
+    _, text = preparer.look_up(body.to_request("model", 0).prompts[0], False)
+    assert all(part in text for part in ['"integer"', '"arguments": {"n": 7}', "<tool_response>\n42"])
+
+
+def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(preparer, tiny_model, tmp_path):
+    with pytest.raises(InvalidRequest, match="cannot set `chat_template`"):
+        prepare(preparer, messages=[CALL], chat_template_kwargs={"chat_template": "x"})
+    with pytest.raises(StartupError, match="--chat-template"):
+        with_template(tiny_model, tmp_path, "{% if %}")

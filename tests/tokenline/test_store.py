@@ -24,7 +24,7 @@ class Fixture:
         self.run(op.Begin("r", "first", "broker"))
 
     def append(self, attempt, first, state=None):
-        return self.run(op.Append([op.Entry("r", attempt, first, ['{"type":"token"}'], state)])) == [True]
+        return self.run(op.Append([op.Entry("r", attempt, first, ['{"type":"token"}'], 1, state)])) == [True]
 
     def state_after(self, milliseconds):
         self.now += milliseconds

@@ -158,12 +158,13 @@ class Requeue(Summarising):
 
 @dataclass(frozen=True)
 class Entry:
-    """Token events from number `first` on; then the request ends, if there is a `state`."""
+    """Events from number `first` on; then the request ends, if there is a `state`."""
 
     id: str
     attempt: str
     first: int
     events: list[str]
+    completion_tokens: int
     state: str | None = None
     error: str | None = None
 

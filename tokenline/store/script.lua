@@ -180,7 +180,7 @@ function operations.Append(given)
     if results[index] then
       if #entry.events > 0 then
         append(id, entry.first, entry.events)
-        set(id, 'completion_tokens', completion + #entry.events, 'crashes', 0)
+        set(id, 'completion_tokens', completion + entry.completion_tokens, 'crashes', 0)
       end
       if entry.state then finish(id, entry.state, entry.error) end
     end

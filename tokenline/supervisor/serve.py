@@ -45,7 +45,7 @@ def serve(settings: Settings) -> int:
 class Supervisor:
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self._listener = cleanup.enter_context(listen(settings.host, settings.port))
-        self._files = ModelFiles(settings.model)
+        self._files = ModelFiles(settings.model, settings.trust_remote_code)
         port = self._listener.getsockname()[1]
         data = _claim_folder(settings.data_dir or _default_folder(port), cleanup)
         self._sockets = _socket_folder(data, cleanup)
@@ -83,9 +83,11 @@ class Supervisor:
                     logger.warning("The %s %s; restarting it.", child.name, exit_text(code))
                 child.start_if_due(time.monotonic())
                 if turn % _TURNS_PER_LOOK == 0:
-                    child.kill_if_frozen(
-                        _TURNS_PER_LOOK * _TURN_SECONDS, max(5, self._settings.stall_timeout)
+                    # A first load from a cold disk can hold a process for a long while.
+                    limit = max(
+                        4, self._settings.stall_timeout / 2 if ready else 3 * self._settings.stall_timeout
                     )
+                    child.kill_if_frozen(_TURNS_PER_LOOK * _TURN_SECONDS, limit)
             if not ready and (ready := self._all_joined()):
                 self._announce()
             time.sleep(_TURN_SECONDS)
@@ -103,10 +105,7 @@ class Supervisor:
                 raise StartupError(f"Cannot use the Redis at {shown}: {error.__cause__}") from error
             return []
         if settings.redis_port:
-            try:
-                listen("127.0.0.1", settings.redis_port).close()
-            except StartupError as error:
-                raise StartupError(error.message.replace("--port", "--redis-port")) from error
+            listen("127.0.0.1", settings.redis_port, "--redis-port").close()
         path = self._sockets / "redis.sock"
         command = private_redis.server_command(private_redis.find_server(), data, path, settings.redis_port)
         name = f"Redis (its log is {data / 'redis.log'})"

@@ -49,8 +49,9 @@ class Packer:
             weight = functional.pad(weight, [0, 1])
         shape = (len(weight) // STRIP_COLUMNS, weight.shape[1] // 2, STRIP_COLUMNS)
         words = self._allocate(weight.numel()).view(torch.int32).view(shape)
-        pairs = weight.to(torch.bfloat16).contiguous().view(torch.int32)
-        words.copy_(pairs.view(shape[0], STRIP_COLUMNS, shape[1]).transpose(1, 2))
+        if outputs:
+            pairs = weight.to(torch.bfloat16).contiguous().view(torch.int32)
+            words.copy_(pairs.view(shape[0], STRIP_COLUMNS, shape[1]).transpose(1, 2))
         bias = None
         if any(affine.bias is not None for affine in affines):
             bias = _share_panels([torch.zeros(outputs) if a.bias is None else a.bias for a in affines])
@@ -70,4 +71,5 @@ def _share_panels(parts: list[torch.Tensor]) -> torch.Tensor:
     run = PANEL_COLUMNS // len(parts)
     if len(parts) == 1:
         return pad_rows(parts[0], run)
-    return torch.stack([pad_rows(part, run).unflatten(0, (-1, run)) for part in parts], dim=1).flatten(0, 2)
+    panels = round_up(len(parts[0]), run) // run
+    return torch.stack([pad_rows(part, run).unflatten(0, (panels, run)) for part in parts], 1).flatten(0, 2)

@@ -14,6 +14,7 @@
 #include <variant>
 
 #include "attention.h"
+#include "exchange.h"
 #include "linear.h"
 #include "rows.h"
 #include "sampler.h"
@@ -84,20 +85,23 @@ class Program {
 
   ThreadPool& pool_;
   Limits limits_;
-  std::vector<std::variant<Embed, Linear, Attention, SelectOutputs>> operations_;
+  std::vector<std::variant<Embed, Linear, Attention, SelectOutputs, Columns, Gather>> operations_;
 };
 
 using DrawFields = std::tuple<int, float, int, float, float, double, int, std::vector<std::pair<int, float>>, float,
-                              float, float, std::optional<Indices>, int>;
+                              float, float, std::optional<Indices>, int, std::optional<nb::bytes>, int, int>;
 using PickFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 std::vector<PickFields> sample(ThreadPool& pool, const Matrix& logits, const std::vector<DrawFields>& fields) {
   std::vector<Draw> draws;
   const auto known = [&](int token) { require(token >= 0 && token < logits.width, "token outside the vocabulary"); };
   for (const auto& [row, temperature, top_k, top_p, min_p, uniform, top_logprobs, biases, repetition, frequency,
-                    presence, history, prompt_length] : fields) {
+                    presence, history, prompt_length, allowed, forced, candidates] : fields) {
     draws.push_back({row, temperature, top_k, top_p, min_p, uniform, top_logprobs, biases, repetition, frequency,
-                     presence, history ? span_of(*history) : std::span<const int32_t>{}, prompt_length});
+                     presence, history ? span_of(*history) : std::span<const int32_t>{}, prompt_length,
+                     allowed ? allowed->c_str() : nullptr, forced, candidates});
+    require(!allowed || allowed->size() * 8 >= size_t(round_up(logits.width, 32)), "the bitmask is too short");
+    if (forced >= 0) known(forced);
     for (const auto& bias : biases) known(bias.first);
     for (int token : draws.back().history) known(token);
   }
@@ -109,6 +113,20 @@ std::vector<PickFields> sample(ThreadPool& pool, const Matrix& logits, const std
     picks[index] = {pick.token, pick.logprob, std::move(pick.top)};
   });
   return picks;
+}
+
+nb::bytes broadcast(Exchange& exchange, nb::bytes payload, bool sends) {
+  const uint64_t own_size = payload.size();
+  char* buffer = exchange.buffer(sizeof own_size + own_size);
+  if (sends) {
+    std::memcpy(buffer, &own_size, sizeof own_size);
+    std::memcpy(buffer + sizeof own_size, payload.c_str(), own_size);
+  }
+  {
+    nb::gil_scoped_release released;
+    exchange.meet();
+  }
+  return nb::bytes(buffer + sizeof own_size, load<uint64_t>(buffer));
 }
 
 // Best first. Asked of the portable module, which any processor can load.
@@ -129,6 +147,15 @@ void define(nb::module_& module) {
   module.def("supported_paths", supported_paths);
   module.def("sample", sample);
   nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+
+  nb::class_<Exchange>(module, "Exchange")
+      .def(
+          "__init__",
+          [](Exchange* self, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> memory, int ranks, double timeout) {
+            new (self) Exchange(reinterpret_cast<char*>(memory.data()), memory.size(), ranks, timeout);
+          },
+          nb::keep_alive<1, 2>())
+      .def("broadcast", broadcast);
 
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
@@ -157,10 +184,23 @@ void define(nb::module_& module) {
       .def("run", &Program::run)
       .def(
           "embed",
-          [](Program& self, PackedWords table, bool by_position, std::optional<Matrix> residual, Matrix output) {
-            self.add(Embed{packed(table), by_position, residual.value_or(Matrix{}), output});
+          [](Program& self, PackedWords table, int first, int count, bool by_position, std::optional<Matrix> residual,
+             Matrix output) {
+            self.add(Embed{packed(table), first, count, by_position, residual.value_or(Matrix{}), output});
           },
-          "table"_a, "by_position"_a, "residual"_a.none(), "output"_a)
+          "table"_a, "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a)
+      .def(
+          "columns",
+          [](Program& self, Matrix input, int first, std::optional<Matrix> residual, Matrix output) {
+            self.add(Columns{input, first, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "first"_a, "residual"_a.none(), "output"_a)
+      .def(
+          "gather",
+          [](Program& self, Exchange& exchange, Matrix input, int first_column, Matrix output) {
+            self.add(Gather{&exchange, input, first_column, output});
+          },
+          nb::keep_alive<1, 2>())
       .def("select_outputs", [](Program& self, Matrix input, Matrix output) { self.add(SelectOutputs{input, output}); })
       .def(
           "linear",

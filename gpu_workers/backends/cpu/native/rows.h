@@ -5,22 +5,46 @@
 
 namespace PATH_NAMESPACE {
 
+INLINE void add_residual(const Matrix& residual, int row, const Matrix& output) {
+  if (!residual.values) return;
+  for (int column = 0; column < output.width; ++column) output.row(row)[column] += residual.row(row)[column];
+}
+
 // Reads a column of a packed weight, so that a tied output layer is held only once.
+// The table holds `count` entries from `first` on; any other gives zeros.
 struct Embed {
   PackedWeight table;
+  int first, count;
   bool by_position;
   Matrix residual;
   Matrix output;
 
   void run(const Step& step) const {
     step.for_each_row(step.tokens.size(), [&](int row) {
-      const int index = by_position ? step.position(row) : step.tokens[row];
-      const uint32_t* words = table.strip(index / kStripColumns) + index % kStripColumns;
+      const int index = (by_position ? step.position(row) : step.tokens[row]) - first;
       float* target = output.row(row);
-      for (int column = 0; column < output.width; ++column)
-        target[column] = from_bf16(words[column / 2 * kStripColumns] >> (column % 2 * 16));
-      if (residual.values)
-        for (int column = 0; column < output.width; ++column) target[column] += residual.row(row)[column];
+      if (index < 0 || index >= count) {
+        std::fill_n(target, output.width, 0.0f);
+      } else {
+        const uint32_t* words = table.strip(index / kStripColumns) + index % kStripColumns;
+        for (int column = 0; column < output.width; ++column)
+          target[column] = from_bf16(words[column / 2 * kStripColumns] >> (column % 2 * 16));
+      }
+      add_residual(residual, row, output);
+    });
+  }
+};
+
+struct Columns {
+  Matrix input;
+  int first;
+  Matrix residual;
+  Matrix output;
+
+  void run(const Step& step) const {
+    step.for_each_row(input.rows(step), [&](int row) {
+      std::copy_n(input.row(row) + first, output.width, output.row(row));
+      add_residual(residual, row, output);
     });
   }
 };

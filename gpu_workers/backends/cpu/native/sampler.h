@@ -23,6 +23,9 @@ struct Draw {
   float repetition_penalty, frequency_penalty, presence_penalty;
   std::span<const int32_t> history;  // Empty when there is no penalty.
   int prompt_length;
+  const char* allowed;  // One bit for each token, or none.
+  int forced;           // The token to report, or -1 to pick one.
+  int candidates;       // Above 0, only list this many of the best adjusted logprobs.
 };
 
 struct Pick {
@@ -43,16 +46,15 @@ class Sampler {
     const float peak = largest(logits);
     const float log_total = std::log(weigh(logits, peak, 1.0f));
     Pick result;
-    if (draw.top_logprobs > 0) {
-      keep_best(logits, draw.top_logprobs);
-      std::sort(candidates_.begin(), candidates_.end());
-      for (Candidate best : candidates_) result.top.emplace_back(best.token, best.logit - peak - log_total);
-    }
+    if (draw.candidates > 0) return {0, 0, list_best(adjust(logits, draw, peak, log_total), draw.candidates, 0, 0)};
+    if (draw.top_logprobs > 0) result.top = list_best(logits, draw.top_logprobs, peak, log_total);
 
-    const float* adjusted = adjust(logits, draw);
+    const float* adjusted = adjust(logits, draw, 0, 0);
     const float adjusted_peak = adjusted == logits ? peak : largest(adjusted);
     if (adjusted_peak == -kInfinity) return {};
-    if (draw.temperature == 0) {
+    if (draw.forced >= 0) {
+      result.token = draw.forced;
+    } else if (draw.temperature == 0) {
       result.token = first_equal(adjusted, adjusted_peak);
     } else {
       double total = weigh(adjusted, adjusted_peak, std::min(1.0f / draw.temperature, kLargest));
@@ -122,12 +124,21 @@ class Sampler {
     });
   }
 
+  std::vector<std::pair<int, float>> list_best(const float* logits, int count, float peak, float log_total) {
+    keep_best(logits, count);
+    std::sort(candidates_.begin(), candidates_.end());
+    std::vector<std::pair<int, float>> listed;
+    for (Candidate best : candidates_) listed.emplace_back(best.token, best.logit - peak - log_total);
+    return listed;
+  }
+
   // Leaves the best `count` tokens in candidates_, the worst of them last.
   void keep_best(const float* logits, int count) {
     candidates_.clear();
     float bar = -kInfinity;
     const auto trim = [&] {
       const size_t kept = std::min<size_t>(count, candidates_.size());
+      if (kept == 0) return;
       std::nth_element(candidates_.begin(), candidates_.begin() + kept - 1, candidates_.end());
       candidates_.resize(kept);
       bar = candidates_.back().logit;
@@ -202,10 +213,17 @@ class Sampler {
     return chosen;
   }
 
-  const float* adjust(const float* logits, const Draw& draw) {
-    if (draw.biases.empty() && draw.history.empty()) return logits;
+  const float* adjust(const float* logits, const Draw& draw, float peak, float log_total) {
+    if (draw.biases.empty() && draw.history.empty() && !draw.allowed && !draw.candidates) return logits;
     float* adjusted = adjusted_scratch_.reserve(round_up(size_, kLanes));
-    std::copy_n(logits, size_, adjusted);
+    for (int token = 0; token < size_; token += kLanes) {
+      Vector value = at(logits, token) - peak - log_total;
+      if (draw.allowed) {
+        const Words bits = Words{} + (load<uint32_t>(draw.allowed + token / 32 * 4) >> token % 32);
+        value = (bits >> (Words)lane_numbers(0) & 1u) != 0 ? value : splat(-kInfinity);
+      }
+      store(adjusted + token, value);
+    }
     for (auto [token, bias] : draw.biases) adjusted[token] += bias;
     counts_.resize(size_);
     // The low bit says that a token was seen at all; the rest counts it in the output.

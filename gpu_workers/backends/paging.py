@@ -1,0 +1,76 @@
+"""Where a batch's tokens lie in a cache of plain tensors, for code that attends in PyTorch."""
+
+from collections.abc import Iterator
+
+import torch
+
+from gpu_workers.backends.reference_sampler import pick
+from gpu_workers.batch import Batch, Draw, Pick
+from gpu_workers.block_pool import BLOCK_TOKENS
+
+
+class Paging:
+    def __init__(self, batch: Batch) -> None:
+        self.tokens = torch.tensor(batch.tokens)
+        self.output_rows = torch.tensor(batch.output_rows, dtype=torch.long)
+        tables = torch.tensor(batch.block_tables)
+        # For each chunk: its rows, and the cache slot of every position up to its end.
+        self.chunks: list[tuple[slice, torch.Tensor]] = []
+        positions, written = [], []
+        for first_row, rows, start, table in torch.tensor(batch.chunks).view(-1, 4).tolist():
+            context = torch.arange(start + rows)
+            slots = tables[table + context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS
+            self.chunks.append((slice(first_row, first_row + rows), slots))
+            positions.append(context[start:])
+            written.append(slots[start:])
+        self.positions = torch.cat(positions)
+        self.written = torch.cat(written)
+
+    def attend(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        scale: float,
+        window: int,
+        softcap: float | None = None,
+    ) -> torch.Tensor:
+        """`queries` is [row, head, size]; `keys` and `values` are [slot, KV head, size]."""
+        outputs = []
+        for rows, slots in self.chunks:
+            distance = self.positions[rows, None] - torch.arange(len(slots))
+            hidden = (distance < 0) | (distance >= (window or len(slots)))
+            grouped = queries[rows].unflatten(1, (keys.shape[1], -1))
+            scores = torch.einsum("rhgd,shd->hgrs", grouped, keys[slots]) * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hgrs,shd->rhgd", weights, values[slots]).flatten(1, 2))
+        return torch.cat(outputs)
+
+
+class TensorExecutor:
+    """What the executors that hold their cache as [slot, ...] tensors have in common."""
+
+    def __init__(self) -> None:
+        self._logits = torch.empty(0)
+
+    def caches(self) -> Iterator[torch.Tensor]:
+        raise NotImplementedError
+
+    def compute(self, paging: Paging) -> torch.Tensor:
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> None:
+        with torch.no_grad():
+            for source, target in batch.block_copies():
+                for cache in self.caches():
+                    blocks = cache.unflatten(0, (-1, BLOCK_TOKENS))
+                    blocks[target] = blocks[source]
+            self._logits = self.compute(Paging(batch))
+
+    def logits(self) -> torch.Tensor:
+        return self._logits
+
+    def sample(self, draws: list[Draw]) -> list[Pick]:
+        return [pick(self._logits[draw.row], draw) for draw in draws]

@@ -1,0 +1,92 @@
+"""Real rank processes, with no pipeline around them."""
+
+import multiprocessing
+import os
+import socket
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+from torch import distributed
+
+from gpu_workers.group.collectives import Group
+from gpu_workers.group.launch import Place
+from gpu_workers.group.shares import divide
+from gpu_workers.loading import load_model
+from tests.support import checkpoints
+from tests.support.engines import CPU_BACKENDS, generate, job, load
+from tests.support.processes import free_port
+from tokenline.model_files import ModelFiles
+from tokenline.settings import Settings
+
+JOBS = [
+    job(range(3, 80), 8, seed=1, top_logprobs=3),
+    job([310], 8, temperature=0),
+    job(range(200, 220), 8, beam_width=3),
+    job(range(100, 120), 1, echo=True),
+]
+share_memory = Group.share_memory
+
+
+def run_rank(model, rank, size, port, backend, shared):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    Group.share_memory = share_memory if shared else lambda *_: None
+    listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
+    settings = Settings(model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend)
+    loaded = load_model(ModelFiles(model), settings, Place(rank, ("127.0.0.1", port), listener))
+    assert (loaded.group.exchange is not None) == (shared and backend != "reference")
+    outputs = None
+    if rank == 0:
+        outputs = generate(loaded, JOBS, step_tokens=50)[0]
+        loaded.forward(None)
+    while rank and loaded.forward(None):
+        pass
+    loaded.group.collect(None)
+    distributed.destroy_process_group()
+    return outputs, loaded.ranks
+
+
+@pytest.fixture(scope="module")
+def run_group():
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
+
+        def run(model, size, backend="auto", shared=True):
+            port = free_port()
+            ranks = [
+                pool.submit(run_rank, str(model), rank, size, port, backend, shared) for rank in range(size)
+            ]
+            return next(iter([rank.result(timeout=120) for rank in ranks]))
+
+        yield run
+
+
+def test_shares_cover_everything_once():
+    assert divide(3, 4) == [range(1), range(1, 2), range(2, 3), range(0)]
+    assert divide(50257, 2, 64, extras_last=True) == [range(25152), range(25152, 50257)]
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama3", "qwen3", "gpt2", "gptj"])
+def test_every_group_size_gives_the_same_bits(run_group, variant, tmp_path):
+    checkpoints.variant(tmp_path, variant)
+    alone = generate(load(tmp_path), JOBS)[0]
+    for size in (2, 3, 4):
+        assert run_group(tmp_path, size)[0] == alone
+    assert run_group(tmp_path, 3, shared=False)[0] == alone
+
+
+@pytest.mark.parametrize("backend", [*CPU_BACKENDS[1:], "reference"])
+def test_groups_work_on_the_other_back_ends(run_group, backend, tmp_path):
+    checkpoints.variant(tmp_path, "gpt2")
+    alone, split = generate(load(tmp_path, backend=backend), JOBS)[0], run_group(tmp_path, 4, backend)[0]
+    if backend == "reference":
+        alone, split = ([[pick[0] for pick in output] for output in outputs] for outputs in (alone, split))
+    assert split == alone
+
+
+def test_a_real_models_weights_and_cache_shrink_with_the_group(run_group):
+    single = load(checkpoints.SMOL, threads=2, kv_cache_tokens=1024)
+    alone = generate(single, JOBS)[0]
+    for size, most in [(2, 0.6), (3, 0.4)]:
+        outputs, ranks = run_group(checkpoints.SMOL, size)
+        assert outputs == alone
+        assert max(rank.weight_bytes for rank in ranks) <= most * single.weights.weight_bytes
+        assert sum(rank.kv_bytes for rank in ranks) == single.ranks[0].kv_bytes

@@ -1,0 +1,46 @@
+"""Writes what a request must produce as an llguidance grammar."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher
+
+from tokenline.request import Chat, Constraint
+
+# One fixed spacing, or a model can spend its whole budget on whitespace.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def _json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _SPACING})}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def constraint_grammar(constraint: Constraint) -> str:
+    if constraint.regex is not None:
+        return LLMatcher.grammar_from_regex(constraint.regex)
+    if constraint.choices:
+        return "start: " + " | ".join(map(_literal, constraint.choices))
+    return f"start: {_json_rule(constraint.schema or {})}"
+
+
+def tool_call_grammar(chat: Chat) -> str:
+    """One call, or a JSON list of them, to the tools that `tool_choice` allows."""
+    functions = [tool["function"] for tool in chat.tools if tool["function"]["name"] in chat.required_tools]
+    rules = [
+        "start: call" if chat.single_call else 'start: call | "[" call (", " call)* "]"',
+        "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
+    ]
+    for index, function in enumerate(functions):
+        opening = f'{{"name": {json.dumps(function["name"])}, "arguments": '
+        schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+        if "properties" in schema:
+            schema.setdefault("additionalProperties", False)
+        rules += [
+            f'call_{index}: {_literal(opening)} arguments_{index} "}}"',
+            f"arguments_{index}: {_json_rule(schema)}",
+        ]
+    return "\n".join(rules)
