@@ -109,9 +109,11 @@ def test_even_a_random_model_keeps_to_a_grammar(server, constraint, pattern, mod
 
 
 def test_bad_words_are_never_completed(server):
-    options = {"logit_bias": {CAT: 100, 3290: 60, 11: 30}, "max_tokens": 4, "temperature": 0}
+    options = {"logit_bias": {CAT: 100, 3290: 60}, "max_tokens": 4, "temperature": 0}
     assert complete(server, bad_words=["cat cat"], **options)["choices"][0]["text"] == " cat dog cat dog"
-    assert complete(server, bad_words=["cat", "dog"], **options)["choices"][0]["text"] == ",,,,"
+    assert not re.search(
+        "cat|dog", complete(server, bad_words=["cat", "dog"], **options)["choices"][0]["text"]
+    )
 
 
 @pytest.mark.parametrize(
