@@ -11,7 +11,8 @@ TRICKY = '{"a": ["}", "\\"</tool_call>", {"b": "\\\\"}]}'
 CASES = [
     (
         "hermes",
-        'Sure.<tool_call>\n{"name": "f", "arguments": {"n":7}}\n</tool_call>\n<tool_call>{"name":"g"}</tool_call>',
+        'Sure.<tool_call>\n{"name": "f", "arguments": {"n":7}}\n</tool_call>\n'
+        '<tool_call>{"name":"g"}</tool_call>',
         "",
         "Sure.",
         [N, EMPTY],

@@ -1,0 +1,40 @@
+"""The examples in docs/ run as written."""
+
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from tests.support.processes import Server, clean_environment, free_port
+from tokenline.settings import Settings
+from tokenline.supervisor.private_redis import find_server
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def examples(page):
+    return re.findall(r"```(sh|python)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_the_redis_and_client_examples_run(tiny_model, tmp_path):
+    port, redis = free_port(), Path(find_server())
+    with Server(tmp_path, model=tiny_model, redis_port=port) as server:
+        environment = clean_environment(REDIS_URL=f"redis://127.0.0.1:{port}", TOKENLINE_URL=server.url)
+        environment["PATH"] += f":{redis.parent}"
+
+        def run(language, code):
+            code = code.replace("redis-cli", redis.name.replace("server", "cli"))
+            command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
+            return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+        shell, follow, group = (run(*example) for example in examples("redis.md"))
+        (client,) = (run(*example) for example in examples("client.md") if example[0] == "python")
+    assert '"type":"accepted"' in shell and "'state': 'completed'" in follow
+    assert "greeting completed" in group and len(group.splitlines()) == 2
+    assert "completed" in client
+
+
+def test_every_setting_is_documented():
+    documented = set(re.findall(r"`--([a-z-]+)", (DOCS / "running.md").read_text()))
+    assert {setting.name.replace("_", "-") for setting in fields(Settings)} <= documented
