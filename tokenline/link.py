@@ -49,6 +49,7 @@ class Link:
         self._stamp = 0
         self._heartbeat = Heartbeat(status(), (), 0)
         self._due = 0.0
+        self._leaving = False
         self._lock = threading.Lock()
         self._socket = open_socket(zmq.DEALER)
         self.identity = f"{stage.role}-{secrets.token_hex(6)}"
@@ -67,6 +68,9 @@ class Link:
     def receive(self, wait: bool) -> list[Message]:
         """The caller must have dealt with all earlier messages. Waits at most until a beat is due."""
         self._stage.progress()
+        while self._leaving:
+            # Locks are not fair: a loop that takes this one straight back could keep `_leave` out.
+            time.sleep(1)
         payloads: list[bytes] = []
         with self._lock:
             self._heartbeat = Heartbeat(self._status(), tuple(self._held()), self._stamp)
@@ -112,6 +116,7 @@ class Link:
                     self._lock.release()
 
     def _leave(self) -> None:
+        self._leaving = True
         # Never released: the process is about to exit, and must say nothing after this.
         self._lock.acquire()
         self._send(Goodbye())
