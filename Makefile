@@ -5,7 +5,7 @@ PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test lint redis
+.PHONY: install serve test test-clients lint redis
 
 install: $(INSTALLED) redis
 
@@ -15,6 +15,11 @@ serve: install
 test: install lint
 	$(BIN)/pytest $(ARGS)
 
+# These clients need environments of their own.
+test-clients: install
+	sh scripts/install-clients .venv/clients
+	CLIENTS=$(CURDIR)/.venv/clients $(BIN)/pytest tests/clients/external.py
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,7 +28,7 @@ lint: $(INSTALLED)
 
 $(INSTALLED): $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[test]' \
+	$(BIN)/pip install --constraint constraints.txt --editable '.[grpc,test]' \
 		--config-settings cmake.define.TOKENLINE_EMULATED_AVX512=ON
 	rm -f .venv/installed-* && touch $@
 

@@ -32,7 +32,7 @@ services:
   gateway:
     <<: *stage
     command: ["python", "-m", "gateway", "--host", "0.0.0.0"]
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
     healthcheck:
       test: ["CMD", "tokenline", "status"]
       interval: 15s

@@ -17,7 +17,7 @@ from broker.tickets import Ticket, TicketQueue
 from tokenline import codec
 from tokenline import messages as wire
 from tokenline.errors import DeadlineExceeded, ErrorRecord, RequestCrashed, TokenlineError, Unavailable
-from tokenline.events import error_event
+from tokenline.events import accepted_event, error_event
 from tokenline.request import Request
 from tokenline.settings import Settings
 from tokenline.store import operations as store
@@ -70,10 +70,11 @@ class Dispatcher:
                 self.outbox.append((tokenizer.identity, message))
             case wire.Tokenized(attempt, job) if ticket and self.peers.workers():
                 self._withdraw(ticket, abort=False)
+                event = accepted_event(job, ticket.summary.created)
                 stored, fingerprint = codec.to_json(job), self.peers.fingerprint()
                 self._ask(
                     ticket,
-                    store.Accept(ticket.id, attempt, stored, fingerprint, job.choices, job.prompt_tokens),
+                    store.Accept(ticket.id, attempt, stored, fingerprint, event, job.prompt_tokens),
                 )
             case wire.Failed(_, error) if ticket:
                 self._fail(ticket, error)

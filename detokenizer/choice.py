@@ -32,13 +32,16 @@ class ChoiceWriter:
         event: Event = {"type": "token", "choice": self._index, "token_id": token, "logprob": logprob}
         event |= self._advance(token, finish_reason)
         if self._sampling.top_logprobs is not None:
-            piece = self._vocabulary.piece
-            event["bytes"] = list(piece(token))
+            event |= self._spelling(token)
             event["top_logprobs"] = [
-                {"token_id": other, "logprob": value, "bytes": list(piece(other))} for other, value in top
+                {"token_id": other, "logprob": value} | self._spelling(other) for other, value in top
             ]
         self.finished = "finish_reason" in event
         return event
+
+    def _spelling(self, token: int) -> Event:
+        spelling: Event = {"bytes": list(self._vocabulary.piece(token))}
+        return spelling | {"special": True} if token in self._vocabulary.special else spelling
 
     def _advance(self, token: int, reason: str | None) -> Event:
         sampling, markup = self._sampling, self._markup
@@ -56,7 +59,7 @@ class ChoiceWriter:
         may_stop = self.position - self._echoed > sampling.min_tokens
         text, stop = self._text.push(piece, reason is not None, may_stop)
         fields = markup.push(text, reason is not None or stop is not None) if markup else {"text": text}
-        if stop is not None or reason == "stop":
+        if stop is not None or (reason == "stop" and token in sampling.stop_token_ids):
             reason, fields["stop_reason"] = "stop", token if stop is None else stop
         if markup and markup.calls and (reason == "stop" or markup.finished):
             reason = "tool_calls"

@@ -11,6 +11,7 @@ class TextStream:
         self._stops = stops
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The end of the text that may begin a stop string. Already sent, if stops are kept.
         self._held = ""
 
     def push(self, piece: bytes, last: bool, may_stop: bool = True) -> tuple[str, str | None]:
@@ -28,10 +29,10 @@ class TextStream:
             ]
             if matches:
                 end, start, stop = min(matches)
-                return text[: end if self._keep_stop else start], stop
+                return text[old:end] if self._keep_stop else text[:start], stop
         certain = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[certain:]
-        return text[:certain], None
+        return fresh if self._keep_stop else text[:certain], None
 
 
 def possible_start(text: str, stop: str) -> int:

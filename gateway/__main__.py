@@ -9,16 +9,17 @@ import uvloop
 from gateway.app import create_app
 from gateway.cluster import Cluster
 from gateway.desk import Desk
+from gateway.triton.inference import Inference
 from gateway.turnstile import Turnstile
-from tokenline.listening import BACKLOG, listen
+from tokenline.listening import BACKLOG, grpc_port, listen
 from tokenline.stage import Stage, run_stage
 from tokenline.store.connection import AsyncStore
 
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, triton: Inference) -> None:
         config = uvicorn.Config(
-            Turnstile(create_app(desk)),
+            Turnstile(create_app(desk, triton)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -39,7 +40,8 @@ async def serve(stage: Stage) -> None:
     settings, inherited = stage.settings, stage.flags.listen_fd
     desk = Desk(AsyncStore(settings.required("redis_url")), Cluster(stage), settings)
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
-    feed, server = desk.feed, Server(desk)
+    triton = Inference(desk)
+    feed, server = desk.feed, Server(desk, triton)
     # Each full collection stops every stream, for longer the more of them there are.
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
@@ -50,6 +52,10 @@ async def serve(stage: Stage) -> None:
         feed.keep_leases(),
         feed.keep_streams_alive(),
     ]
+    if port := grpc_port(settings):
+        from gateway.triton.grpc_service import serve_grpc
+
+        work.append(serve_grpc(triton, settings.host, port))
     # If any of these stops, streams would hang, so the process goes with it.
     done, _ = await asyncio.wait(map(asyncio.ensure_future, work), return_when=asyncio.FIRST_COMPLETED)
     for task in done:

@@ -19,6 +19,7 @@ _LOOKUP_SECONDS = (2, 4, 8, 16)
 class Cluster:
     def __init__(self, stage: Stage) -> None:
         own = stage.status()
+        self._most_tokens = stage.settings.max_total_tokens
         self._link = Link(stage, lambda: own)
         self._alone = ClusterStatus(stages=(own,), missing=("broker",), queued=0)
         self._status = self._alone
@@ -30,17 +31,25 @@ class Cluster:
     def status(self) -> ClusterStatus:
         return self._status if time.monotonic() - self.heard_at < _BROKER_SILENCE_SECONDS else self._alone
 
+    @property
+    def max_sequence_tokens(self) -> int | None:
+        """None while there is no worker to ask."""
+        limits = [stage.worker.max_sequence_tokens for stage in self.status.stages if stage.worker]
+        return min([*limits, self._most_tokens or limits[0]]) if limits else None
+
     def announce(self, request_id: str) -> None:
         self._link.send(Submit(request_id))
 
-    async def look_up(self, prompt: Prompt, add_special_tokens: bool = False) -> LookupResult:
+    async def look_up(
+        self, prompt: Prompt, add_special_tokens: bool = False, with_spans: bool = False
+    ) -> LookupResult:
         """Asks a tokenizer, and asks again while there is no answer: any message may be lost."""
         call = secrets.token_hex(8)
         answer = self._lookups[call] = asyncio.Future[LookupResult]()
         self._expecting.set()
         try:
             for patience in _LOOKUP_SECONDS:
-                self._link.send(Lookup(call, self._link.identity, prompt, add_special_tokens))
+                self._link.send(Lookup(call, self._link.identity, prompt, add_special_tokens, with_spans))
                 if (await asyncio.wait([answer], timeout=patience))[0]:
                     if error := answer.result().error:
                         raise error.to_error()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -47,10 +48,11 @@ class Delivery(Response):
         super().__init__()
         self._desk = desk
         self.follower = follower
+        self.extra_headers: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         delivery = asyncio.create_task(self._deliver_or_refuse(scope, receive, send))
-        departure = asyncio.create_task(_disconnect(receive))
+        departure = asyncio.create_task(disconnection(receive))
         try:
             await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
             if delivery.done():
@@ -65,7 +67,7 @@ class Delivery(Response):
         try:
             response = await self.deliver(send)
         except TokenlineError as error:
-            response = error_response(error, self.follower.request_id)
+            response = error_response(scope, error, self.follower.request_id)
         if response is not None:
             await response(scope, receive, send)
 
@@ -81,7 +83,7 @@ class Delivery(Response):
         return events
 
 
-async def _disconnect(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
@@ -102,14 +104,20 @@ class WholeReply(Delivery):
     def __init__(self, desk: Desk, follower: Follower, render: Callable[[list[Event]], object]) -> None:
         super().__init__(desk, follower)
         self._render = render
+        # When each type of event was first seen.
+        self.seen_at: dict[str, float] = {}
 
     async def deliver(self, send: Send) -> Response:
         events: list[Event] = []
         while not events or events[-1]["type"] != "done":
-            events += (json.loads(data) for _, data in await self.follower.next_events())
+            for _, data in await self.follower.next_events():
+                events.append(json.loads(data))
+                self.seen_at.setdefault(events[-1]["type"], time.monotonic())
             if events:
                 raise_if_failed(events[-1])
-        return json_response(self._render(events), request_id=self.follower.request_id)
+        response = json_response(self._render(events), request_id=self.follower.request_id)
+        response.headers.update(self.extra_headers)
+        return response
 
 
 class EventStream(Delivery):
@@ -126,6 +134,7 @@ class EventStream(Delivery):
     async def deliver(self, send: Send) -> None:
         events = await self.accepted() if self._await_acceptance else []
         headers = [*_STREAM_HEADERS, (b"x-request-id", self.follower.request_id.encode())]
+        headers += [(name.encode(), value.encode()) for name, value in self.extra_headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         body = self._render(events)
         try:

@@ -5,13 +5,14 @@ import json
 import re
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.cluster import Cluster
 from gateway.feed import Feed
 from gateway.follower import BUFFERED_EVENTS, Follower
 from tokenline import codec
 from tokenline.errors import InvalidRequest, NotFound, Overloaded, RequestMismatch
-from tokenline.events import Transcript
+from tokenline.events import Event
 from tokenline.request import Request
 from tokenline.settings import Settings
 from tokenline.store.connection import AsyncStore
@@ -22,10 +23,23 @@ from tokenline.store.operations import Create, End, Erase, Read, Renewal, millis
 class Submission:
     request: Request
     # Of the route and body, to tell whether a retry really is one.
-    digest: str
+    digest: str = ""
     idempotency_key: str | None = None
     # The request and event number of a Last-Event-ID.
     resumes: tuple[str, int] | None = None
+    note: str = ""
+
+    @property
+    def after(self) -> int:
+        return self.resumes[1] if self.resumes else 0
+
+
+class Snapshot(NamedTuple):
+    """A request's state, and its log as far as it goes in that state."""
+
+    state: str
+    events: list[Event]
+    note: bytes
 
 
 def random_seed() -> int:
@@ -87,13 +101,13 @@ class Desk:
             raise _unknown(request_id)
         return record
 
-    async def read(self, request_id: str) -> tuple[str, Transcript]:
-        """The state, and the log as far as it goes in that state."""
+    async def read(self, request_id: str) -> Snapshot:
+        note = b""
         events: list[bytes] = []
         while page := await self._store.run(Read(request_id, len(events) + 1, 8 * BUFFERED_EVENTS)):
-            events += page.events
+            events, note = events + page.events, note or page.note
             if len(events) >= page.event_count or not page.events:
-                return page.state, Transcript.of(map(json.loads, events))
+                return Snapshot(page.state, list(map(json.loads, events)), note)
         raise _unknown(request_id)
 
     async def cancel(self, request_id: str) -> None:
@@ -117,6 +131,7 @@ class Desk:
                 pause_after=milliseconds(settings.pause_after),
                 max_queue=settings.max_queue,
                 digest=submission.digest,
+                note=submission.note,
                 idempotency_key=hashlib.sha256(key.encode()).hexdigest() if key else None,
             )
         )

@@ -2,30 +2,36 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from gateway.desk import Submission, parse_event_id
 from tokenline.bodies.reading import MAX_BODY_BYTES, read_json
-from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
+from tokenline.errors import InvalidRequest, Overloaded, RequestTooLarge, TokenlineError
 from tokenline.events import compact_json
 from tokenline.request import Request
 
 
 async def read_content(http: HttpRequest) -> dict[str, Any]:
     """Whatever the content type says, since `curl -d` says the wrong one."""
+    return read_json(await read_body(http))
+
+
+async def read_body(http: HttpRequest) -> bytes:
     raw = bytearray()
     try:
         async for piece in http.stream():
             raw += piece
             if len(raw) > MAX_BODY_BYTES:
-                break
+                raise RequestTooLarge(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body ended.") from None
-    return read_json(bytes(raw))
+    return bytes(raw)
 
 
 def submission_of(http: HttpRequest, content: dict[str, Any], request: Request) -> Submission:
@@ -49,8 +55,16 @@ def error_body(error: TokenlineError) -> dict[str, Any]:
     return {"error": vars(error.to_record()) | {"type": "rate_limit_error" if error.status == 429 else kind}}
 
 
-def error_response(error: TokenlineError, request_id: str | None = None) -> Response:
-    response = json_response(error_body(error), error.status, request_id)
+def word_errors(http: HttpRequest, wording: Callable[[TokenlineError], tuple[object, int]]) -> None:
+    """From here on, this request's errors get a dialect's own body and status."""
+    http.scope["error_wording"] = wording
+
+
+def error_response(scope: Scope, error: TokenlineError, request_id: str | None = None) -> Response:
+    body, status = (
+        scope["error_wording"](error) if "error_wording" in scope else (error_body(error), error.status)
+    )
+    response = json_response(body, status, request_id)
     # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.
     response.headers["x-should-retry"] = str(error.retryable).lower()
     if isinstance(error, Overloaded) or error.status == 503:

@@ -11,7 +11,7 @@ from gateway.http import json_response, read_content, submission_of
 from tokenline.bodies.native import NativeBody
 from tokenline.bodies.reading import parse_body
 from tokenline.errors import InvalidRequest, TokenlineError
-from tokenline.events import Choice, error_event
+from tokenline.events import Choice, Transcript, error_event
 from tokenline.store.operations import ENDED_STATES
 
 
@@ -55,7 +55,8 @@ def native_routes(desk: Desk) -> APIRouter:
     router = APIRouter(prefix="/v1/requests")
 
     async def describe(request_id: str, status: int = 200) -> Response:
-        state, transcript = await desk.read(request_id)
+        state, events, _ = await desk.read(request_id)
+        transcript = Transcript.of(events)
         choices = [_shown(index, choice) for index, choice in enumerate(transcript.choices)]
         error = transcript.error and vars(transcript.error.to_record())
         content = {

@@ -1,10 +1,11 @@
-"""/tokenize and /detokenize, in vLLM's shapes."""
+"""/tokenize and /detokenize, in vLLM's shapes. TGI has a /tokenize too, told apart by its body."""
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 
 from gateway.desk import Desk
 from gateway.http import json_response, read_content
+from gateway.tgi.routes import tokenize_as_tgi
 from tokenline.bodies.chat import Messages, TemplateFields
 from tokenline.bodies.generation import TokenId, check_model
 from tokenline.bodies.reading import Strict, parse_body
@@ -27,13 +28,17 @@ def token_routes(desk: Desk) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(http: HttpRequest) -> Response:
-        body = parse_body(TokenizeBody, await read_content(http))
+        content = await read_content(http)
+        if "inputs" in content:
+            return await tokenize_as_tgi(desk, http, content)
+        body = parse_body(TokenizeBody, content)
         check_model(body.model, desk.settings.model)
         chat = body.chat_if_given(body.messages, body.prompt is not None)
         special = chat is None if body.add_special_tokens is None else body.add_special_tokens
         ids = (await desk.cluster.look_up(chat or body.prompt or "", special)).token_ids
-        limits = [stage.worker.max_sequence_tokens for stage in desk.cluster.status.stages if stage.worker]
-        return json_response({"count": len(ids), "max_model_len": min(limits, default=None), "tokens": ids})
+        return json_response(
+            {"count": len(ids), "max_model_len": desk.cluster.max_sequence_tokens, "tokens": ids}
+        )
 
     @router.post("/detokenize")
     async def detokenize(http: HttpRequest) -> Response:

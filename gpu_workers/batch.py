@@ -47,8 +47,9 @@ class Batch:
 class Draw(NamedTuple):
     """How to pick a token from one row of logits.
 
-    Biases come first, then the penalties, temperature, top-k, top-p and min-p. The token is the
-    one at `uniform` of the way through what remains, in order of id. Ties go to the lower id.
+    Biases come first, then the penalties, temperature, top-k, top-p, min-p and typical-p. The
+    token is the one at `uniform` of the way through what remains, in order of id. Ties go to
+    the lower id.
     """
 
     row: int
@@ -71,6 +72,7 @@ class Draw(NamedTuple):
     forced: int = -1
     # For beam search, report this many alternatives, with biases and penalties applied to logprobs.
     candidates: int = 0
+    typical_p: float = 1.0
 
 
 # A token, its logprob and the top alternatives, all from the logits as the model gave them.
@@ -140,4 +142,5 @@ def _draw(sequence: Sequence, row: int) -> Draw:
         sequence.matcher.compute_bitmask() if sequence.matcher else None,
         -1,
         candidates if sampling.beam_width > 1 else 0,
+        sampling.typical_p,
     )

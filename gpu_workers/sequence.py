@@ -76,6 +76,10 @@ class Sequence:
         """What it would be if this token came next."""
         if token in self.sampling.stop_token_ids:
             return "stop"
+        for *before, last in self.sampling.stop_sequences:
+            start = len(self.tokens) - len(before)
+            if last == token and start >= self.prompt_length and self.tokens[start:].tolist() == before:
+                return "stop"
         return "length" if self.generated + 1 >= self.max_tokens else None
 
     def twin(self) -> "Sequence":

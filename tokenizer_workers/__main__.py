@@ -25,9 +25,9 @@ def serve(stage: Stage) -> None:
             stage.progress()
             if isinstance(message, Lookup):
                 try:
-                    result = LookupResult(
-                        message.call, *preparer.look_up(message.prompt, message.add_special_tokens)
-                    )
+                    ids, text = preparer.look_up(message.prompt, message.add_special_tokens)
+                    spans = preparer.spans(text, message.add_special_tokens) if message.with_spans else ()
+                    result = LookupResult(message.call, ids, text, spans)
                 except TokenlineError as error:
                     result = LookupResult(message.call, error=error.to_record())
                 link.send(result, message.gateway)

@@ -26,6 +26,7 @@ class Preparer:
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(f"Cannot load the tokenizer of {files.name}: {reason}") from error
+        self._settings = settings
         self._chats = ChatRenderer(self._tokenizer, files.name, settings.chat_template)
         self._vocabulary: int = files.config.get("vocab_size") or len(self._tokenizer)
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -43,24 +44,36 @@ class Preparer:
 
     def prepare(self, request: Request, max_sequence_tokens: int) -> Job:
         sampling, grammar, markup = self._sampling(request), self._grammar(request), None
+        max_sequence_tokens = min(max_sequence_tokens, self._settings.max_total_tokens or max_sequence_tokens)
         prompts, max_tokens = [], []
         for prompt in request.prompts:
             field, text = "prompt", prompt
             if isinstance(text, Chat):
                 field, chat, text = "messages", text, self._chats.render(text)
                 markup = self._chats.markup(chat, text, constrained=grammar is not None)
-            if isinstance(text, str) and len(text) > max_sequence_tokens * self._longest_token:
+            if request.truncate and isinstance(text, str):
+                # No more than this can survive, so the rest need not be tokenized.
+                text = text[-(min(request.truncate, max_sequence_tokens) + 64) * self._longest_token :]
+            elif isinstance(text, str) and len(text) > max_sequence_tokens * self._longest_token:
                 raise ContextLengthExceeded(
                     f"The prompt has {len(text)} characters, which cannot fit {max_sequence_tokens} tokens.",
                     field,
                 )
             # A chat template writes its own BOS.
             ids = self._encode(text, field == "prompt") if isinstance(text, str) else text
+            ids = ids[-(request.truncate or 0) :]
+            if len(ids) > (self._settings.max_input_tokens or len(ids)):
+                raise ContextLengthExceeded(
+                    f"The prompt has {len(ids)} tokens, and may have {self._settings.max_input_tokens}.",
+                    field,
+                )
             if not ids:
                 raise InvalidRequest(f"`{field}` has no tokens.", field)
             self._check_ids(ids, field)
             room = max_sequence_tokens - len(ids)
-            wanted = max(1, sampling.min_tokens) if request.max_tokens is None else request.max_tokens
+            most = room if request.max_tokens is None else request.max_tokens
+            most = min(most, room) if request.cap_max_tokens else most
+            wanted = 0 if request.max_tokens == 0 else max(1, sampling.min_tokens, most)
             if wanted > room:
                 raise ContextLengthExceeded(
                     f"The prompt has {len(ids)} tokens and the reply needs {wanted}, "
@@ -68,7 +81,7 @@ class Preparer:
                     field if room < 1 else "max_tokens" if request.max_tokens else "min_tokens",
                 )
             prompts.append(ids)
-            max_tokens.append(room if request.max_tokens is None else request.max_tokens)
+            max_tokens.append(most)
         return Job(tuple(prompts), tuple(max_tokens), sampling, grammar, markup)
 
     def look_up(self, prompt: Prompt, add_special_tokens: bool) -> tuple[tuple[int, ...], str]:
@@ -78,6 +91,11 @@ class Preparer:
             return prompt, self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
         text = prompt if isinstance(prompt, str) else self._chats.render(prompt)
         return self._encode(text, add_special_tokens), text
+
+    def spans(self, text: str, add_special_tokens: bool) -> tuple[tuple[int, int], ...]:
+        """The characters that each token of a text covers."""
+        options = {"add_special_tokens": add_special_tokens, "return_offsets_mapping": True, "verbose": False}
+        return tuple(self._tokenizer(text, **options)["offset_mapping"])
 
     def _encode(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -92,7 +110,9 @@ class Preparer:
         spellings = {
             text for word in request.bad_words for text in (word, " " + word.lstrip()) if text != " "
         }
-        banned = tuple(sorted({self._encode(text, False) for text in spellings} - {()}))
+        banned = tuple(
+            sorted({self._encode(text, False) for text in spellings}.union(given.banned_sequences) - {()})
+        )
         self._check_ids([token for sequence in banned for token in sequence], "bad_words")
         return replace(given, **defaults, stop_token_ids=tuple(sorted(stop_ids)), banned_sequences=banned)
 

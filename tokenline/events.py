@@ -6,11 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenline.errors import ErrorRecord, TokenlineError
+from tokenline.request import Job
 
 Event = dict[str, Any]
 
 # ASCII only: some SSE clients split lines on U+2028.
 compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def accepted_event(job: Job, created_milliseconds: int) -> str:
+    sizes = {"choices": job.choices, "prompt_tokens": job.prompt_tokens, "max_tokens": min(job.max_tokens)}
+    return compact_json(
+        {"type": "accepted", "created": created_milliseconds // 1000, "seed": job.sampling.seed} | sizes
+    )
 
 
 def error_event(error: ErrorRecord) -> str:

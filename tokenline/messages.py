@@ -181,6 +181,7 @@ class Lookup:
     gateway: str
     prompt: Prompt
     add_special_tokens: bool
+    with_spans: bool = False
 
 
 @dataclass(frozen=True)
@@ -188,6 +189,7 @@ class LookupResult:
     call: str
     token_ids: tuple[int, ...] = ()
     text: str = ""
+    spans: tuple[tuple[int, int], ...] = ()
     error: ErrorRecord | None = None
 
 

@@ -17,6 +17,7 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -36,6 +37,7 @@ class Sampling:
     beam_width: int = 1
     length_penalty: float = 1.0
     banned_sequences: tuple[tuple[int, ...], ...] = ()
+    stop_sequences: tuple[tuple[int, ...], ...] = ()
 
     @property
     def lanes_per_prompt(self) -> int:
@@ -93,6 +95,10 @@ class Request:
     timeout: float | None = None
     constraint: Constraint | None = None
     bad_words: tuple[str, ...] = ()
+    # Keep only this many of each prompt's last tokens.
+    truncate: int | None = None
+    # Lower `max_tokens` to what fits, in place of refusing.
+    cap_max_tokens: bool = False
 
 
 @dataclass(frozen=True)

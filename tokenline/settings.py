@@ -70,6 +70,9 @@ class Settings:
     chat_template: Path | None = _setting(None, _path, "a Jinja file to use in place of the model's template")
     host: str = _setting("127.0.0.1", str, "address to listen on")
     port: int = _setting(8000, _whole(0, 65535), "HTTP port; 0 takes any free one")
+    grpc_port: int | None = _setting(
+        None, _whole(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
+    )
     data_dir: Path | None = _setting(
         None, _path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
     )
@@ -99,6 +102,10 @@ class Settings:
     max_batch_size: int = _setting(256, _whole(1), "sequences that a worker runs at once")
     max_batch_tokens: int | None = _setting(
         None, _whole(1), "tokens in one step (default: 32 to 512, by model size and threads)"
+    )
+    max_input_tokens: int | None = _setting(None, _whole(1), "longest prompt (default: the model's context)")
+    max_total_tokens: int | None = _setting(
+        None, _whole(2), "longest prompt and reply (default: the model's context)"
     )
     max_queue: int = _setting(4096, _whole(1), "unfinished requests before new ones get 429")
     keep_alive: float = _setting(4.0, _seconds, "seconds between comment lines on a quiet stream")

@@ -29,7 +29,7 @@ def openai_routes(desk: Desk) -> APIRouter:
         reply = style(follower.request_id, model, body.stream_options.include_usage)
         if not body.stream:
             return WholeReply(desk, follower, reply.whole)
-        return EventStream(desk, follower, reply, after=submission.resumes[1] if submission.resumes else 0)
+        return EventStream(desk, follower, reply, submission.after)
 
     @router.post("/chat/completions")
     async def chat_completions(http: HttpRequest) -> Response:

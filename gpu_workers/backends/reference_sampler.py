@@ -51,9 +51,16 @@ def _choose(logits: torch.Tensor, draw: Draw) -> int:
     ranking = _ranking(logits)
     if draw.top_k:
         weights[ranking[draw.top_k :]] = 0
-    if draw.top_p < 1:
-        reached = weights[ranking].cumsum(0) >= draw.top_p * weights.sum()
-        weights[ranking[int((~reached).sum()) + 1 :]] = 0
+    _keep_share(weights, ranking, draw.top_p)
     weights[weights < draw.min_p] = 0
+    if draw.typical_p < 1:
+        expected = (weights * logits.where(weights > 0, 0)).sum() / weights.sum()
+        _keep_share(weights, _ranking(-(logits - expected).abs()), draw.typical_p)
     totals = weights.cumsum(0)
     return int(torch.searchsorted(totals, draw.uniform * totals[-1], right=True))
+
+
+def _keep_share(weights: torch.Tensor, ranking: torch.Tensor, share: float) -> None:
+    if share < 1:
+        totals = weights[ranking].cumsum(0)
+        weights[ranking[int(((totals < share * totals[-1]) | (totals == 0)).sum()) + 1 :]] = 0

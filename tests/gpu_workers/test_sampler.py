@@ -43,6 +43,7 @@ def test_picks_agree_with_transformers_processors(pick):
             repetition_penalty=rng.choice([0.7, 1.5]),
             history=array("i", history),
             uniform=rng.random(),
+            typical_p=rng.choice([1.0, 1.0, 0.3, 0.9]),
             top_logprobs=3,
         )
         scores = logits[None].clone()
@@ -52,6 +53,7 @@ def test_picks_agree_with_transformers_processors(pick):
             transformers.TopKLogitsWarper(draw.top_k or len(logits)),
             transformers.TopPLogitsWarper(draw.top_p),
             transformers.MinPLogitsWarper(draw.min_p),
+            *([transformers.TypicalLogitsWarper(draw.typical_p)] if draw.typical_p < 1 else []),
         ]:
             scores = processor(torch.tensor([history]), scores)
         token, logprob, top = pick(logits, draw)

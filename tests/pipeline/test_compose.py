@@ -32,7 +32,7 @@ def test_the_services_of_the_compose_file_make_a_server(tiny_model, redis_url, t
             environment = {name: local[value] for name, value in service["environment"].items()}
             process = subprocess.Popen(
                 [local.get(word, word) for word in service["command"]],
-                env=clean_environment(TOKENLINE_PORT=str(port), **environment),
+                env=clean_environment(TOKENLINE_PORT=str(port), TOKENLINE_GRPC_PORT="0", **environment),
                 cwd=tmp_path,
                 preexec_fn=die_with_parent(),
             )

@@ -20,7 +20,7 @@ from tokenline.supervisor import private_redis
 
 
 def refusal(tmp_path, **settings):
-    settings = {"port": 0, "data_dir": tmp_path / "data", **settings}
+    settings = {"port": 0, "grpc_port": 0, "data_dir": tmp_path / "data", **settings}
     result = tokenline("serve", *flags(**settings), env=clean_environment(HF_HUB_OFFLINE="1"))
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and not result.stdout

@@ -83,7 +83,13 @@ class RedisServer:
 class Server:
     def __init__(self, folder, **settings):
         self.folder = folder
-        self.settings = {"port": free_port(), "data_dir": folder / "data", "threads": 1, **settings}
+        self.settings = {
+            "port": free_port(),
+            "data_dir": folder / "data",
+            "threads": 1,
+            "grpc_port": 0,
+            **settings,
+        }
         self.model = str(self.settings["model"])
         self.url = f"http://127.0.0.1:{self.settings['port']}"
         self.http = httpx2.Client(base_url=self.url, timeout=90)

@@ -108,3 +108,10 @@ def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(preparer, t
         prepare(preparer, messages=[CALL], chat_template_kwargs={"chat_template": "x"})
     with pytest.raises(StartupError, match="--chat-template"):
         with_template(tiny_model, tmp_path, "{% if %}")
+
+
+def test_configured_length_limits_hold(tiny_model):
+    preparer = Preparer(ModelFiles(str(tiny_model)), Settings(max_input_tokens=5, max_total_tokens=8))
+    assert prepare(preparer, prompt=[1] * 9, truncate_prompt_tokens=5).max_tokens == (3,)
+    with pytest.raises(ContextLengthExceeded, match="may have 5"):
+        prepare(preparer, prompt=[1] * 6)

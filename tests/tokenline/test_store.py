@@ -20,7 +20,7 @@ class Fixture:
     def start(self, **options):
         self.create(**options)
         self.run(op.Begin("r", "tokenizing", "broker"))
-        self.run(op.Accept("r", "tokenizing", b"{}", "model", 1, 3))
+        self.run(op.Accept("r", "tokenizing", b"{}", "model", '{"type":"accepted"}', 3))
         self.run(op.Begin("r", "first", "broker"))
 
     def append(self, attempt, first, state=None):

@@ -38,6 +38,8 @@ class NamedSchema(Strict):
 class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    # Where TGI's clients put a schema.
+    value: Schema | None = None
 
 
 class StructuredOutputs(Strict):
@@ -62,7 +64,7 @@ class ConstraintFields(Strict):
             )
         options = [
             Constraint("response_format", form.json_schema.definition if form.json_schema else None),
-            Constraint("response_format", any_object if form.type == "json_object" else None),
+            Constraint("response_format", form.value or (any_object if form.type == "json_object" else None)),
             Constraint("structured_outputs", outputs.definition),
             Constraint("structured_outputs", any_object if outputs.json_object else None),
             Constraint("structured_outputs", regex=outputs.regex),

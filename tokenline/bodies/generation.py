@@ -10,6 +10,8 @@ from tokenline.errors import InvalidRequest, ModelNotFound, UnsupportedParameter
 from tokenline.request import BACKGROUND_PRIORITY, INTERACTIVE_PRIORITY, Prompt, Request, Sampling
 
 MAX_BEAMS = 16
+MAX_N = 128
+MAX_STOPS = 64
 MAX_CHOICES = 1024
 MAX_TOP_LOGPROBS = 20
 _LARGEST = (1 << 31) - 1
@@ -62,7 +64,8 @@ def prompts_of(prompts: list[str | list[int]]) -> tuple[Prompt, ...]:
 
 
 def check_model(asked: str | None, served: str) -> None:
-    if asked and asked != served:
+    # The names that TGI's two clients send when they are given only a URL.
+    if asked and asked not in (served, "tgi", "dummy"):
         raise ModelNotFound(f"This server runs {served}, not {asked[:200]}.", "model")
 
 
@@ -83,12 +86,14 @@ class GenerationBody(ConstraintFields):
     max_tokens: Annotated[int, Field(ge=0, le=_LARGEST)] | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: Annotated[int, Field(ge=0, le=_LARGEST)] = 0
-    n: Annotated[int, Field(ge=1, le=128)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     temperature: Annotated[float, Field(ge=0, le=1000)] = 1.0
     top_k: Annotated[int, Field(ge=-1, le=_LARGEST), AfterValidator(lambda k: max(0, k))] = 0
     top_p: Share = 1.0
     min_p: Share = 0.0
+    typical_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    truncate_prompt_tokens: TokenCount | None = None
     repetition_penalty: Annotated[float, Field(gt=0, le=1000)] = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
@@ -98,13 +103,13 @@ class GenerationBody(ConstraintFields):
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1024)]],
         BeforeValidator(_as_list),
-        Field(max_length=64),
+        Field(max_length=MAX_STOPS),
     ] = Field(default_factory=list)
     stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] = Field(default_factory=list)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    best_of: Annotated[int, Field(ge=1, le=128)] | None = None
+    best_of: Annotated[int, Field(ge=1, le=MAX_N)] | None = None
     beam_width: Annotated[int, Field(ge=1, le=MAX_BEAMS)] | None = None
     use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
@@ -144,6 +149,7 @@ class GenerationBody(ConstraintFields):
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
+            typical_p=self.typical_p,
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
@@ -166,7 +172,16 @@ class GenerationBody(ConstraintFields):
         priority = usual_priority if self.priority is None else self.priority
         constraint, bad_words = self.constraint(), tuple(self.bad_words)
         return Request(
-            prompts, sampling, unset, max_tokens, priority, background, self.timeout, constraint, bad_words
+            prompts,
+            sampling,
+            unset,
+            max_tokens,
+            priority,
+            background,
+            self.timeout,
+            constraint,
+            bad_words,
+            self.truncate_prompt_tokens,
         )
 
     def _width(self) -> int:
@@ -187,6 +202,7 @@ class GenerationBody(ConstraintFields):
             "top_k": (0,),
             "top_p": (1,),
             "min_p": (0,),
+            "typical_p": (1,),
             "best_of": (None, 1, width),
         }
         for name, values in allowed.items():

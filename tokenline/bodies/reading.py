@@ -1,5 +1,6 @@
 """Reads a body strictly, and names the field at fault."""
 
+import re
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -72,3 +73,14 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_plain)]
+
+
+def parse_translated(kind: type[Parsed], content: dict[str, Any], their_names: dict[str, str]) -> Parsed:
+    """For fields that a dialect has renamed: an error names the one that the client wrote."""
+    try:
+        return parse_body(kind, content)
+    except InvalidRequest as error:
+        ours = re.split(r"[.\[]", error.param or "")[0]
+        theirs = their_names.get(ours, ours)
+        param = (error.param or "").replace(ours, theirs, 1)
+        raise type(error)(error.message.replace(f"`{ours}", f"`{theirs}", 1), param) from None

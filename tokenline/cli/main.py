@@ -1,6 +1,7 @@
 """Parses the command line, and turns any known error into one line."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tokenline.cli import batch, commands
+from tokenline.cli import batch, commands, tgi_flags
 from tokenline.errors import TokenlineError
 from tokenline.settings import URL_VARIABLE, add_flags, read_settings
 from tokenline.stage import configure_logging
@@ -17,8 +18,11 @@ from tokenline.stage import configure_logging
 def _serve(flags: argparse.Namespace) -> int:
     from tokenline.supervisor.serve import serve
 
+    notices = tgi_flags.translate(flags, os.environ)
     settings = read_settings(flags)
     configure_logging("tokenline", settings.log_level)
+    for notice in notices:
+        logging.getLogger(__name__).warning("%s", notice)
     return serve(settings)
 
 
@@ -41,6 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Each flag is also a variable: --max-queue is TOKENLINE_MAX_QUEUE.",
     )
     add_flags(serve)
+    tgi_flags.add_flags(serve)
     serve.set_defaults(run=_serve)
 
     def client_command(

@@ -70,6 +70,8 @@ class Create(Operation[Created | None]):
     max_queue: int
     digest: str = ""
     idempotency_key: str | None = None
+    # What a dialect needs in order to render the request later.
+    note: str = ""
 
     def parse(self, reply: Any) -> Created | None:
         return Created(reply[0].decode(), reply[1]) if reply else None
@@ -142,7 +144,7 @@ class Accept(Summarising):
     attempt: str
     job: bytes
     fingerprint: str
-    choices: int
+    event: str
     prompt_tokens: int
 
 
@@ -215,6 +217,8 @@ class Page(NamedTuple):
     digest: str
     event_count: int
     events: list[bytes]
+    # Only with the first page.
+    note: bytes
 
 
 @dataclass(frozen=True)
@@ -224,7 +228,7 @@ class Read(Operation[Page | None]):
     count: int
 
     def parse(self, reply: Any) -> Page | None:
-        return Page(reply[0].decode(), reply[1].decode(), reply[2], reply[3]) if reply else None
+        return Page(reply[0].decode(), reply[1].decode(), *reply[2:]) if reply else None
 
 
 @dataclass(frozen=True)

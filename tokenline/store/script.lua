@@ -86,7 +86,7 @@ local function insert(id, given, created)
   set(id, 'format', FORMAT, 'state', 'queued', 'attempt', '', 'events', 0, 'lane', given.lane,
     'request', given.request or '', 'digest', given.digest or '', 'fingerprint', '', 'created', created,
     'priority', given.priority, 'crashes', 0, 'suspect', '', 'prompt_tokens', 0, 'completion_tokens', 0,
-    'pause_after', given.pause_after or 0, 'retention', given.retention)
+    'pause_after', given.pause_after or 0, 'retention', given.retention, 'note', given.note or '')
   call('ZADD', active(given.lane), created, id)
   if given.timeout then call('ZADD', DEADLINES, now + given.timeout, id) end
   renew(id)
@@ -147,12 +147,11 @@ end
 
 function operations.Accept(given)
   local id = given.id
-  local attempt, events, created = get(id, 'attempt', 'events', 'created')
+  local attempt, events = get(id, 'attempt', 'events')
   if attempt == given.attempt and events == '0' then
     set(id, 'job', given.job, 'fingerprint', given.fingerprint, 'prompt_tokens', given.prompt_tokens,
       'attempt', '', 'crashes', 0)
-    append(id, 1, {string.format('{"type":"accepted","created":%d,"choices":%d,"prompt_tokens":%d}',
-      math.floor(created / 1000), given.choices, given.prompt_tokens)})
+    append(id, 1, {given.event})
   end
   return summary(id)
 end
@@ -206,8 +205,9 @@ function operations.Renew(given)
 end
 
 function operations.Read(given)
-  local state, digest, events = get(given.id, 'state', 'digest', 'events')
-  return state and {state, digest, tonumber(events), read_log(given.id, given.first, given.count)}
+  local state, digest, events, note = get(given.id, 'state', 'digest', 'events', 'note')
+  return state and {state, digest, tonumber(events), read_log(given.id, given.first, given.count),
+    given.first == 1 and note or ''}
 end
 
 function operations.Lease(given)

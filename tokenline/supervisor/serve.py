@@ -18,7 +18,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from tokenline.errors import StartupError, Unavailable
-from tokenline.listening import listen
+from tokenline.listening import grpc_port, listen
 from tokenline.model_files import ModelFiles
 from tokenline.settings import Settings
 from tokenline.stage import STARTUP_EXIT_CODE
@@ -52,6 +52,7 @@ class Supervisor:
         self._settings = replace(
             settings,
             port=port,
+            grpc_port=_free_grpc_port(replace(settings, port=port)),
             redis_url=settings.redis_url or f"unix://{quote(str(self._sockets / 'redis.sock'))}",
             broker_address=settings.broker_address or f"ipc://{self._sockets / 'broker.sock'}",
         )
@@ -160,10 +161,24 @@ class Supervisor:
             route, body = "completions", '"prompt": "Once upon a time"'
         print(
             f"\nTokenline is serving {settings.model} at {url}\n"
+            f"gRPC: {f'{host}:{settings.grpc_port}' if settings.grpc_port else 'off'}\n"
             f"Redis: {without_password(settings.required('redis_url'))}\n\n"
             f"  curl -N {url}/v1/{route} -d '{{{body}, \"stream\": true}}'\n",
             flush=True,
         )
+
+
+def _free_grpc_port(settings: Settings) -> int:
+    """Only a port that was asked for is worth stopping over."""
+    if port := grpc_port(settings):
+        try:
+            listen(settings.host, port, "--grpc-port").close()
+        except StartupError as error:
+            if settings.grpc_port:
+                raise
+            logger.warning("gRPC is off. %s", error)
+            return 0
+    return port
 
 
 def _default_folder(port: int) -> Path:

@@ -89,17 +89,17 @@ class Program {
 };
 
 using DrawFields = std::tuple<int, float, int, float, float, double, int, std::vector<std::pair<int, float>>, float,
-                              float, float, std::optional<Indices>, int, std::optional<nb::bytes>, int, int>;
+                              float, float, std::optional<Indices>, int, std::optional<nb::bytes>, int, int, float>;
 using PickFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 std::vector<PickFields> sample(ThreadPool& pool, const Matrix& logits, const std::vector<DrawFields>& fields) {
   std::vector<Draw> draws;
   const auto known = [&](int token) { require(token >= 0 && token < logits.width, "token outside the vocabulary"); };
   for (const auto& [row, temperature, top_k, top_p, min_p, uniform, top_logprobs, biases, repetition, frequency,
-                    presence, history, prompt_length, allowed, forced, candidates] : fields) {
+                    presence, history, prompt_length, allowed, forced, candidates, typical_p] : fields) {
     draws.push_back({row, temperature, top_k, top_p, min_p, uniform, top_logprobs, biases, repetition, frequency,
                      presence, history ? span_of(*history) : std::span<const int32_t>{}, prompt_length,
-                     allowed ? allowed->c_str() : nullptr, forced, candidates});
+                     allowed ? allowed->c_str() : nullptr, forced, candidates, typical_p});
     require(!allowed || allowed->size() * 8 >= size_t(round_up(logits.width, 32)), "the bitmask is too short");
     if (forced >= 0) known(forced);
     for (const auto& bias : biases) known(bias.first);

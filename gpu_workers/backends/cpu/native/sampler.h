@@ -26,6 +26,7 @@ struct Draw {
   const char* allowed;  // One bit for each token, or none.
   int forced;           // The token to report, or -1 to pick one.
   int candidates;       // Above 0, only list this many of the best adjusted logprobs.
+  float typical_p;
 };
 
 struct Pick {
@@ -60,6 +61,7 @@ class Sampler {
       double total = weigh(adjusted, adjusted_peak, std::min(1.0f / draw.temperature, kLargest));
       if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0)
         total = drop_after(last_kept(adjusted, total, draw), adjusted, draw.min_p);
+      if (draw.typical_p < 1) total = keep_typical(adjusted, total, draw.typical_p);
       result.token = walk(draw.uniform * total);
     }
     result.logprob = logits[result.token] - peak - log_total;
@@ -178,6 +180,25 @@ class Sampler {
     } else {
       return {-kInfinity, size_};
     }
+    return last_within(wanted);
+  }
+
+  // Ranks tokens by how near their logit is to the expected one, which is nearness to the entropy.
+  double keep_typical(const float* logits, double total, float typical_p) {
+    double expected = 0;
+    for (int token = 0; token < size_; ++token)
+      if (weights_[token] > 0) expected += weights_[token] / total * logits[token];
+    float* nearness = nearness_scratch_.reserve(round_up(size_, kLanes));
+    candidates_.clear();
+    for (int token = 0; token < size_; ++token) {
+      nearness[token] = -std::abs(logits[token] - expected);
+      if (weights_[token] > 0) candidates_.push_back({nearness[token], token});
+    }
+    return drop_after(last_within(typical_p * total * 0x1p40), nearness, 0);
+  }
+
+  // The candidate at which the best ones' mass reaches `wanted`.
+  Candidate last_within(double wanted) {
     size_t first = 0, end = candidates_.size();
     uint64_t before = 0;
     while (end - first > 1) {
@@ -244,7 +265,7 @@ class Sampler {
 
   int size_ = 0;
   float* weights_ = nullptr;
-  Scratch<float> weight_scratch_, adjusted_scratch_;
+  Scratch<float> weight_scratch_, adjusted_scratch_, nearness_scratch_;
   std::vector<float> run_totals_;
   std::vector<Candidate> candidates_;
   std::vector<int> counts_;

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, all rendered from the event log."""
