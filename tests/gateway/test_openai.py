@@ -177,5 +177,5 @@ def test_null_is_unset_and_neutral_values_are_accepted(gpt2):
     relaxed = dict.fromkeys(
         ["model", "n", "stop", "seed", "logit_bias", "stream", "stream_options", "anything"]
     )
-    relaxed |= {"echo": False, "best_of": 1, "user": "someone", "top_k": -1}
+    relaxed |= {"echo": False, "best_of": 1, "user": "someone", "top_k": -1, "n": 1.0}
     assert complete(gpt2, max_tokens=3, **relaxed)["choices"] == complete(gpt2, max_tokens=3)["choices"]

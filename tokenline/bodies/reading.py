@@ -54,7 +54,10 @@ class Strict(BaseModel):
         if not isinstance(content, dict):
             return content
         return {
-            name: value
+            # Data frames export whole numbers as 3.0.
+            name: int(value)
+            if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+            else value
             for name, value in content.items()
             if value is not None and name not in cls.notes and value not in cls.neutral.get(name, ())
         }
