@@ -1,6 +1,7 @@
 """Turns an entry of the Redis inbox into a request, or into the error that it deserves."""
 
 import hashlib
+import logging
 import re
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from tokenline.errors import InvalidRequest, TokenlineError, UnsupportedParamete
 from tokenline.events import error_event
 from tokenline.settings import Settings
 from tokenline.store.operations import InboxEntry, Ingest, milliseconds
+
+logger = logging.getLogger(__name__)
 
 
 def ingestion_of(entry: InboxEntry, settings: Settings) -> Ingest:
@@ -37,7 +40,12 @@ def ingestion_of(entry: InboxEntry, settings: Settings) -> Ingest:
         seed = int.from_bytes(hashlib.sha256(f"{entry.id} {wanted}".encode()).digest()[:8]) >> 1
         body = parse_body(NativeBody, read_json(entry.fields[b"request"]) | {"background": True})
         request = body.to_request(settings.model, seed)
+        stored = codec.to_json(request)
     except TokenlineError as error:
         return replace(ingest, error=error_event(error.to_record()))
+    except Exception:
+        # An entry that crashed the broker would still be first in line for the next one.
+        logger.exception("Cannot read the inbox entry %s", entry.id)
+        return replace(ingest, error=error_event(TokenlineError("The entry could not be read.").to_record()))
     timeout = None if request.timeout is None else milliseconds(request.timeout)
-    return replace(ingest, request=codec.to_json(request), priority=request.priority, timeout=timeout)
+    return replace(ingest, request=stored, priority=request.priority, timeout=timeout)

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -14,6 +14,8 @@ from gateway.follower import Follower, Numbered
 from gateway.http import error_response, json_response
 from tokenline.errors import Cancelled, TokenlineError
 from tokenline.events import Event, error_of, is_last
+
+Result = TypeVar("Result")
 
 # No blank line follows: once it has seen an id, the OpenAI SDK parses one as an empty event.
 _KEEP_ALIVE = b": keep-alive\n"
@@ -41,6 +43,22 @@ def raise_if_failed(event: Event) -> None:
         raise Cancelled("The request was cancelled.")
 
 
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result | None:
+    """Cancels the work, and gives None, if the client goes first."""
+
+    async def disconnection() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    task, departure = asyncio.create_task(work), asyncio.create_task(disconnection())
+    try:
+        await asyncio.wait([task, departure], return_when=asyncio.FIRST_COMPLETED)
+        return task.result() if task.done() else None
+    finally:
+        task.cancel()
+        departure.cancel()
+
+
 class Delivery(Response):
     """Stops when the client goes, which is how the request learns that it has no reader."""
 
@@ -51,15 +69,9 @@ class Delivery(Response):
         self.extra_headers: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        delivery = asyncio.create_task(self._deliver_or_refuse(scope, receive, send))
-        departure = asyncio.create_task(disconnection(receive))
         try:
-            await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
-            if delivery.done():
-                delivery.result()
+            await unless_disconnected(receive, self._deliver_or_refuse(scope, receive, send))
         finally:
-            delivery.cancel()
-            departure.cancel()
             self._desk.feed.unfollow(self.follower)
 
     async def _deliver_or_refuse(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -81,11 +93,6 @@ class Delivery(Response):
             pass
         raise_if_failed(json.loads(events[0][1]))
         return events
-
-
-async def disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 class Acceptance(Delivery):

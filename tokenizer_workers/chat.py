@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from tokenline.errors import InvalidRequest, StartupError, UnsupportedParameter
 from tokenline.request import Chat, Markup
 
@@ -101,8 +103,8 @@ def _for_template(message: Message, template: str) -> Message:
     for call in message["tool_calls"]:
         # The API carries arguments as a string, and templates expect the object.
         arguments = call["function"]["arguments"]
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        with suppress(ValueError):
+            arguments = from_json(arguments)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
 

@@ -1,6 +1,5 @@
 """KServe v2 over HTTP, with Triton's binary-tensor and generate extensions."""
 
-import asyncio
 import json
 import re
 import time
@@ -10,7 +9,7 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from gateway.delivery import EventStream, WholeReply, disconnection, raise_if_failed
+from gateway.delivery import EventStream, WholeReply, raise_if_failed, unless_disconnected
 from gateway.http import json_response, read_body, read_content, submission_of, word_errors
 from gateway.triton.inference import Inference, Running, Statistics
 from gateway.triton.inputs import Call, Row, rows_of
@@ -111,6 +110,7 @@ class Generated:
         self._responder = Responder(call, [row], many)
         self._statistics = statistics
         self._started = time.monotonic_ns()
+        self._first_token: int | None = None
 
     def whole(self, events: list[Event]) -> dict[str, Any]:
         (only,) = [shown for event in events for shown in self._take(event)]
@@ -128,7 +128,9 @@ class Generated:
 
     def _take(self, event: Event) -> list[dict[str, Any]]:
         if event["type"] == "done":
-            self._statistics.record(1, self._started, self._started, True)
+            self._statistics.record(1, self._started, self._first_token, True)
+        elif event["type"] != "accepted":
+            self._first_token = self._first_token or time.monotonic_ns()
         return [
             _heading(self._call, reply)
             | {t.name: t.values[0] if len(t.values) == 1 else t.values for t in reply.tensors}
@@ -152,18 +154,9 @@ def triton_routes(inference: Inference) -> APIRouter:
             model, body.id, _input_tensors(body, raw[int(length) :]), [wire.name for wire in body.outputs]
         )
         running = Running(http.client)
-        work, departure = (
-            asyncio.create_task(inference.once(call, running)),
-            asyncio.create_task(disconnection(http.receive)),
-        )
-        try:
-            await asyncio.wait([work, departure], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                raise Cancelled("The client has gone.")
-        finally:
-            work.cancel()
-            departure.cancel()
-        response = _infer_response(call, body, work.result())
+        if (reply := await unless_disconnected(http.receive, inference.once(call, running))) is None:
+            raise Cancelled("The client has gone.")
+        response = _infer_response(call, body, reply)
         response.headers["x-request-id"] = ",".join(running.request_ids)
         return response
 

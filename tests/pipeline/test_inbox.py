@@ -31,6 +31,7 @@ def test_an_entry_gives_what_http_gives(server):
     [
         ({"request": "{"}, "not valid JSON"),
         ({"request": b"\xff\xfe"}, "not valid JSON"),
+        ({"request": json.dumps(BODY | {"guided_json": '{"const": "\\ud800"}'})}, "`guided_json`"),
         ({"body": "{}"}, "no `request`"),
         ({"request": json.dumps(BODY), "seed": "4"}, "`seed`"),
         ({"request": json.dumps(BODY), "id": "a b"}, "`id`"),

@@ -1,6 +1,6 @@
 """The real dispatcher, scheduler, assembler and Redis script, on a network and clock that a seed controls.
 
-Many seeds: python -m tests.support.simulation 10000
+Many seeds: python -m tests.support.simulation [FIRST] END
 """
 
 import heapq
@@ -86,13 +86,22 @@ class Process:
         self.logic.outbox.clear()
 
 
+class CountingDispatcher(Dispatcher):
+    """To the broker, a process that stays silent has crashed too."""
+
+    def lose(self, identity, crashed=True):
+        self.world.losses += identity in self.peers.by_identity
+        super().lose(identity, crashed)
+
+
 class Broker:
     identity, role = wire.BROKER, "broker"
 
     def __init__(self, world):
         self.world, self.mail, self.results = world, [], deque()
         self.asleep_until = world.now + world.rng.random() * world.chaos
-        self.logic = Dispatcher(SETTINGS, status_of("broker"), lambda: f"token-{next(world.serials)}")
+        self.logic = CountingDispatcher(SETTINGS, status_of("broker"), lambda: f"token-{next(world.serials)}")
+        self.logic.world = world
 
     def turn(self):
         world, logic = self.world, self.logic
@@ -122,7 +131,7 @@ class World:
         self.now, self.serials = 1000.0, count()
         self.store = Store(redis.url, lambda: int(self.now * 1000))
         self.network, self.processes = [], {}
-        self.crashes = 0
+        self.crashes = self.losses = 0
         for role in ["broker", *ROLES]:
             self.spawn(role)
 
@@ -266,7 +275,7 @@ def check(redis, seed):
         for event, wanted in zip(seen[name], unbroken, strict=False):
             assert event == wanted or event["type"] in ("done", "error"), f"seed {seed}: a reader saw {event}"
         if last["type"] == "error":
-            assert last["error"]["code"] == "request_crashed" and chaos and world.crashes >= 3, f"seed {seed}"
+            assert last["error"]["code"] == "request_crashed" and chaos and world.losses >= 3, f"seed {seed}"
         elif last["state"] == "cancelled":
             assert name in cancelled, f"seed {seed}"
         else:
@@ -279,4 +288,4 @@ def check(redis, seed):
 if __name__ == "__main__":
     logging.disable()
     with tempfile.TemporaryDirectory() as folder, RedisServer(Path(folder)) as server:
-        print(dict(sum((check(server, seed) for seed in range(int(sys.argv[1]))), Counter())))
+        print(dict(sum((check(server, seed) for seed in range(*map(int, sys.argv[1:]))), Counter())))

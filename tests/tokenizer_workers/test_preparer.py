@@ -115,3 +115,8 @@ def test_configured_length_limits_hold(tiny_model):
     assert prepare(preparer, prompt=[1] * 9, truncate_prompt_tokens=5).max_tokens == (3,)
     with pytest.raises(ContextLengthExceeded, match="may have 5"):
         prepare(preparer, prompt=[1] * 6)
+
+
+def test_arguments_that_are_not_sound_json_stay_text(preparer):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud800"'}}]}
+    assert "ud800" in preparer.look_up(prepare(preparer, messages=[call]).prompts[0], False)[1]

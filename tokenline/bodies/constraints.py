@@ -4,6 +4,7 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import from_json
 
 from tokenline.bodies.reading import JsonObject, Strict
 from tokenline.errors import InvalidRequest
@@ -13,10 +14,8 @@ MAX_GRAMMAR_CHARACTERS = 200_000
 
 
 def _as_schema(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except RecursionError:
-        raise ValueError("Input is nested too deep") from None
+    # Unlike json.loads, this refuses half a surrogate pair, which nothing downstream could encode.
+    return from_json(value) if isinstance(value, str) else value
 
 
 Schema = Annotated[JsonObject, BeforeValidator(_as_schema)]
