@@ -60,6 +60,7 @@ def test_a_stream_moves_from_ranks_started_by_hand_to_a_single_worker(tiny_model
         settings = {
             "model": tiny_model,
             "tensor_parallel": 2,
+            "stall_timeout": 5,
             "threads": 1,
             "group_address": f"127.0.0.1:{free_port()}",
         }
