@@ -12,7 +12,7 @@ from tests.support.processes import Server, clean_environment, flags, free_port,
 from tests.support.streams import together
 from tokenline.supervisor.child import die_with_parent
 
-LONG_PREFILL = {"prompt": list(range(100, 7100)), "max_tokens": 4, "seed": 1, "ignore_eos": True}
+LONG_PREFILL = {"prompt": list(range(100, 12100)), "max_tokens": 4, "seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,11 @@ def test_a_lost_rank_changes_nothing_in_prefill_or_decode(pair, server, streams,
     body = LONG_PREFILL | {"prompt": [rank, int(number), *LONG_PREFILL["prompt"]]}
     streams.begin(pair.url)
     prefilling = pair.client.submit(**body)
-    wait_until(lambda: pair.stages("worker")[0]["kv_tokens_used"] > 7000)
+    # From Redis, since /v1/status can lag by as long as the prefill takes.
+    wait_until(lambda: pair.redis.hget(f"tokenline:request:{prefilling}", "state") == "running")
+    log = f"tokenline:events:{streams.readers[0].request_id}"
+    steps = pair.redis.xlen(log)
+    wait_until(lambda: pair.redis.xlen(log) > steps + 2)
     pair.signal(ranks[rank].pid, number)
     assert streams.are_running() and not pair.client.get(prefilling)["choices"][0]["token_ids"]
     assert list(pair.client.events(prefilling))[1:] == list(server.client.stream(**body))[1:]
