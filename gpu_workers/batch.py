@@ -94,15 +94,23 @@ def uniform(seed: int, stream: int, position: int) -> float:
 
 def build_batch(plan: list[Chunk], copies: list[int]) -> tuple[Batch, list[Draw]]:
     batch, draws = Batch(copies=array("i", copies)), []
-    for sequence, start, end, outputs in plan:
+    for sequence, start, end, outputs, guesses in plan:
         first_row = len(batch.tokens)
-        batch.chunks.extend((first_row, end - start, start, len(batch.block_tables)))
+        batch.chunks.extend((first_row, end - start + len(guesses), start, len(batch.block_tables)))
         batch.tokens.extend(sequence.tokens[start:end])
-        batch.block_tables.extend(sequence.blocks[: blocks_for(end)])
+        batch.block_tables.extend(sequence.blocks[: blocks_for(end + len(guesses))])
         for position in range(end - outputs, end):
             row, known = len(batch.output_rows), position + 1 < len(sequence.tokens)
             draws.append(_scoring(sequence, row, position + 1) if known else _draw(sequence, row))
             batch.output_rows.append(first_row + position - start)
+        # Each guess's row draws as it would a step later, had the guess been picked.
+        for token in guesses:
+            sequence.tokens.append(token)
+            draws.append(_draw(sequence, len(batch.output_rows)))
+            batch.output_rows.append(len(batch.tokens))
+            batch.tokens.append(token)
+        if guesses:
+            del sequence.tokens[end:]
     return batch, draws
 
 

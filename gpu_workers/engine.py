@@ -6,7 +6,7 @@ from collections.abc import Sequence as Items
 
 from gpu_workers.batch import NO_TOKEN, Batch, Draw, Pick, build_batch
 from gpu_workers.lanes import BeamLane, SingleLane, StepResult
-from gpu_workers.scheduler import Scheduler, SchedulerLimits
+from gpu_workers.scheduler import Chunk, Scheduler, SchedulerLimits
 from gpu_workers.sequence import Sequence
 from tokenline.errors import GenerationFailed, TokenlineError
 from tokenline.grammars import Matcher
@@ -69,13 +69,18 @@ class Engine:
             return result
         picks, taken = self._runner(*build_batch(plan, self.scheduler.take_copies())), 0
         touched: dict[tuple[str, int], SingleLane | BeamLane] = {}
-        for sequence, _, _, outputs in plan:
+        for chunk in plan:
+            sequence, outputs = chunk.sequence, chunk.outputs + len(chunk.guesses)
             own, taken = picks[taken : taken + outputs], taken + outputs
+            if chunk.guesses:
+                own = _while_right(own, chunk)
             if error := _failure(sequence, own):
                 result.failures[sequence.owner] = error
             elif own:
                 lane = touched[sequence.owner, sequence.lane] = self.owners[sequence.owner][sequence.lane]
                 lane.take(sequence, own, result)
+                if chunk.guesses:
+                    self.scheduler.confirm(chunk)
         for (owner, index), lane in touched.items():
             if isinstance(lane, BeamLane):
                 lane.settle(self.scheduler, result)
@@ -83,7 +88,16 @@ class Engine:
                 self.remove(owner, index)
         for owner in result.failures:
             self.remove(owner)
+        result.ended = {owner for owner, _ in touched if owner not in self.owners} | result.failures.keys()
         return result
+
+
+def _while_right(picks: list[Pick], chunk: Chunk) -> list[Pick]:
+    """A row after a wrong guess means nothing. One that fails is left to fail in a step of its own."""
+    for index, guessed in enumerate(chunk.guesses):
+        if picks[index][0] != guessed or picks[index + 1][0] == NO_TOKEN:
+            return picks[: index + 1]
+    return picks
 
 
 def _failure(sequence: Sequence, picks: list[Pick]) -> GenerationFailed | None:

@@ -27,6 +27,7 @@ class StepResult:
     tokens: list[Token] = field(default_factory=list)
     beams: list[BeamStep] = field(default_factory=list)
     failures: dict[str, TokenlineError] = field(default_factory=dict)
+    ended: set[str] = field(default_factory=set)
 
 
 class SingleLane:

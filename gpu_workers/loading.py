@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 
 # Of the memory that is left once the weights are loaded.
 _CACHE_SHARE = 0.5
-# Multiply-adds for each thread in the longest step: a second or two of work.
-_STEP_WORK = 80e9
 
 
 @dataclass(frozen=True)
@@ -116,7 +114,7 @@ def _load_family(
     check_fit: Callable[[int], None],
     join: Callable[[], None],
 ) -> Weights:
-    backend = select_backend(settings.backend, settings.threads_per_rank)
+    backend = select_backend(settings)
     check_fit(architecture.parameters * backend.dtype.itemsize)
     if group.rank == 0:
         join()
@@ -126,6 +124,7 @@ def _load_family(
         backend=backend.name,
         deterministic=backend.deterministic,
         dtype=backend.dtype,
+        pace=backend.pace,
         weight_bytes=backend.weight_bytes,
         block_bytes=backend.block_bytes(decoder.cache_shape),
         vocabulary=architecture.vocabulary,
@@ -150,12 +149,14 @@ def _check_weights_fit(weight_bytes: int, settings: Settings) -> None:
 
 def _limits(weights: Weights, settings: Settings, group: Group) -> SchedulerLimits:
     """What every rank can manage."""
-    # Big enough to run the products at full speed, small enough that streams keep flowing.
-    fitting = max(32, min(512, int(_STEP_WORK * settings.threads_per_rank / weights.work_per_token)))
-    step_tokens = settings.max_batch_tokens or fitting
+    pace = weights.pace
+    step_tokens = settings.max_batch_tokens or pace.step_rows(weights.work_per_token)
     sequences = min(settings.max_batch_size, step_tokens)
     blocks = _cache_blocks(max(1, weights.block_bytes), sequences * blocks_for(weights.context), settings)
-    everyone = group.collect([blocks, weights.context, step_tokens, sequences])
+    prefill = settings.max_prefill_tokens or pace.prefill_rows
+    everyone = group.collect(
+        [blocks, weights.context, step_tokens, sequences, prefill, settings.speculate, pace.spare_rows]
+    )
     return SchedulerLimits(*map(min, zip(*everyone, strict=True)))
 
 

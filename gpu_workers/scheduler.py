@@ -1,6 +1,7 @@
 """Decides what each step computes: continuous batching over a paged, prefix-sharing cache."""
 
 import heapq
+import sys
 from bisect import insort
 from dataclasses import dataclass
 from itertools import count
@@ -8,19 +9,21 @@ from typing import NamedTuple
 
 from gpu_workers.block_pool import BLOCK_TOKENS, BlockPool, blocks_for
 from gpu_workers.sequence import Rank, Sequence
+from gpu_workers.speculation import doubt_after, guess
 from tokenline.errors import ContextLengthExceeded
 
-# Rows of logits that one step may spend on prompts, which bounds the memory of scoring a long one.
+# Rows of logits that one step may spend on prompts or guesses, which bounds their memory.
 SCORING_ROWS = 128
 
 
 class Chunk(NamedTuple):
-    """Tokens `start` to `end` of one sequence. The last `outputs` of them give logits."""
+    """Tokens `start` to `end` of one sequence. The last `outputs` of them give logits, as does each guess."""
 
     sequence: Sequence
     start: int
     end: int
     outputs: int
+    guesses: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class SchedulerLimits:
     context: int
     step_tokens: int
     sequences: int
+    # Prompt tokens beside decoding ones; or as many as those, if they are more.
+    prefill_tokens: int = sys.maxsize
+    # Guessed tokens for one sequence, and the rows up to which they may fill a step.
+    guesses: int = 0
+    spare_rows: int = 0
 
     @property
     def output_rows(self) -> int:
@@ -48,6 +56,9 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self.cached_tokens = 0
+        self.admitted_tokens = 0
+        self.guessed_tokens = 0
+        self.right_guesses = 0
         self._waiting: dict[Rank, Sequence] = {}
         # Ranks of `_waiting`. A removed sequence's rank stays until it comes to the top.
         self._queue: list[Rank] = []
@@ -107,6 +118,8 @@ class Scheduler:
                 chunks.append(self._take(sequence, 1))
 
         budget = self.limits.step_tokens - len(chunks)
+        if chunks:
+            budget = min(budget, max(self.limits.prefill_tokens, len(chunks)))
         prefilling.reverse()
         while budget > 0:
             first = self._first_waiting()
@@ -118,7 +131,41 @@ class Scheduler:
                 break
             chunks.append(self._take(sequence, min(budget, sequence.pending)))
             budget -= chunks[-1].end - chunks[-1].start
+        if self.limits.guesses:
+            self._add_guesses(chunks)
         return chunks
+
+    def confirm(self, chunk: Chunk) -> None:
+        """Keeps what a step computed for the guesses that the sequence has since been extended by."""
+        sequence = chunk.sequence
+        sequence.computed = len(sequence.tokens) - 1
+        right = sequence.computed - chunk.end
+        sequence.doubt = doubt_after(sequence.doubt, len(chunk.guesses), right)
+        self.guessed_tokens += len(chunk.guesses)
+        self.right_guesses += right
+        self._publish(sequence, chunk.end)
+
+    def _add_guesses(self, chunks: list[Chunk]) -> None:
+        """Only in rows and blocks that nothing else wants, so a busy worker guesses nothing."""
+        spare = min(self.limits.spare_rows, self.limits.step_tokens, self._scoring_rows)
+        spare -= sum(chunk.end - chunk.start for chunk in chunks)
+        for index, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            if spare <= 0:
+                return
+            if sequence.pending or not sequence.may_guess:
+                continue
+            blocks = len(sequence.blocks) + max(0, self.pool.free - len(self.running))
+            room = min(blocks * BLOCK_TOKENS - chunk.end, sequence.max_tokens - sequence.generated - 1)
+            if guesses := guess(sequence.tokens, min(self.limits.guesses, spare, room), sequence.doubt):
+                for _ in range(len(sequence.blocks), blocks_for(chunk.end + len(guesses))):
+                    sequence.blocks.append(self.pool.allocate())
+                chunks[index] = chunk._replace(guesses=tuple(guesses))
+                spare -= len(guesses)
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.digest(index))
 
     def _take(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed
@@ -127,8 +174,7 @@ class Scheduler:
         self._scoring_rows -= max(0, end - first_output - 1)
         # Each layer writes the whole batch's keys before any row reads them, so requests
         # that arrive together can share these blocks within this very step.
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        self._publish(sequence, start)
         return Chunk(sequence, start, end, max(0, end - first_output))
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -171,6 +217,7 @@ class Scheduler:
         sequence.blocks.extend(prefix)
         sequence.computed = len(prefix) * BLOCK_TOKENS
         self.cached_tokens += sequence.computed
+        self.admitted_tokens += len(sequence.tokens)
         for _ in range(len(prefix), blocks_for(len(sequence.tokens))):
             sequence.blocks.append(self.pool.allocate())
         del self._waiting[sequence.rank]

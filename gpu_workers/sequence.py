@@ -42,6 +42,8 @@ class Sequence:
         self.blocks = array("i")
         # Tokens whose keys and values are in the cache, or will be once the planned step has run.
         self.computed = 0
+        # How badly guesses of its next tokens have lately done.
+        self.doubt = 0
         self._digests: list[bytes] = []
         self.extend(list(logged[len(prompt) :] if sampling.echo else logged))
 
@@ -57,6 +59,10 @@ class Sequence:
     def first_output(self) -> int:
         """The first position whose logits are still needed."""
         return max(0, len(self.tokens) - self.unscored - 1)
+
+    @property
+    def may_guess(self) -> bool:
+        return not (self.matcher or self.unscored or self.sampling.beam_width > 1)
 
     def digest(self, block: int) -> bytes:
         """Names all tokens up to the end of this full block."""

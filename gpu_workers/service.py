@@ -25,7 +25,7 @@ def serve(stage: Stage, place: Place) -> NoReturn:
         # A full collection would otherwise walk all of torch's objects in the middle of a stream.
         gc.freeze()
         if place.rank == 0:
-            _lead(stage, model, files.tokenizer_fingerprint())
+            lead(stage, model, files.tokenizer_fingerprint())
         while True:
             stage.progress()
             model.forward(None)
@@ -34,7 +34,7 @@ def serve(stage: Stage, place: Place) -> NoReturn:
         os._exit(1)
 
 
-def _lead(stage: Stage, model: LoadedModel, tokenizer_fingerprint: str) -> NoReturn:
+def lead(stage: Stage, model: LoadedModel, tokenizer_fingerprint: str) -> NoReturn:
     worker = Worker(model.engine())
     weights, limits, scheduler = model.weights, model.limits, worker.engine.scheduler
     for rank in model.ranks:

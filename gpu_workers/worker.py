@@ -44,7 +44,7 @@ class Worker:
             )
         for attempt, error in result.failures.items():
             self.outbox.append((self.detokenizers[attempt], Failed(attempt, error.to_record())))
-        for attempt in self.detokenizers.keys() - self.engine.owners.keys():
+        for attempt in result.ended:
             del self.detokenizers[attempt]
 
     def _forget_if_ended(self, attempt: str) -> None:

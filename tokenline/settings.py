@@ -96,12 +96,19 @@ class Settings:
         None, _whole(1, 1024), "threads of each rank (default: its share of cores)"
     )
     backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
+    quantize: str | None = _setting(None, _one_of("int8"), "int8 rounds the weights as they load")
+    speculate: int = _setting(
+        16, _whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"
+    )
     kv_cache_tokens: int | None = _setting(
         None, _whole(16), "cache size of each worker (default: from available memory)"
     )
     max_batch_size: int = _setting(256, _whole(1), "sequences that a worker runs at once")
     max_batch_tokens: int | None = _setting(
         None, _whole(1), "tokens in one step (default: 32 to 512, by model size and threads)"
+    )
+    max_prefill_tokens: int | None = _setting(
+        None, _whole(1), "prompt tokens in a step that also decodes (default: 32 to 128, by threads)"
     )
     max_input_tokens: int | None = _setting(None, _whole(1), "longest prompt (default: the model's context)")
     max_total_tokens: int | None = _setting(

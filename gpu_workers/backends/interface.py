@@ -77,6 +77,28 @@ class Capacity:
     blocks: int
 
 
+@dataclass(frozen=True)
+class Pace:
+    """How much work suits one step on this hardware."""
+
+    # Multiply-adds in the longest step, and the bounds on its rows.
+    step_work: float
+    least_rows: int
+    most_rows: int
+    # Prompt tokens that a step can take on without holding its streams up for long.
+    prefill_rows: int
+    # Up to this many rows cost little more than one, since reading the weights takes the time.
+    spare_rows: int
+
+    @classmethod
+    def of_processor(cls, threads: int, spare_rows: int = 8) -> "Pace":
+        """The longest step takes a second or two."""
+        return cls(80e9 * threads, 32, 512, max(32, min(128, 16 * threads)), spare_rows)
+
+    def step_rows(self, work_per_token: int) -> int:
+        return max(self.least_rows, min(self.most_rows, int(self.step_work / work_per_token)))
+
+
 class Operations(Protocol[Rows, Weight]):
     """`Rows` stands for activations, and `Weight` for what `Backend.pack` returned."""
 
@@ -117,7 +139,9 @@ class Backend(Protocol):
     name: str
     # Whether a row's bits are independent of everything else in the step.
     deterministic: bool
+    # Of the weights.
     dtype: torch.dtype
+    pace: Pace
     weight_bytes: int
 
     def pack(self, projection: Projection) -> Any: ...
@@ -134,6 +158,7 @@ class Weights:
     backend: str
     deterministic: bool
     dtype: torch.dtype
+    pace: Pace
     weight_bytes: int
     block_bytes: int
     vocabulary: int

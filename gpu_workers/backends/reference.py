@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from gpu_workers.backends.interface import Affine, Attention, CacheShape, Capacity, Forward, Norm, Projection
+from gpu_workers.backends.interface import Affine, Attention, CacheShape, Capacity, Forward, Norm, Pace, Projection
 from gpu_workers.backends.paging import Paging, TensorExecutor
 from gpu_workers.block_pool import BLOCK_TOKENS
 from gpu_workers.group.collectives import Group
@@ -20,6 +20,7 @@ class ReferenceBackend:
 
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
+        self.pace = Pace.of_processor(threads)
         self.weight_bytes = 0
 
     def pack(self, projection: Projection) -> Projection:

@@ -6,11 +6,13 @@ from gpu_workers.backends.cpu.backend import CpuBackend, available_paths
 from gpu_workers.backends.interface import Backend
 from gpu_workers.backends.reference import ReferenceBackend
 from tokenline.errors import StartupError
+from tokenline.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def select_backend(name: str, threads: int) -> Backend:
+def select_backend(settings: Settings) -> Backend:
+    name, threads = settings.backend, settings.threads_per_rank
     native = [f"cpu-{path}" for path in available_paths()]
     if name == "auto" and not native:
         logger.warning(
@@ -19,10 +21,12 @@ def select_backend(name: str, threads: int) -> Backend:
         )
         name = "reference"
     if name == "reference":
+        if settings.quantize:
+            raise StartupError("--quantize needs the CPU kernels; the reference back end lacks it.")
         return ReferenceBackend(threads)
     if name in ("auto", "cpu") and native:
         name = native[0]
     if name not in native:
         choices = ", ".join(["auto", *native, "reference"])
         raise StartupError(f"--backend {name} cannot run here. Choose from: {choices}.")
-    return CpuBackend(name.removeprefix("cpu-"), threads)
+    return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize == "int8")

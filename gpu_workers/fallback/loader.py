@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from gpu_workers.backends.interface import Weights
+from gpu_workers.backends.interface import Pace, Weights
 from gpu_workers.batch import Batch
 from gpu_workers.fallback.executors import BatchedExecutor, FallbackExecutor, SerialExecutor
 from tokenline.errors import StartupError
@@ -32,6 +32,8 @@ def load_fallback(
         raise StartupError(f"{reason} Without them, --tensor-parallel must be 1.")
     if settings.backend not in ("auto", "reference"):
         raise StartupError(f"{reason} Without them, --backend must be auto or reference.")
+    if settings.quantize:
+        raise StartupError(f"{reason} Without them, --quantize cannot be used.")
     options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
     try:
         with torch.device("meta"):
@@ -59,6 +61,7 @@ def load_fallback(
         backend="transformers",
         deterministic=False,
         dtype=torch.float32,
+        pace=Pace.of_processor(settings.threads_per_rank),
         weight_bytes=4 * parameters,
         block_bytes=sum(cache.nbytes for cache in probe.caches()) // _PROBE_BLOCKS,
         vocabulary=text.vocab_size,

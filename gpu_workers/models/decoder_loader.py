@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from gpu_workers.backends.interface import Affine, Attention, Backend, CacheShape, Norm, Projection
+from gpu_workers.backends.quantization import as_held
 from gpu_workers.group.shares import divide, scaled
 from gpu_workers.models.architecture import Architecture, Stored
 from gpu_workers.models.checkpoint import Checkpoint
@@ -68,9 +69,9 @@ class DecoderLoader:
         packed_head = pack(Projection(head, norm))
         same = head is table or (model.tied and torch.equal(head.weight, table.weight))
         remainder = None
-        if dtype not in (head.weight.dtype, torch.float32):
+        if dtype != torch.float32 and head.weight.dtype not in (dtype, torch.bfloat16):
             # Final activations have huge outliers: without this, gpt2's logprobs are off by 0.8.
-            lost = head.weight - head.weight.to(dtype).to(head.weight.dtype)
+            lost = head.weight - as_held(head.weight, dtype)
             remainder = pack(Projection(Affine(lost), norm))
         return packed_head if same else pack(Projection(table)), packed_head, remainder
 

@@ -53,14 +53,14 @@ def tokenline(*arguments, **options):
 
 
 class RedisServer:
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, durable=False):
+        self.folder, self.port, self.durable = folder, free_port(), durable
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
 
     def start(self):
         command = [private_redis.find_server(), "--bind", "127.0.0.1", "--port", str(self.port)]
-        command += ["--dir", str(self.folder), "--save", ""]
+        command += ["--dir", str(self.folder), "--save", "", "--appendonly", "yes" if self.durable else "no"]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=die_with_parent())
         wait_until(self._answers)
         return self
@@ -78,6 +78,40 @@ class RedisServer:
 
     def __exit__(self, *details):
         self.kill()
+
+
+class Stages:
+    """Processes started one by one, as on a cluster."""
+
+    def __init__(self, folder, **settings):
+        self.folder, self.settings, self.processes = folder, settings, {}
+        self.url = f"http://127.0.0.1:{settings['port']}"
+
+    def start(self, module, name=None, prefix=(), cwd=None, **own):
+        command = [*prefix, sys.executable, "-m", module, *flags(**self.settings | own)]
+        with (self.folder / f"{name or module}.log").open("a") as log:
+            self.processes[name or module] = subprocess.Popen(
+                command, stdout=log, stderr=log, env=clean_environment(), cwd=cwd, preexec_fn=die_with_parent()
+            )
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def wait_until_ready(self):
+        def ready():
+            with suppress(httpx2.TransportError):
+                return httpx2.get(f"{self.url}/health").is_success
+
+        wait_until(ready, 120, "the stages to be ready")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        for name, process in self.processes.items():
+            process.kill()
+            process.wait()
+            print(self.log(name), end="", file=sys.stderr)
 
 
 class Server:

@@ -26,6 +26,12 @@ def _serve(flags: argparse.Namespace) -> int:
     return serve(settings)
 
 
+def _bench(flags: argparse.Namespace) -> int:
+    from tokenline.bench.command import run
+
+    return run(flags)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be a whole number from 1 up")
@@ -76,6 +82,15 @@ def build_parser() -> argparse.ArgumentParser:
     many.add_argument("input", type=Path, help="OpenAI batch lines or bare request bodies")
     many.add_argument("-o", "--output", type=Path, required=True)
     many.add_argument("--concurrency", type=_positive, default=64, help="requests in flight (default: 64)")
+
+    bench = client_command("bench", _bench, "measure any OpenAI-compatible server with fixed workloads")
+    bench.add_argument("workloads", nargs="*", help="single, chat, crowd, rag or agent (default: all)")
+    bench.add_argument("--model", help="the name to ask for (default: the server's first)")
+    bench.add_argument("--tokenizer", help="hub name or folder, to cut prompts with (default: the model)")
+    bench.add_argument("--temperature", type=float, default=0.0, help="above 0, also top-k 40, top-p 0.95")
+    bench.add_argument("--runs", type=_positive, default=3, help="medians are of this many (default: 3)")
+    bench.add_argument("--seed", type=int, help="for the same prompts on two servers (default: random)")
+    bench.add_argument("--json", action="store_true", help="print JSON; the table goes to standard error")
     return parser
 
 

@@ -16,7 +16,15 @@ _HONOURED = {
     "max_batch_total_tokens": "kv_cache_tokens",
     "validation_workers": "tokenizers",
 }
-_SAME_NAME = ("port", "max_input_tokens", "max_total_tokens", "max_batch_size", "trust_remote_code")
+_SAME_NAME = (
+    "max_batch_size",
+    "max_input_tokens",
+    "max_total_tokens",
+    "port",
+    "quantize",
+    "speculate",
+    "trust_remote_code",
+)
 # Going on without one of these would change the results, or who can reach them.
 _REFUSED = [
     "api_key",
@@ -24,7 +32,6 @@ _REFUSED = [
     "dtype",
     "kv_cache_dtype",
     "lora_adapters",
-    "quantize",
     "revision",
     "rope_factor",
     "rope_scaling",
@@ -55,7 +62,6 @@ _WITHOUT_EFFECT = [
     "prometheus_port",
     "shard_uds_path",
     "sharded",
-    "speculate",
     "usage_stats",
     "waiting_served_ratio",
     "weights_cache_override",

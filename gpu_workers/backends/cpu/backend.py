@@ -7,7 +7,7 @@ import torch
 
 from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, PackedProjection, Packer, round_up
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder, zeros
-from gpu_workers.backends.interface import CacheShape, Capacity, Forward, Projection
+from gpu_workers.backends.interface import CacheShape, Capacity, Forward, Pace, Projection
 from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.block_pool import BLOCK_TOKENS, blocks_for
 from gpu_workers.group.collectives import Group
@@ -34,27 +34,28 @@ def available_paths() -> list[str]:
 
 class CpuBackend:
     deterministic = True
-    dtype = torch.bfloat16
 
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, threads: int, int8: bool) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
         torch.set_num_threads(1)
         self.name = f"cpu-{path}"
+        self.dtype = torch.int8 if int8 else torch.bfloat16
+        self.pace = Pace.of_processor(threads, spare_rows=24 if path == "avx512" else 12)
         self.weight_bytes = 0
         self._kernels = kernels(path)
         self._pool = self._kernels.ThreadPool(threads)
-        self._packer = Packer()
+        self._packer = Packer(self.dtype)
         self._widest_input = 0
 
     def pack(self, projection: Projection) -> PackedProjection:
         packed = self._packer.pack(projection)
-        self.weight_bytes += packed.words.nbytes
+        self.weight_bytes += packed.words.nbytes + (0 if packed.scales is None else packed.scales.nbytes)
         self._widest_input = max(self._widest_input, packed.inputs)
         return packed
 
     def block_bytes(self, shape: CacheShape) -> int:
         head_size = round_up(shape.head_size, STRIP_COLUMNS)
-        return 2 * shape.layers * shape.kv_heads * head_size * BLOCK_TOKENS * self.dtype.itemsize
+        return 2 * shape.layers * shape.kv_heads * head_size * BLOCK_TOKENS * torch.bfloat16.itemsize
 
     def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> "CpuExecutor":
         if group.size > 1 and (memory := group.share_memory(self._exchange_bytes(capacity, group))):

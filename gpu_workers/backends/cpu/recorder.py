@@ -65,7 +65,7 @@ class Recorder:
     ) -> Buffer:
         output = self._buffer(table.inputs, outputs_only=False)
         added = residual and residual.native
-        self._program().embed(table.words, held.start, len(held), by_position, added, output.native)
+        self._program().embed(table.words, table.scales, held.start, len(held), by_position, added, output.native)
         self._kept.append(table)
         return output
 
@@ -96,6 +96,7 @@ class Recorder:
             rows.native,
             self._norm(weight.norm),
             weight.words,
+            weight.scales,
             weight.bias,
             self._native.Activation[weight.activation],
             weight.gated,

@@ -39,11 +39,7 @@ struct Attention {
     step.for_each_row(rows, [&](int row) { prepare_row(step, row, queries, head_stride); });
 
     std::vector<Span>& spans = span_list;
-    spans.clear();
-    const int span_rows = std::max(1, kSpanQueries / group());
-    for (const Chunk& chunk : step.chunks)
-      for (int done = 0; done < chunk.rows; done += span_rows)
-        spans.push_back({chunk.first_row + done, std::min(span_rows, chunk.rows - done)});
+    divide_into_spans(step, spans);
     step.pool.run(kv_heads * spans.size(), [&](int item) {
       const int head = item / spans.size();
       attend(step, spans[item % spans.size()], head, queries + head * head_stride);
@@ -55,9 +51,32 @@ struct Attention {
   static constexpr int kBlocksPerPass = 8;  // Stays in the level 1 cache for all of a span's tiles.
   static constexpr int kValueStripWords = kBlockTokens / 2 * kStripColumns;
 
+  // Rows that are attended together: of one sequence, or of several that begin with the same blocks.
   struct Span {
-    int first_row, rows;
+    int first_row, rows, shared_blocks;
   };
+
+  void divide_into_spans(const Step& step, std::vector<Span>& spans) const {
+    const int most = std::max(1, kSpanQueries / group());
+    // Joining sequences must leave every thread something to do.
+    const int most_joined = window ? 0 : std::min<int>(most, step.tokens.size() * kv_heads / (2 * step.pool.size()));
+    spans.clear();
+    for (const Chunk& chunk : step.chunks) {
+      if (!spans.empty() && spans.back().rows + chunk.rows <= most_joined) {
+        Span& span = spans.back();
+        const int32_t* own = step.table_of(chunk.first_row);
+        const int full = std::min(step.position(span.first_row), chunk.first_position) / kBlockTokens;
+        const int limit = span.shared_blocks ? std::min(full, span.shared_blocks) : full;
+        const int shared = std::mismatch(own, own + limit, step.table_of(span.first_row)).first - own;
+        if (2 * shared > std::max(span.shared_blocks, 1)) {
+          span = {span.first_row, span.rows + chunk.rows, shared};
+          continue;
+        }
+      }
+      for (int done = 0; done < chunk.rows; done += most)
+        spans.push_back({chunk.first_row + done, std::min(most, chunk.rows - done), 0});
+    }
+  }
 
   int group() const { return query_heads / kv_heads; }
   int padded_size() const { return round_up(head_size, kStripColumns); }
@@ -92,7 +111,7 @@ struct Attention {
       Operand* target = queries + head / group() * head_stride + size_t(row * group() + head % group()) * size;
       for (int index = 0; index < size; index += kLanes) store(target + index, load(wide + index) * (scale * kLog2E));
     }
-    const int block = step.block_tables[step.chunk_of(row).first_table_entry + position / kBlockTokens];
+    const int block = step.table_of(row)[position / kBlockTokens];
     uint16_t* key = narrow_scratch.reserve(2 * size);
     uint16_t* value = key + size;
     for (int head = 0; head < kv_heads; ++head) {
@@ -126,31 +145,52 @@ struct Attention {
     static thread_local Scratch<float> score_scratch, sum_scratch;
     static thread_local Scratch<Operand> weight_scratch;
     static thread_local Scratch<const uint32_t*> block_scratch;
-    const int size = padded_size(), count = span.rows * group(), position = step.position(span.first_row);
-    const int first_block = first_visible(position) / kBlockTokens;
-    const int block_count = (position + span.rows - 1) / kBlockTokens + 1 - first_block;
-    const int32_t* table = &step.block_tables[step.chunk_of(span.first_row).first_table_entry + first_block];
-    const uint32_t** blocks = block_scratch.reserve(block_count);
-    for (int index = 0; index < block_count; ++index) blocks[index] = keys(table[index], head);
-
-    const int columns = block_count * kBlockTokens, origin = first_block * kBlockTokens;
-    const size_t stride = spread_stride<Operand>(columns);
+    const int size = padded_size(), count = span.rows * group(), end_row = span.first_row + span.rows;
+    const int first_block = first_visible(step.position(span.first_row)) / kBlockTokens;
+    const int origin = first_block * kBlockTokens, shared = span.shared_blocks;
+    const auto blocks_to = [&](int row) { return step.position(row) / kBlockTokens + 1 - first_block; };
+    int most_blocks = 0;
+    for (int row = span.first_row; row < end_row; ++row) most_blocks = std::max(most_blocks, blocks_to(row));
+    const size_t stride = spread_stride<Operand>(most_blocks * kBlockTokens);
+    const Operand* queries = head_queries + size_t(span.first_row) * group() * size;
     float* scores = score_scratch.reserve(count * stride);
-    score(head_queries + size_t(span.first_row) * group() * size, count, blocks, block_count, scores, stride);
-
     Operand* weights = std::is_same_v<Operand, float> ? reinterpret_cast<Operand*>(scores)
                                                       : weight_scratch.reserve(count * stride);
     float* sums = sum_scratch.reserve(count * (size + 1));
     float* totals = sums + count * size;
+
+    // Calls work(first query, queries, first column, blocks, block count) for what all rows share, then
+    // for each sequence's own blocks. A row's sums thus still run in order of position.
+    const uint32_t** blocks = block_scratch.reserve(most_blocks);
+    const auto for_each_part = [&](const auto& work) {
+      const auto part = [&](int row, int rows, int from, int to) {
+        const int32_t* table = step.table_of(row) + first_block;
+        for (int index = from; index < to; ++index) blocks[index - from] = keys(table[index], head);
+        work((row - span.first_row) * group(), rows * group(), from * kBlockTokens, blocks, to - from);
+      };
+      part(span.first_row, span.rows, 0, shared);
+      for (int row = span.first_row, end; row < end_row; row = end) {
+        end = std::min(end_row, step.chunk_of(row).first_row + step.chunk_of(row).rows);
+        part(row, end - row, shared, blocks_to(end - 1));
+      }
+    };
+
+    for_each_part([&](int query, int queries_here, int column, const uint32_t* const* own, int own_count) {
+      score(queries + query * size, queries_here, own, own_count, scores + query * stride + column, stride);
+    });
     for (int query = 0; query < count; ++query) {
-      const int own = position + query / group();
-      float* row = scores + query * stride;
-      std::fill(row, row + first_visible(own) - origin, -kInfinity);
-      std::fill(row + own + 1 - origin, row + columns, -kInfinity);
-      totals[query] = exponentiate(row, columns, weights + query * stride);
+      const int row = span.first_row + query / group(), position = step.position(row);
+      const int columns = blocks_to(row) * kBlockTokens;
+      float* own = scores + query * stride;
+      std::fill(own, own + first_visible(position) - origin, -kInfinity);
+      std::fill(own + position + 1 - origin, own + columns, -kInfinity);
+      totals[query] = exponentiate(own, columns, weights + query * stride);
+      std::fill(weights + query * stride + columns, weights + query * stride + most_blocks * kBlockTokens, 0);
     }
     std::fill_n(sums, count * size, 0.0f);
-    weigh_values(weights, stride, count, blocks, block_count, sums);
+    for_each_part([&](int query, int queries_here, int column, const uint32_t* const* own, int own_count) {
+      weigh_values(weights + query * stride + column, stride, queries_here, own, own_count, sums + query * size);
+    });
 
     for (int query = 0; query < count; ++query) {
       float* target = output.row(span.first_row + query / group()) + (head * group() + query % group()) * head_size;

@@ -1,6 +1,7 @@
-// Products with packed bf16 weights, fused with the norm before and the additions after.
+// Products with packed bf16 or int8 weights, fused with the norm before and the additions after.
 #pragma once
 
+#include "int8.h"
 #include "norm.h"
 #include "step.h"
 #include "tile.h"
@@ -10,13 +11,22 @@ namespace PATH_NAMESPACE {
 constexpr int kPanelStrips = 4;
 constexpr int kPanelColumns = kPanelStrips * kStripColumns;
 
-// Laid out as [strip][pair of inputs][16 columns], padded with zeros to whole panels.
+// Laid out as [strip][cache line][16 words], padded with zeros to whole panels. A line holds a pair
+// of inputs in bf16, or two pairs in int8.
 struct PackedWeight {
   const uint32_t* words;
-  int pairs;
+  int lines;
   int panels;
+  const float* scales;  // Of each column, when the weights are int8.
 
-  const uint32_t* strip(int index) const { return words + size_t(index) * pairs * kStripColumns; }
+  const uint32_t* strip(int index) const { return words + size_t(index) * lines * kStripColumns; }
+
+  float at(int column, int input) const {
+    const uint32_t* own = strip(column / kStripColumns);
+    const int place = input / 2 * kStripColumns + column % kStripColumns;
+    if (scales) return reinterpret_cast<const int8_t*>(own)[2 * place + input % 2] * scales[column];
+    return from_bf16(own[place] >> (input % 2 * 16));
+  }
 };
 
 enum class Activation { none, silu, gelu_tanh };
@@ -42,58 +52,104 @@ struct Linear {
   Matrix residual;
   Matrix output;
 
-  void run(const Step& step) const {
+  void run(const Step& step) const { weight.scales ? multiply<int16_t>(step) : multiply<Operand>(step); }
+
+ private:
+  static constexpr size_t kBandBytes = 256 << 10;
+
+  // The input, normalised and in the form that the product reads.
+  template <class Element>
+  struct Operands {
+    Element* values;
+    size_t stride;
+    float* units;  // Of each row, when it has been made integers.
+  };
+
+  template <class Element>
+  void multiply(const Step& step) const {
     const int rows = input.rows(step);
     if (rows == 0) return;
-    static thread_local Scratch<Operand> scratch;
-    const size_t stride = spread_stride<Operand>(round_up(input.width, kStripColumns));
-    Operand* operands = scratch.reserve(rows * stride);
-    step.for_each_row(rows, [&](int row) { norm.apply(input.row(row), input.width, operands + row * stride); });
+    static thread_local Scratch<Element> scratch;
+    static thread_local Scratch<float> unit_scratch;
+    const int width = round_up(input.width, kStripColumns);
+    const size_t stride = spread_stride<Element>(width);
+    const Operands<Element> operands{scratch.reserve(rows * stride), stride, unit_scratch.reserve(rows)};
+    step.for_each_row(rows, [&](int row) {
+      if constexpr (std::is_same_v<Element, int16_t>) {
+        static thread_local Scratch<float> row_scratch;
+        float* normalised = row_scratch.reserve(width);
+        norm.apply(input.row(row), input.width, normalised);
+        operands.units[row] = quantize_row(normalised, input.width, operands.values + row * stride);
+      } else {
+        norm.apply(input.row(row), input.width, operands.values + row * stride);
+      }
+    });
 
     // A band of rows stays in the level 2 cache while the panels pass by.
     const int tiles = divide_up(rows, kTileRows);
-    const int tiles_fitting = std::max<int>(12, kBandBytes / (kTileRows * stride * sizeof(Operand)));
+    const int tiles_fitting = std::max<int>(12, kBandBytes / (kTileRows * stride * sizeof(Element)));
     const int bands = divide_up(tiles, tiles_fitting);
     step.pool.run(bands * weight.panels, [&](int item) {
       const int band = item / weight.panels;
       const int first = tiles * band / bands * kTileRows;
       const int end = std::min(rows, tiles * (band + 1) / bands * kTileRows);
-      multiply_panel(operands, stride, first, end, item % weight.panels);
+      multiply_panel(operands, first, end, item % weight.panels);
     });
   }
 
- private:
-  static constexpr size_t kBandBytes = 256 << 10;
-
-  void multiply_panel(const Operand* operands, size_t stride, int first, int end, int panel) const {
+  template <class Element>
+  void multiply_panel(const Operands<Element>& operands, int first, int end, int panel) const {
+    constexpr bool kInt8 = std::is_same_v<Element, int16_t>;
     alignas(64) float sums[kTileRows * kPanelColumns];
     // The tiles share out the fetching of the next panel, so that memory is never idle.
-    const size_t ahead_step = divide_up(64, divide_up(end - first, kTileRows));
-    const size_t strip_bytes = size_t(weight.pairs) * 64;
+    const int tiles = divide_up(end - first, kTileRows);
+    const size_t ahead_step = divide_up(64, tiles);
+    const size_t strip_bytes = size_t(weight.lines) * 64;
     size_t ahead_offset = 0;
-    for (int row = first; row < end; row += kTileRows) {
-      const int rows = std::min(kTileRows, end - row);
+    for (int index = 0; index < tiles; ++index) {
+      // Even tiles: a last one of 1 or 2 rows would cost nearly as much as a full one.
+      const int row = first + (end - first) * index / tiles, rows = first + (end - first) * (index + 1) / tiles - row;
+      for (int own = row; own < row + rows; ++own) fetch_places(own, panel);
       cover_with_tiles(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
         const uint32_t* strips[Strips];
         const char* ahead[Strips];
-        UNROLL for (int index = 0; index < Strips; ++index) {
-          strips[index] = weight.strip(panel * kPanelStrips + strip + index);
-          ahead[index] = reinterpret_cast<const char*>(strips[index]) + kPanelStrips * strip_bytes + ahead_offset;
+        UNROLL for (int own = 0; own < Strips; ++own) {
+          strips[own] = weight.strip(panel * kPanelStrips + strip + own);
+          ahead[own] = reinterpret_cast<const char*>(strips[own]) + kPanelStrips * strip_bytes + ahead_offset;
         }
-        Tile<Rows, Strips> tile;
-        tile.clear();
-        tile.accumulate(operands + row * stride, stride, strips, weight.pairs, ahead, ahead_step);
-        tile.write(sums + strip * kStripColumns, kPanelColumns);
+        const Element* left = operands.values + row * operands.stride;
+        float* target = sums + strip * kStripColumns;
+        if constexpr (kInt8) {
+          multiply_int8<Rows>(left, operands.stride, strips, weight.lines, ahead, ahead_step, target, kPanelColumns);
+        } else {
+          Tile<Rows, Strips> tile;
+          tile.clear();
+          tile.accumulate(left, operands.stride, strips, weight.lines, ahead, ahead_step);
+          tile.write(target, kPanelColumns);
+        }
       });
-      ahead_offset = std::min(ahead_offset + ahead_step * weight.pairs, strip_bytes - ahead_step * weight.pairs);
-      for (int index = 0; index < rows; ++index) finish(sums + index * kPanelColumns, row + index, panel);
+      ahead_offset = std::min(ahead_offset + ahead_step * weight.lines, strip_bytes - ahead_step * weight.lines);
+      for (int own = 0; own < rows; ++own)
+        finish<kInt8>(sums + own * kPanelColumns, operands.units, row + own, panel);
     }
   }
 
-  INLINE void finish(const float* sums, int row, int panel) const {
+  // Another core may hold the lines that `finish` needs, and they can travel while the tile runs.
+  INLINE void fetch_places(int row, int panel) const {
+    const int columns = gated ? kPanelColumns / 2 : kPanelColumns;
+    for (int column = panel * columns; column < (panel + 1) * columns; column += kStripColumns) {
+      __builtin_prefetch(output.row(row) + column, 1);
+      if (residual.values) __builtin_prefetch(residual.row(row) + column);
+    }
+  }
+
+  template <bool Scaled>
+  INLINE void finish(const float* sums, const float* units, int row, int panel) const {
     const int columns = gated ? kPanelColumns / 2 : kPanelColumns;
     const auto biased = [&](int column) {
-      return bias ? load(sums + column) + load(bias + panel * kPanelColumns + column) : load(sums + column);
+      Vector sum = load(sums + column);
+      if constexpr (Scaled) sum *= load(weight.scales + panel * kPanelColumns + column) * units[row];
+      return bias ? sum + load(bias + panel * kPanelColumns + column) : sum;
     };
     for (int column = 0; column < columns; column += kLanes) {
       Vector value = activate(activation, biased(column));

@@ -35,8 +35,9 @@ void require(bool condition, const char* message) {
 const float* data_or_null(const std::optional<Floats>& array) { return array ? array->data() : nullptr; }
 std::span<const int32_t> span_of(const Indices& array) { return {array.data(), array.size()}; }
 
-PackedWeight packed(const PackedWords& words) {
-  return {reinterpret_cast<const uint32_t*>(words.data()), int(words.shape(1)), int(words.shape(0) / kPanelStrips)};
+PackedWeight packed(const PackedWords& words, const std::optional<Floats>& scales) {
+  return {reinterpret_cast<const uint32_t*>(words.data()), int(words.shape(1)), int(words.shape(0) / kPanelStrips),
+          data_or_null(scales)};
 }
 
 struct Limits {
@@ -134,7 +135,7 @@ std::vector<std::string> supported_paths() {
   std::vector<std::string> paths;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
     paths.push_back("avx512");
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back("avx2");
 #endif
@@ -184,11 +185,11 @@ void define(nb::module_& module) {
       .def("run", &Program::run)
       .def(
           "embed",
-          [](Program& self, PackedWords table, int first, int count, bool by_position, std::optional<Matrix> residual,
-             Matrix output) {
-            self.add(Embed{packed(table), first, count, by_position, residual.value_or(Matrix{}), output});
+          [](Program& self, PackedWords table, std::optional<Floats> scales, int first, int count, bool by_position,
+             std::optional<Matrix> residual, Matrix output) {
+            self.add(Embed{packed(table, scales), first, count, by_position, residual.value_or(Matrix{}), output});
           },
-          "table"_a, "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a)
+          "table"_a, "scales"_a.none(), "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a)
       .def(
           "columns",
           [](Program& self, Matrix input, int first, std::optional<Matrix> residual, Matrix output) {
@@ -204,14 +205,15 @@ void define(nb::module_& module) {
       .def("select_outputs", [](Program& self, Matrix input, Matrix output) { self.add(SelectOutputs{input, output}); })
       .def(
           "linear",
-          [](Program& self, Matrix input, std::optional<Norm> norm, PackedWords weight, std::optional<Floats> bias,
-             Activation activation, bool gated, std::optional<Matrix> residual, Matrix output) {
-            require(int(weight.shape(1)) == divide_up(input.width, 2), "the weight does not fit its input");
-            self.add(Linear{input, norm.value_or(Norm{}), packed(weight), data_or_null(bias), activation, gated,
+          [](Program& self, Matrix input, std::optional<Norm> norm, PackedWords weight, std::optional<Floats> scales,
+             std::optional<Floats> bias, Activation activation, bool gated, std::optional<Matrix> residual,
+             Matrix output) {
+            require(int(weight.shape(1)) == divide_up(input.width, scales ? 4 : 2), "the weight does not fit its input");
+            self.add(Linear{input, norm.value_or(Norm{}), packed(weight, scales), data_or_null(bias), activation, gated,
                             residual.value_or(Matrix{}), output});
           },
-          "input"_a, "norm"_a.none(), "weight"_a, "bias"_a.none(), "activation"_a, "gated"_a, "residual"_a.none(),
-          "output"_a)
+          "input"_a, "norm"_a.none(), "weight"_a, "scales"_a.none(), "bias"_a.none(), "activation"_a, "gated"_a,
+          "residual"_a.none(), "output"_a)
       .def(
           "attention",
           [](Program& self, Matrix input, int query_heads, int kv_heads, int head_size, int window, float scale,

@@ -26,9 +26,7 @@ struct Embed {
       if (index < 0 || index >= count) {
         std::fill_n(target, output.width, 0.0f);
       } else {
-        const uint32_t* words = table.strip(index / kStripColumns) + index % kStripColumns;
-        for (int column = 0; column < output.width; ++column)
-          target[column] = from_bf16(words[column / 2 * kStripColumns] >> (column % 2 * 16));
+        for (int column = 0; column < output.width; ++column) target[column] = table.at(index, column);
       }
       add_residual(residual, row, output);
     });

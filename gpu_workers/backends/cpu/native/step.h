@@ -22,6 +22,7 @@ struct Step {
   std::vector<int32_t> row_chunks;
 
   const Chunk& chunk_of(int row) const { return chunks[row_chunks[row]]; }
+  const int32_t* table_of(int row) const { return &block_tables[chunk_of(row).first_table_entry]; }
   int position(int row) const { return chunk_of(row).first_position + row - chunk_of(row).first_row; }
 
   // Calls work(row) for each row, in groups big enough to be worth handing to another thread.

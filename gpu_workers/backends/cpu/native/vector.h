@@ -95,6 +95,31 @@ INLINE void add_pair_products(Vector& sum, Words left, Words right) {
 #endif
 }
 
+// Each word gets two neighbouring bytes, as signed 16-bit integers.
+INLINE Words widen_bytes(const int8_t* source) {
+#if defined(PATH_AVX512)
+  return (Words)_mm512_cvtepi8_epi16(load<__m256i>(source));
+#elif defined(PATH_AVX2)
+  return (Words)_mm256_cvtepi8_epi16(load<__m128i>(source));
+#else
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  return (Words) __builtin_convertvector(load<Bytes>(source), Shorts);
+#endif
+}
+
+INLINE void add_integer_pairs(Integers& sum, Words left, Words right) {
+#if defined(PATH_AVX512)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#elif defined(PATH_AVX2)
+  Integers products;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(left), "x"(right));
+#else
+  const auto low = [](Words pairs) { return (Integers)(pairs << 16) >> 16; };
+  sum += low(left) * low(right) + ((Integers)left >> 16) * ((Integers)right >> 16);
+#endif
+}
+
 INLINE bool any(Integers mask) {
 #if defined(PATH_AVX512)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;

@@ -1,0 +1,1 @@
+"""`tokenline bench`: fixed workloads against any OpenAI-compatible server."""
