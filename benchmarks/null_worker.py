@@ -1,6 +1,5 @@
 """A real worker whose model takes no time, to measure everything around it."""
 
-import gc
 import random
 from dataclasses import replace
 
@@ -22,7 +21,6 @@ class NullExecutor:
 def serve(stage: Stage) -> None:
     files = ModelFiles(stage.settings.model)
     model = replace(load_model(files, stage.settings), executor=NullExecutor())
-    gc.freeze()
     lead(stage, model, files.tokenizer_fingerprint())
 
 

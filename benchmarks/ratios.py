@@ -121,7 +121,10 @@ def guesses() -> dict[str, Any]:
     sampled = {"temperature": 0.8, "seed": 1}
     tasks: dict[str, tuple[str, dict[str, Any]]] = {
         "copy": (f"Repeat this text exactly:\n\n{passage}", {}),
-        "edit": (f"Rename `rounds` to `turns`. Reply with the whole function.\n\n```python\n{function}```", {}),
+        "edit": (
+            f"Rename `rounds` to `turns`. Reply with the whole function.\n\n```python\n{function}```",
+            {},
+        ),
         "explain": ("Explain how a rainbow forms.", {}),
         "story, sampled": ("Write a story about a fox.", sampled),
     }
@@ -146,7 +149,9 @@ def int8() -> dict[str, Any]:
         prose = prose_for(server.model, seed=0)
         body = {"prompt": [prose.cut(512) for _ in range(8)], "max_tokens": 0, "echo": True, "logprobs": 0}
         choices = server.http.post("/v1/completions", json=body).json()["choices"]
-        return math.exp(-statistics.fmean(p for one in choices for p in one["logprobs"]["token_logprobs"][1:]))
+        return math.exp(
+            -statistics.fmean(p for one in choices for p in one["logprobs"]["token_logprobs"][1:])
+        )
 
     def single(server: Server) -> None:
         complete(server, prose.cut(128), max_tokens=128, ignore_eos=True)

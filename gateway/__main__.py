@@ -1,6 +1,5 @@
 import argparse
 import asyncio
-import gc
 import socket
 
 import uvicorn
@@ -42,9 +41,6 @@ async def serve(stage: Stage) -> None:
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
     triton = Inference(desk)
     feed, server = desk.feed, Server(desk, triton)
-    # Each full collection stops every stream, for longer the more of them there are.
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
     work = [
         server.serve([listener]),
         desk.cluster.listen(),

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -83,13 +84,19 @@ NO_TOKEN = -1
 
 def uniform(seed: int, stream: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else: SplitMix64's finaliser over each in turn."""
-    state = 0
-    for value in (seed, stream, position):
-        state = (state + value + 0x9E3779B97F4A7C15) & _MASK
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
-        state ^= state >> 31
-    return (state >> 11) / (1 << 53)
+    return (_mix(_stream_state(seed, stream), position) >> 11) / (1 << 53)
+
+
+@lru_cache(4096)
+def _stream_state(seed: int, stream: int) -> int:
+    return _mix(_mix(0, seed), stream)
+
+
+def _mix(state: int, value: int) -> int:
+    state = (state + value + 0x9E3779B97F4A7C15) & _MASK
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    return state ^ state >> 31
 
 
 def build_batch(plan: list[Chunk], copies: list[int]) -> tuple[Batch, list[Draw]]:
@@ -130,8 +137,10 @@ def _draw(sequence: Sequence, row: int) -> Draw:
             for banned in sampling.banned_sequences
             if len(banned) == 1 or tuple(tokens[1 - len(banned) :]) == banned[:-1]
         )
-    # Enough that the search has a full set of beams even if every stop token is among them.
-    candidates = max(sampling.beam_width + len(sampling.stop_token_ids), sampling.top_logprobs or 0)
+    candidates = 0
+    if sampling.beam_width > 1:
+        # Enough that the search has a full set of beams even if every stop token is among them.
+        candidates = max(sampling.beam_width + len(sampling.stop_token_ids), sampling.top_logprobs or 0)
     return Draw(
         row,
         sampling.temperature,
@@ -149,6 +158,6 @@ def _draw(sequence: Sequence, row: int) -> Draw:
         sequence.prompt_length,
         sequence.matcher.compute_bitmask() if sequence.matcher else None,
         -1,
-        candidates if sampling.beam_width > 1 else 0,
+        candidates,
         sampling.typical_p,
     )

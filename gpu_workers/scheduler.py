@@ -115,7 +115,7 @@ class Scheduler:
             if sequence.pending > 1:
                 prefilling.append(sequence)
             elif len(chunks) < self.limits.step_tokens and self._grow(sequence):
-                chunks.append(self._take(sequence, 1))
+                chunks.append(self._take_last(sequence))
 
         budget = self.limits.step_tokens - len(chunks)
         if chunks:
@@ -166,6 +166,13 @@ class Scheduler:
     def _publish(self, sequence: Sequence, start: int) -> None:
         for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.digest(index))
+
+    def _take_last(self, sequence: Sequence) -> Chunk:
+        """What `_take` would give for the one token that is pending, at a third of the cost."""
+        end = sequence.computed = len(sequence.tokens)
+        if end % BLOCK_TOKENS == 0:
+            self._publish(sequence, end - 1)
+        return Chunk(sequence, end - 1, end, 1)
 
     def _take(self, sequence: Sequence, tokens: int) -> Chunk:
         start = sequence.computed

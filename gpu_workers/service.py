@@ -1,6 +1,5 @@
 """A worker's process: loads the model, then leads its group or follows rank 0."""
 
-import gc
 import logging
 import os
 from typing import NoReturn
@@ -8,7 +7,8 @@ from typing import NoReturn
 from gpu_workers.block_pool import BLOCK_TOKENS
 from gpu_workers.group.collectives import GroupBroken
 from gpu_workers.group.launch import Place
-from gpu_workers.loading import LoadedModel, load_model, size_text
+from gpu_workers.loading import LoadedModel, load_model
+from gpu_workers.sizing import size_text
 from gpu_workers.worker import Worker
 from tokenline.link import Link
 from tokenline.messages import StageStatus, WorkerStatus
@@ -22,8 +22,6 @@ def serve(stage: Stage, place: Place) -> NoReturn:
     files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
     try:
         model = load_model(files, stage.settings, place)
-        # A full collection would otherwise walk all of torch's objects in the middle of a stream.
-        gc.freeze()
         if place.rank == 0:
             lead(stage, model, files.tokenizer_fingerprint())
         while True:

@@ -5,13 +5,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic_core import to_json
+
 from tokenline.errors import ErrorRecord, TokenlineError
 from tokenline.request import Job
 
 Event = dict[str, Any]
 
-# ASCII only: some SSE clients split lines on U+2028.
-compact_json = json.JSONEncoder(separators=(",", ":")).encode
+
+def compact_json(value: object) -> str:
+    """ASCII only: some SSE clients split lines on U+2028."""
+    try:
+        # Several times faster than the json module, and every token passes here twice.
+        return to_json(value, ensure_ascii=True).decode()
+    except ValueError:
+        # Half of a surrogate pair.
+        return json.dumps(value, separators=(",", ":"))
 
 
 def accepted_event(job: Job, created_milliseconds: int) -> str:
@@ -46,7 +55,7 @@ class Choice:
 
     @property
     def text(self) -> str:
-        return "".join(token["text"] for token in self.tokens)
+        return "".join([token["text"] for token in self.tokens])
 
     @property
     def token_ids(self) -> list[int]:

@@ -33,6 +33,13 @@ def _seconds(text: str) -> float:
     raise ValueError("a number of seconds above 0")
 
 
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ValueError("a number above 0 and up to 1")
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -95,11 +102,14 @@ class Settings:
     threads: int | None = _setting(
         None, _whole(1, 1024), "threads of each rank (default: its share of cores)"
     )
+    device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto takes CUDA when there is a GPU")
+    dtype: str = _setting(
+        "bfloat16", _one_of("bfloat16", "float16"), "of weights and cache; float16 needs CUDA"
+    )
+    gpu_memory_fraction: float = _setting(0.9, _fraction, "how full the cache may make the GPU's memory")
     backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
     quantize: str | None = _setting(None, _one_of("int8"), "int8 rounds the weights as they load")
-    speculate: int = _setting(
-        16, _whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"
-    )
+    speculate: int = _setting(16, _whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off")
     kv_cache_tokens: int | None = _setting(
         None, _whole(16), "cache size of each worker (default: from available memory)"
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import logging
 import os
 import select
@@ -53,6 +54,10 @@ class Stage:
 
     def progress(self) -> None:
         """Once this has been called, going --stall-timeout without it ends the process."""
+        if self._idle_watches is None:
+            # Start-up is over. A collection stops every stream, for longer the more objects it walks.
+            gc.freeze()
+            gc.set_threshold(20_000, 20, 50)
         self._idle_watches = 0
 
     def watch(self, signals: int) -> NoReturn:

@@ -1,8 +1,9 @@
 """Logged events as OpenAI's chunks and whole replies."""
 
-import json
 from collections import Counter
 from typing import Any, ClassVar
+
+from pydantic_core import from_json
 
 from gateway.delivery import raise_if_failed
 from gateway.http import error_body
@@ -46,7 +47,7 @@ class Reply:
         return self._envelope(self.whole_object, choices) | {"usage": transcript.usage}
 
     def frames(self, data: bytes) -> list[str]:
-        event = json.loads(data)
+        event = from_json(data)
         if event["type"] == "token":
             return [self._chunk(self._scored(event["choice"], Choice([event]), streamed=True))]
         if event["type"] == "accepted":

@@ -10,6 +10,7 @@ from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.group.collectives import Group
 
 Activation = Literal["none", "silu", "gelu_tanh"]
+CPU = torch.device("cpu")
 Rows = TypeVar("Rows")
 Weight = TypeVar("Weight", contravariant=True)
 
@@ -139,6 +140,7 @@ class Backend(Protocol):
     name: str
     # Whether a row's bits are independent of everything else in the step.
     deterministic: bool
+    device: torch.device
     # Of the weights.
     dtype: torch.dtype
     pace: Pace
@@ -147,6 +149,9 @@ class Backend(Protocol):
     def pack(self, projection: Projection) -> Any: ...
 
     def block_bytes(self, shape: CacheShape) -> int: ...
+
+    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
+        """Takes whatever memory steps will need, before the cache is sized from the rest."""
 
     def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> Executor: ...
 
@@ -166,3 +171,5 @@ class Weights:
     # Multiply-adds.
     work_per_token: int
     prepare: Callable[[Capacity], Executor]
+    warm_up: Callable[[Capacity], None] = lambda capacity: None
+    device: torch.device = CPU

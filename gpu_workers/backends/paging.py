@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from gpu_workers.backends.interface import CPU
 from gpu_workers.backends.reference_sampler import pick
 from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.block_pool import BLOCK_TOKENS
@@ -52,7 +53,8 @@ class Paging:
 class TensorExecutor:
     """What the executors that hold their cache as [slot, ...] tensors have in common."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device = device
         self._logits = torch.empty(0)
 
     def caches(self) -> Iterator[torch.Tensor]:
@@ -62,7 +64,7 @@ class TensorExecutor:
         raise NotImplementedError
 
     def forward(self, batch: Batch) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), self._device:
             for source, target in batch.block_copies():
                 for cache in self.caches():
                     blocks = cache.unflatten(0, (-1, BLOCK_TOKENS))
@@ -73,4 +75,5 @@ class TensorExecutor:
         return self._logits
 
     def sample(self, draws: list[Draw]) -> list[Pick]:
-        return [pick(self._logits[draw.row], draw) for draw in draws]
+        logits = self._logits.cpu()
+        return [pick(logits[draw.row], draw) for draw in draws]

@@ -6,7 +6,16 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from gpu_workers.backends.interface import Affine, Attention, CacheShape, Capacity, Forward, Norm, Pace, Projection
+from gpu_workers.backends.interface import (
+    Affine,
+    Attention,
+    CacheShape,
+    Capacity,
+    Forward,
+    Norm,
+    Pace,
+    Projection,
+)
 from gpu_workers.backends.paging import Paging, TensorExecutor
 from gpu_workers.block_pool import BLOCK_TOKENS
 from gpu_workers.group.collectives import Group
@@ -18,7 +27,8 @@ class ReferenceBackend:
     deterministic = False
     dtype = torch.float32
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, device: torch.device) -> None:
+        self.device = device
         torch.set_num_threads(threads)
         self.pace = Pace.of_processor(threads)
         self.weight_bytes = 0
@@ -28,24 +38,30 @@ class ReferenceBackend:
         return replace(projection, affine=self._convert(projection.affine), multiplier=multiplier)
 
     def _convert(self, affine: Affine) -> Affine:
-        weight = affine.weight.to(self.dtype, copy=True)
+        weight = affine.weight.to(self.device, self.dtype, copy=True)
         self.weight_bytes += weight.nbytes
-        return Affine(weight, affine.bias)
+        return Affine(weight, None if affine.bias is None else affine.bias.to(self.device))
 
     def block_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.kv_heads * shape.head_size * BLOCK_TOKENS * self.dtype.itemsize
+
+    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
+        """Steps are short here, and fit in what the cache leaves."""
+        if self.device.type == "cuda" and group.size > 1:
+            group.gather_over_nccl()
 
     def prepare(
         self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group
     ) -> "ReferenceExecutor":
         slots = capacity.blocks * BLOCK_TOKENS
-        cache = torch.empty(shape.layers, 2, slots, shape.kv_heads, shape.head_size, dtype=self.dtype)
+        sizes = shape.layers, 2, slots, shape.kv_heads, shape.head_size
+        cache = torch.empty(sizes, dtype=self.dtype, device=self.device)
         return ReferenceExecutor(forward, cache, group)
 
 
 class ReferenceExecutor(TensorExecutor):
     def __init__(self, forward: Forward, cache: torch.Tensor, group: Group) -> None:
-        super().__init__()
+        super().__init__(cache.device)
         self._forward = forward
         self._cache = cache
         self._group = group

@@ -1,18 +1,35 @@
-"""Picks the back end that a setting names, or the fastest that can run here."""
+"""Picks the device and the back end that the settings name, or the fastest that can run here."""
 
 import logging
+import os
+
+import torch
 
 from gpu_workers.backends.cpu.backend import CpuBackend, available_paths
-from gpu_workers.backends.interface import Backend
+from gpu_workers.backends.interface import CPU, Backend
 from gpu_workers.backends.reference import ReferenceBackend
+from gpu_workers.models.architecture import Architecture
 from tokenline.errors import StartupError
 from tokenline.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
-def select_backend(settings: Settings) -> Backend:
+def select_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
+    for_any_device = settings.backend in ("auto", "reference")
+    if settings.device == "cuda" and not for_any_device:
+        raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
+    if settings.device == "cuda" or (
+        settings.device == "auto" and for_any_device and torch.cuda.is_available()
+    ):
+        return _on_gpu(settings, architecture, gpu)
+    return _on_processor(settings)
+
+
+def _on_processor(settings: Settings) -> Backend:
     name, threads = settings.backend, settings.threads_per_rank
+    if settings.dtype == "float16":
+        raise StartupError("--dtype float16 needs CUDA; on a CPU, weights are held in bfloat16.")
     native = [f"cpu-{path}" for path in available_paths()]
     if name == "auto" and not native:
         logger.warning(
@@ -23,10 +40,56 @@ def select_backend(settings: Settings) -> Backend:
     if name == "reference":
         if settings.quantize:
             raise StartupError("--quantize needs the CPU kernels; the reference back end lacks it.")
-        return ReferenceBackend(threads)
+        return ReferenceBackend(threads, CPU)
     if name in ("auto", "cpu") and native:
         name = native[0]
     if name not in native:
         choices = ", ".join(["auto", *native, "reference"])
         raise StartupError(f"--backend {name} cannot run here. Choose from: {choices}.")
     return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize == "int8")
+
+
+def _on_gpu(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
+    if settings.quantize:
+        raise StartupError("--quantize is not available on CUDA. Remove it, or pass --device cpu.")
+    device = _claim_gpu(gpu)
+    if settings.backend == "reference":
+        return ReferenceBackend(settings.threads_per_rank, device)
+    dtype = torch.float16 if settings.dtype == "float16" else torch.bfloat16
+    try:
+        from gpu_workers.backends.cuda import backend, self_check
+
+        verdict = self_check.check(device, dtype, architecture)
+        problem = verdict.wrong and f"gave wrong results ({', '.join(sorted(verdict.wrong))})"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logger.debug("The self-check could not run", exc_info=True)
+        problem = f"cannot run ({type(error).__name__}: {' '.join(str(error).split())[-300:]})"
+    if problem:
+        logger.error(
+            "THE CUDA KERNELS FAILED THEIR SELF-CHECK: they %s. Falling back to the reference back end on "
+            "the GPU, which is slow and needs twice the memory.",
+            problem,
+        )
+        return ReferenceBackend(settings.threads_per_rank, device)
+    chosen = backend.CudaBackend(device, dtype)
+    if not verdict.invariant:
+        logger.error("On this GPU a row's bits change with its batch, so promise 2 is off.")
+        chosen.deterministic = False
+    return chosen
+
+
+def _claim_gpu(index: int) -> torch.device:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return CPU
+    if not torch.cuda.is_available():
+        reason = "PyTorch finds no GPU" if torch.version.cuda else "this is PyTorch's CPU build"
+        raise StartupError(f"--device cuda cannot be used: {reason}.")
+    if index >= (count := torch.cuda.device_count()):
+        raise StartupError(
+            f"This rank would take GPU {index}, and there are only {count}. Each rank needs its own: "
+            "lower --workers or --tensor-parallel, or pass --device cpu."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

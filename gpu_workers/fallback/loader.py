@@ -32,6 +32,8 @@ def load_fallback(
         raise StartupError(f"{reason} Without them, --tensor-parallel must be 1.")
     if settings.backend not in ("auto", "reference"):
         raise StartupError(f"{reason} Without them, --backend must be auto or reference.")
+    if settings.device == "cuda" or settings.dtype == "float16":
+        raise StartupError(f"{reason} Without them it runs on the CPU, without --device cuda or --dtype.")
     if settings.quantize:
         raise StartupError(f"{reason} Without them, --quantize cannot be used.")
     options = {"dtype": torch.float32, "trust_remote_code": settings.trust_remote_code}
@@ -52,7 +54,7 @@ def load_fallback(
 
     probe = _working_executor(model, family)
     logger.warning(
-        "%s It runs on Transformers' modules, where requests still always end, but promise 2 (the same "
+        "%s It runs on Transformers' modules on the CPU. There requests still always end, but promise 2 (the same "
         "bits in any batch) and promise 3 (speed) are off.",
         reason,
     )

@@ -24,6 +24,8 @@ class GroupBroken(Exception):
 def waiting_for_ranks() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         raise GroupBroken(str(error).partition("\n")[0][:300]) from error
 
@@ -38,6 +40,7 @@ class Group:
         self.exchange: Any = None
         self.step_timeout = 0.0
         self._stepping: Any = None
+        self._gathering: Any = None
 
     def join(
         self, address: tuple[str, int], listener: socket.socket | None, timeouts: tuple[float, float]
@@ -53,6 +56,12 @@ class Group:
                 "gloo", store=store, rank=self.rank, world_size=self.size, timeout=patience
             )
             self._stepping = distributed.new_group(timeout=timedelta(seconds=self.step_timeout))
+        self._gathering = self._stepping
+
+    def gather_over_nccl(self) -> None:
+        # Long enough for a rank that is still compiling its kernels. Steps have their own deadline.
+        with waiting_for_ranks():
+            self._gathering = distributed.new_group(backend="nccl", timeout=timedelta(minutes=2))
 
     def collect(self, value: Any) -> list[Any]:
         """Each rank's value, as JSON. For start-up only, as it waits long."""
@@ -94,13 +103,13 @@ class Group:
 
     def gather(self, own: torch.Tensor, shares: list[range]) -> torch.Tensor:
         """Every rank's columns, side by side."""
-        # Gloo gathers only parts of one size.
+        # Parts must be of one size.
         padded = own.new_zeros(len(own), max(map(len, shares)))
         padded[:, : own.shape[1]] = own
         parts = [torch.empty_like(padded) for _ in shares]
         if len(own):
             with waiting_for_ranks():
-                distributed.all_gather(parts, padded, self._stepping)
+                distributed.all_gather(parts, padded, self._gathering)
         return torch.cat([part[:, : len(share)] for part, share in zip(parts, shares, strict=True)], dim=1)
 
     def _broadcast(self, payload: bytes, source: int, group: Any) -> bytes:

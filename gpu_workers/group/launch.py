@@ -25,6 +25,7 @@ class Place:
     listener: socket.socket | None = None
     # How many of the group's ranks are known to share this machine's memory.
     local_ranks: int = 1
+    gpu: int = 0
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +33,16 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-address", help="HOST:PORT at which rank 0 waits for the others; goes with --rank"
     )
+    parser.add_argument(
+        "--gpu", type=int, default=0, help="this rank's CUDA device; ranks that it starts take the next ones"
+    )
 
 
 def take_place(settings: Settings, flags: argparse.Namespace) -> Place:
     if (flags.rank is None) != (flags.group_address is None):
         raise StartupError("--rank and --group-address go together.")
+    if flags.gpu < 0:
+        raise StartupError("--gpu must be a device's number, from 0 up.")
     if flags.rank is not None:
         host, _, port = flags.group_address.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 65536:
@@ -46,15 +52,15 @@ def take_place(settings: Settings, flags: argparse.Namespace) -> Place:
                 f"--rank must be below --tensor-parallel, which is {settings.tensor_parallel}."
             )
         if host.startswith("127."):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+            _keep_to_loopback()
         listener = listen(host, int(port), "--group-address") if flags.rank == 0 else None
-        return Place(flags.rank, (host, int(port)), listener)
+        return Place(flags.rank, (host, int(port)), listener, gpu=flags.gpu)
     if settings.tensor_parallel == 1:
-        return Place()
+        return Place(gpu=flags.gpu)
 
     listener = listen("127.0.0.1", 0)
     address = listener.getsockname()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    _keep_to_loopback()
     for rank in range(1, settings.tensor_parallel):
         process = subprocess.Popen(
             [
@@ -63,13 +69,19 @@ def take_place(settings: Settings, flags: argparse.Namespace) -> Place:
                 "-m",
                 "gpu_workers",
                 f"--rank={rank}",
+                f"--gpu={flags.gpu + rank}",
                 f"--group-address=127.0.0.1:{address[1]}",
             ],
             env=os.environ | settings.to_environment(),
             preexec_fn=die_with_parent(),
         )
         threading.Thread(target=_exit_with, args=(rank, process), daemon=True).start()
-    return Place(0, address, listener, settings.tensor_parallel)
+    return Place(0, address, listener, settings.tensor_parallel, flags.gpu)
+
+
+def _keep_to_loopback() -> None:
+    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
 
 
 def _exit_with(rank: int, process: "subprocess.Popen[bytes]") -> None:

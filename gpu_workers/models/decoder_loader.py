@@ -38,7 +38,7 @@ class DecoderLoader:
         self._checkpoint = checkpoint
         self._backend = backend
         self._shares = _shares(model, rank, ranks)
-        self._rotary = model.rotary.table(model.context) if model.rotary else None
+        self._rotary = model.rotary.table(model.context).to(backend.device) if model.rotary else None
 
     def load(self, progress: Callable[[int, int], None]) -> Decoder:
         model, shares = self._model, self._shares
@@ -117,7 +117,9 @@ class DecoderLoader:
         if stored is None:
             return None
         scale, shift = self._checkpoint.norm_weights(stored, layer, width)
-        return Norm(scale, shift, self._model.norm_epsilon, self._model.centred_norm)
+        device = self._backend.device
+        shift = None if shift is None else shift.to(device)
+        return Norm(scale.to(device), shift, self._model.norm_epsilon, self._model.centred_norm)
 
     def _pair_halves(self, heads: Affine) -> Affine:
         """Reorders an interleaved rotary's dimensions, so that back ends need only one pairing."""

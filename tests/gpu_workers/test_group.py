@@ -27,11 +27,13 @@ JOBS = [
 share_memory = Group.share_memory
 
 
-def run_rank(model, rank, size, port, backend, shared):
+def run_rank(model, rank, size, port, backend, shared, options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     Group.share_memory = share_memory if shared else lambda *_: None
     listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
-    settings = Settings(model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend)
+    settings = Settings(
+        model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend, **options
+    )
     loaded = load_model(ModelFiles(model), settings, Place(rank, ("127.0.0.1", port), listener))
     assert (loaded.group.exchange is not None) == (shared and backend != "reference")
     outputs = None
@@ -49,10 +51,11 @@ def run_rank(model, rank, size, port, backend, shared):
 def run_group():
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
 
-        def run(model, size, backend="auto", shared=True):
+        def run(model, size, backend="auto", shared=True, **options):
             port = free_port()
             ranks = [
-                pool.submit(run_rank, str(model), rank, size, port, backend, shared) for rank in range(size)
+                pool.submit(run_rank, str(model), rank, size, port, backend, shared, options)
+                for rank in range(size)
             ]
             return next(iter([rank.result(timeout=120) for rank in ranks]))
 
@@ -90,3 +93,16 @@ def test_a_real_models_weights_and_cache_shrink_with_the_group(run_group):
         assert outputs == alone
         assert max(rank.weight_bytes for rank in ranks) <= most * single.weights.weight_bytes
         assert sum(rank.kv_bytes for rank in ranks) == single.ranks[0].kv_bytes
+
+
+def test_int8_gives_the_same_bits_in_a_group(run_group, tmp_path):
+    checkpoints.variant(tmp_path, "gpt2")
+    alone = generate(load(tmp_path, quantize="int8"), JOBS)[0]
+    assert run_group(tmp_path, 3, quantize="int8")[0] == alone
+
+
+def test_the_cuda_kernels_give_the_same_bits_in_a_group(run_group, tmp_path):
+    """In Triton's interpreter, with gloo in NCCL's place. One rank has no KV head."""
+    checkpoints.save(tmp_path, checkpoints.random_model("llama", checkpoints.ONE_LAYER))
+    alone = generate(load(tmp_path, device="cuda"), JOBS)[0]
+    assert run_group(tmp_path, 2, shared=False, device="cuda")[0] == alone

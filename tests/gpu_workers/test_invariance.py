@@ -34,10 +34,13 @@ def test_the_kernels_are_built():
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3", "gptj"])
-def test_nothing_around_a_request_changes_its_bits(backend, variant, tmp_path):
+@pytest.mark.parametrize(
+    ("variant", "quantize"),
+    [("llama3", None), ("mistral", None), ("qwen3", None), ("gptj", None), ("llama", "int8")],
+)
+def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, tmp_path):
     checkpoints.variant(tmp_path, variant)
-    model = load(tmp_path, backend=backend)
+    model = load(tmp_path, backend=backend, quantize=quantize)
     jobs = mixed_jobs(311, [1, 5, 16, 17, 33, 47, 64, 150], tokens=20)
     alone = [generate(model, [one])[0][0] for one in jobs]
 
@@ -55,7 +58,7 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, tmp_path):
     assert run_jobs(engine, jobs) == alone and engine.scheduler.cached_tokens > 2 * cold
 
     for threads in (2, 3):
-        assert generate(load(tmp_path, backend=backend, threads=threads), jobs)[0] == alone
+        assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone
 
 
 def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
@@ -66,8 +69,9 @@ def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_nan_stays_in_its_own_request(backend, tiny_model):
-    model = load(tiny_model, backend=backend)
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_nan_stays_in_its_own_request(backend, quantize, tiny_model):
+    model = load(tiny_model, backend=backend, quantize=quantize)
     stem = list(range(100, 116))
     healthy = [job([*stem, 7], 4, temperature=0), job([5], 4, temperature=0)]
     alone = generate(model, healthy)[0]
@@ -78,3 +82,15 @@ def test_nan_stays_in_its_own_request(backend, tiny_model):
     assert not result.tokens and isinstance(result.failures["broken"], GenerationFailed)
     # These share its first block, and are given the block with its NaN in it.
     assert run_jobs(engine, healthy) == alone
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_sequences_that_read_a_long_prefix_together_keep_their_bits(backend, tmp_path):
+    checkpoints.variant(tmp_path, "llama")
+    model, rng = load(tmp_path, backend=backend), random.Random(2)
+    stem = rng.choices(range(311), k=200)
+    jobs = [
+        job(stem[:shared] + rng.choices(range(311), k=own), 20, seed=own)
+        for shared, own in [(200, 1), (200, 40), (150, 3), (200, 2), (40, 90), (200, 17), (200, 5), (0, 50)]
+    ]
+    assert generate(model, jobs)[0] == [generate(model, [one])[0][0] for one in jobs]

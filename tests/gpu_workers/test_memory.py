@@ -5,6 +5,7 @@ from gpu_workers.backends import selection
 from gpu_workers.memory import available_bytes
 from tests.support.engines import generate, job, load
 from tokenline.errors import StartupError
+from tokenline.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,7 @@ def test_a_cache_that_cannot_fit_is_refused(tiny_model):
 
 def test_without_kernels_the_slow_path_is_announced(monkeypatch, caplog):
     monkeypatch.setattr(selection, "available_paths", list)
-    assert selection.select_backend("auto", 1).name == "reference"
+    assert selection.select_backend(Settings(threads=1), None, 0).name == "reference"
     assert "slow path" in caplog.text
     with pytest.raises(StartupError, match="--backend cpu cannot run here"):
-        selection.select_backend("cpu", 1)
+        selection.select_backend(Settings(backend="cpu"), None, 0)

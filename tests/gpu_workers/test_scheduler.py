@@ -1,12 +1,16 @@
 import random
+import sys
+from itertools import count
 
 import pytest
 
 from gpu_workers.engine import Engine
 from gpu_workers.scheduler import SchedulerLimits
+from gpu_workers.worker import Worker
 from tests.support.engines import drain, job
 from tests.support.toy_model import ToyRunner, expected_tokens
 from tokenline.errors import ContextLengthExceeded
+from tokenline.messages import Assignment
 from tokenline.request import Job, Sampling
 
 
@@ -57,6 +61,37 @@ def test_a_long_prefill_does_not_stop_decoding():
     engine.step()
     engine.add("long", job([2] * 300, 1))
     assert all([token.owner for token in engine.step().tokens] == ["short"] for _ in range(19))
+
+
+def test_prompts_take_only_a_little_of_a_step_that_streams_wait_for():
+    runner = ToyRunner()
+    engine = Engine(SchedulerLimits(64, 1000, 200, 8, prefill_tokens=10), runner, None)
+    engine.add("first", job([1] * 150, 50))
+    engine.step()
+    engine.add("second", job([2] * 300, 1))
+    engine.step()
+    assert runner.rows == 150 + 1 + 10
+
+
+def test_a_step_does_the_same_work_however_long_the_queue():
+    def lines_run(waiting):
+        worker, lines = Worker(toy_engine()[0]), count()
+        for index in range(8 + waiting):
+            worker.receive(Assignment(str(index), "", job([1], 9, temperature=0), 0, {0: ()}, 2, "", ""))
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            for _ in range(12):
+                worker.step()
+        finally:
+            sys.settrace(None)
+        return next(lines)
+
+    assert lines_run(3000) == lines_run(30)
 
 
 def test_urgent_work_takes_the_place_of_background_work():

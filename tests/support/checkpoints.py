@@ -23,6 +23,12 @@ _LLAMA_LIKE = {
     "num_key_value_heads": 3,
     "max_position_embeddings": 400,
 }
+ONE_LAYER = _LLAMA_LIKE | {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
 _GPT_LIKE = {"vocab_size": 311, "n_embd": 110, "n_head": 5, "n_layer": 2, "n_positions": 400, "n_inner": 201}
 _LLAMA3_ROPE = {
     "rope_type": "llama3",

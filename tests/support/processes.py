@@ -91,7 +91,12 @@ class Stages:
         command = [*prefix, sys.executable, "-m", module, *flags(**self.settings | own)]
         with (self.folder / f"{name or module}.log").open("a") as log:
             self.processes[name or module] = subprocess.Popen(
-                command, stdout=log, stderr=log, env=clean_environment(), cwd=cwd, preexec_fn=die_with_parent()
+                command,
+                stdout=log,
+                stderr=log,
+                env=clean_environment(),
+                cwd=cwd,
+                preexec_fn=die_with_parent(),
             )
 
     def log(self, name):

@@ -10,6 +10,7 @@ _HONOURED = {
     "model_id": "model",
     "num_shard": "tensor_parallel",
     "hostname": "host",
+    "cuda_memory_fraction": "gpu_memory_fraction",
     "max_input_length": "max_input_tokens",
     "max_concurrent_requests": "max_queue",
     "max_batch_prefill_tokens": "max_batch_tokens",
@@ -17,6 +18,7 @@ _HONOURED = {
     "validation_workers": "tokenizers",
 }
 _SAME_NAME = (
+    "dtype",
     "max_batch_size",
     "max_input_tokens",
     "max_total_tokens",
@@ -29,7 +31,6 @@ _SAME_NAME = (
 _REFUSED = [
     "api_key",
     "cors_allow_origin",
-    "dtype",
     "kv_cache_dtype",
     "lora_adapters",
     "revision",
@@ -41,7 +42,6 @@ _REFUSED = [
 ]
 _WITHOUT_EFFECT = [
     "cuda_graphs",
-    "cuda_memory_fraction",
     "disable_custom_kernels",
     "disable_grammar_support",
     "enable_prefill_logprobs",

@@ -24,12 +24,12 @@ local function active(lane) return 'tokenline:active:' .. lane end
 local function get(id, ...) return unpack(call('HMGET', record(id), ...)) end
 local function set(id, ...) call('HSET', record(id), ...) end
 
--- Event n has the stream id n-0.
-local function append(id, first, events)
+-- Event n has the stream id n-0. Any further arguments are fields to set with the count.
+local function append(id, first, events, ...)
   for offset, data in ipairs(events) do
     call('XADD', log(id), (first + offset - 1) .. '-0', 'data', data)
   end
-  set(id, 'events', first + #events - 1)
+  set(id, 'events', first + #events - 1, ...)
   announcements[#announcements + 1] = {id, first, events}
 end
 
@@ -178,8 +178,7 @@ function operations.Append(given)
     results[index] = attempt == entry.attempt and events + 1 == entry.first
     if results[index] then
       if #entry.events > 0 then
-        append(id, entry.first, entry.events)
-        set(id, 'completion_tokens', completion + entry.completion_tokens, 'crashes', 0)
+        append(id, entry.first, entry.events, 'completion_tokens', completion + entry.completion_tokens, 'crashes', 0)
       end
       if entry.state then finish(id, entry.state, entry.error) end
     end

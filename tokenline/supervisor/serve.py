@@ -130,6 +130,7 @@ class Supervisor:
                 # The port stays open while a gateway restarts, so clients wait and are not refused.
                 shared = [self._listener.fileno()] if role == "gateway" else []
                 command += [f"--listen-fd={descriptor}" for descriptor in shared]
+                command += [f"--gpu={index * settings.tensor_parallel}"] if role == "worker" else []
                 children.append(Child(role, command, environment, touched(alive), shared))
         return children
 

@@ -7,7 +7,7 @@ import torch
 
 from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, PackedProjection, Packer, round_up
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder, zeros
-from gpu_workers.backends.interface import CacheShape, Capacity, Forward, Pace, Projection
+from gpu_workers.backends.interface import CPU, CacheShape, Capacity, Forward, Pace, Projection
 from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.block_pool import BLOCK_TOKENS, blocks_for
 from gpu_workers.group.collectives import Group
@@ -34,6 +34,7 @@ def available_paths() -> list[str]:
 
 class CpuBackend:
     deterministic = True
+    device = CPU
 
     def __init__(self, path: str, threads: int, int8: bool) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
@@ -56,6 +57,9 @@ class CpuBackend:
     def block_bytes(self, shape: CacheShape) -> int:
         head_size = round_up(shape.head_size, STRIP_COLUMNS)
         return 2 * shape.layers * shape.kv_heads * head_size * BLOCK_TOKENS * torch.bfloat16.itemsize
+
+    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
+        """Activations are small beside the half of memory that the cache leaves."""
 
     def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> "CpuExecutor":
         if group.size > 1 and (memory := group.share_memory(self._exchange_bytes(capacity, group))):

@@ -64,7 +64,9 @@ class Packer:
         if any(affine.bias is not None for affine in affines):
             bias = _share_panels([torch.zeros(outputs) if a.bias is None else a.bias for a in affines])
         gated = projection.multiplier is not None
-        return PackedProjection(words, scales, bias, projection.norm, projection.activation, gated, inputs, outputs)
+        return PackedProjection(
+            words, scales, bias, projection.norm, projection.activation, gated, inputs, outputs
+        )
 
     def _allocate(self, count: int) -> torch.Tensor:
         if count > len(self._room):

@@ -65,7 +65,9 @@ class Recorder:
     ) -> Buffer:
         output = self._buffer(table.inputs, outputs_only=False)
         added = residual and residual.native
-        self._program().embed(table.words, table.scales, held.start, len(held), by_position, added, output.native)
+        self._program().embed(
+            table.words, table.scales, held.start, len(held), by_position, added, output.native
+        )
         self._kept.append(table)
         return output
 

@@ -1,0 +1,125 @@
+"""What start-up does with a faulty kernel, too little memory, or an option that CUDA lacks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from gpu_workers import loading, sizing
+from gpu_workers.backends import selection
+from gpu_workers.backends.cuda import operations, sampler
+from gpu_workers.group.collectives import Group
+from tests.support import checkpoints
+from tests.support.engines import load
+from tests.support.processes import Server
+from tokenline.errors import StartupError
+from tokenline.settings import Settings
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = checkpoints.ONE_LAYER
+    return checkpoints.save(tmp_path_factory.mktemp("cuda"), checkpoints.random_model("llama", sizes))
+
+
+def spoil(monkeypatch, module, name, argument, change):
+    kernel = getattr(module, name)
+
+    class Spoiled:
+        def __getitem__(self, grid):
+            def launch(*arguments, **options):
+                kernel[grid](*arguments, **options)
+                change(arguments[argument])
+
+            return launch
+
+    monkeypatch.setattr(module, name, Spoiled())
+
+
+def test_wrong_kernels_are_named_and_the_reference_takes_over(folder, monkeypatch, caplog):
+    spoil(monkeypatch, operations, "attend", 5, lambda output: output[-1].zero_())
+    spoil(monkeypatch, sampler, "pick", 3, lambda results: results.add_(1))
+    weights = load(folder, device="cuda").weights
+    assert (weights.backend, weights.deterministic) == ("reference", False)
+    assert "FAILED THEIR SELF-CHECK: they gave wrong results (attention, sampling)" in caplog.text
+
+
+def test_kernels_that_cannot_run_fall_back_too(folder, monkeypatch, caplog):
+    monkeypatch.setattr(operations, "multiply", None)
+    assert load(folder, device="cuda").weights.backend == "reference" and "cannot run" in caplog.text
+
+
+def test_bits_that_change_with_the_batch_turn_promise_two_off(folder, monkeypatch, caplog):
+    spoil(monkeypatch, operations, "multiply", 6, lambda output: output.add_(1e-5 * len(output)))
+    weights = load(folder, device="cuda").weights
+    assert (weights.backend, weights.deterministic) == ("cuda-interpreted", False)
+    assert "promise 2 is off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"device": "cuda", "quantize": "int8"}, "--quantize is not available on CUDA"),
+        ({"device": "cuda", "backend": "cpu"}, "--backend cpu cannot go with --device cuda"),
+        ({"device": "cuda"}, "--device cuda cannot be used"),
+        ({"dtype": "float16"}, "--dtype float16 needs CUDA"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(folder, settings, cause, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(StartupError, match=cause):
+        load(folder, **settings)
+
+
+def test_auto_takes_each_ranks_own_gpu(monkeypatch):
+    claimed, settings = [], Settings(backend="reference", threads=1)
+    monkeypatch.delenv("TRITON_INTERPRET")
+    for name, answer in {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "set_device": claimed.append,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    assert selection.select_backend(settings, None, 1).device == torch.device("cuda", 1) and claimed == [1]
+    assert selection.select_backend(replace(settings, device="cpu"), None, 1).device.type == "cpu"
+    with pytest.raises(StartupError, match="would take GPU 2, and there are only 2"):
+        selection.select_backend(settings, None, 2)
+
+
+def test_the_cache_takes_what_the_warm_up_step_leaves(folder, monkeypatch):
+    free = [60e9]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80e9))
+    weights = replace(
+        load(folder).weights,
+        device=torch.device("cuda"),
+        block_bytes=10**7,
+        warm_up=lambda capacity: free.insert(0, 50e9),
+    )
+    assert sizing.choose_limits(weights, Settings(gpu_memory_fraction=0.75), Group()).blocks == 3000
+    with pytest.raises(StartupError, match=r"needs 70\.0 GB .* 42\.0 GB of GPU memory .* --tensor-parallel"):
+        sizing.check_weights_fit(70e9, weights.device, Settings())
+
+
+def test_running_out_of_memory_gives_the_sizes_and_what_to_try(folder, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(loading, "load_weights", run_out)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2e8, 24e9))
+    with pytest.raises(StartupError, match=r"24\.0 GB.* 200 MB is free\. Try a smaller model"):
+        load(folder)
+
+
+def test_a_server_streams_through_the_kernels_and_outlives_its_worker(folder, tmp_path):
+    with Server(tmp_path, model=folder, device="cuda") as server:
+        body = {"prompt": [5, 6, 7], "max_tokens": 12, "seed": 1, "ignore_eos": True}
+        unbroken = server.client.generate(**body)["choices"][0]["token_ids"]
+        assert server.client.status()["deterministic"]
+        assert server.stages("worker")[0]["backend"] == "cuda-interpreted"
+        worker, tokens = server.pid("worker"), []
+        for event in server.client.stream(**body):
+            if event["type"] == "token":
+                tokens.append(event["token_id"])
+                if len(tokens) == 2:
+                    server.signal(worker)
+    assert tokens == unbroken
