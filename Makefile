@@ -5,15 +5,20 @@ PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test test-clients lint redis
+.PHONY: install serve test check-cuda test-clients lint redis
 
 install: $(INSTALLED) redis
 
 serve: install
 	$(BIN)/tokenline serve $(ARGS)
 
-test: install lint
-	$(BIN)/pytest $(ARGS)
+test: install lint check-cuda
+	sh scripts/install-test-tools $(CURDIR)/.venv/tools
+	$(BIN)/pytest --ignore tests/cuda
+
+# Needs no GPU: runs the kernels in Triton's interpreter, and compiles them for sm_80 and sm_90.
+check-cuda: install
+	$(BIN)/pytest tests/cuda
 
 # These clients need environments of their own.
 test-clients: install
@@ -28,7 +33,7 @@ lint: $(INSTALLED)
 
 $(INSTALLED): $(SOURCES)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[grpc,test]' \
+	$(BIN)/pip install --constraint constraints.txt --editable '.[grpc,tracing,test]' \
 		--config-settings cmake.define.TOKENLINE_EMULATED_AVX512=ON
 	rm -f .venv/installed-* && touch $@
 

@@ -9,6 +9,12 @@ x-stage: &stage
     TOKENLINE_REDIS_URL: redis://redis:6379
     # A socket in a shared volume, so that nothing but the stages can reach the broker.
     TOKENLINE_BROKER_ADDRESS: ipc:///run/tokenline/broker.sock
+    # Empty is unset.
+    TOKENLINE_API_KEY: ${TOKENLINE_API_KEY:-}
+    TOKENLINE_LOG_FORMAT: ${TOKENLINE_LOG_FORMAT:-}
+    TOKENLINE_QUANTIZE: ${TOKENLINE_QUANTIZE:-}
+    TOKENLINE_TENSOR_PARALLEL: ${TOKENLINE_TENSOR_PARALLEL:-}
+    TOKENLINE_WORKERS: ${TOKENLINE_WORKERS:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/models
@@ -16,6 +22,11 @@ x-stage: &stage
   depends_on:
     redis:
       condition: service_healthy
+  healthcheck:
+    test: ["CMD-SHELL", "find /tmp/ready -newermt '-10 seconds' | grep -q ."]
+    interval: 5s
+    # A first start downloads the model.
+    start_period: 30m
 
 services:
   redis:
@@ -25,34 +36,32 @@ services:
     ports: ["127.0.0.1:6379:6379"]
     volumes: ["redis:/data"]
     healthcheck:
-      test: ["CMD", "redis-cli", "ping"]
+      test: ["CMD-SHELL", "redis-cli ping | grep -q PONG"]
       interval: 2s
       retries: 30
 
   gateway:
     <<: *stage
-    command: ["python", "-m", "gateway", "--host", "0.0.0.0"]
+    command: ["python", "-m", "gateway", "--ready-file", "/tmp/ready", "--host", "0.0.0.0"]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
-    healthcheck:
-      test: ["CMD", "tokenline", "status"]
-      interval: 15s
-      start_period: 10m
 
   broker:
     <<: *stage
-    command: ["python", "-m", "broker"]
+    command: ["python", "-m", "broker", "--ready-file", "/tmp/ready"]
 
   tokenizer:
     <<: *stage
-    command: ["python", "-m", "tokenizer_workers"]
+    command: ["python", "-m", "tokenizer_workers", "--ready-file", "/tmp/ready"]
 
   worker:
     <<: *stage
-    command: ["python", "-m", "gpu_workers"]
+    command: ["python", "-m", "gpu_workers", "--ready-file", "/tmp/ready"]
+    # Workers divide the cores and the memory by this same variable.
+    scale: ${TOKENLINE_WORKERS:-1}
 
   detokenizer:
     <<: *stage
-    command: ["python", "-m", "detokenizer"]
+    command: ["python", "-m", "detokenizer", "--ready-file", "/tmp/ready"]
 
 volumes:
   models:

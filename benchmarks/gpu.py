@@ -118,7 +118,7 @@ def self_check(trial: Trial) -> dict[str, Any]:
 
 
 def correctness(trial: Trial) -> dict[str, Any]:
-    """Rounding adds up over 32 random layers, so the measure is how far Transformers itself is from float32."""
+    """Rounding adds up over 32 layers, so the bar is how far Transformers itself is from float32."""
     (prompt,) = trial.prompts(1)
     (ours,) = trial.generate([Job((prompt,), (trial.reply,), Sampling(seed=1, echo=True))])
     tokens = torch.tensor([token for token, _, _ in ours], device=trial.device)

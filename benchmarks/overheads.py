@@ -1,6 +1,6 @@
 """What the server costs apart from the model's arithmetic.
 
-python -m benchmarks.overheads null        tokens a second through every stage, with a model that takes no time
+python -m benchmarks.overheads null        tokens a second through every stage, with an instant model
 python -m benchmarks.overheads rest        time to ready, idle CPU, and memory after a load
 python -m benchmarks.overheads scheduler   the cost of a step, with the usual queue and with 10 times that
 """

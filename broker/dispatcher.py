@@ -18,6 +18,7 @@ from tokenline import codec
 from tokenline import messages as wire
 from tokenline.errors import DeadlineExceeded, ErrorRecord, RequestCrashed, TokenlineError, Unavailable
 from tokenline.events import accepted_event, error_event
+from tokenline.logs import about
 from tokenline.request import Request
 from tokenline.settings import Settings
 from tokenline.store import operations as store
@@ -90,6 +91,7 @@ class Dispatcher:
         level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
         logger.log(level, "Lost the %s with pid %d; recovering %d requests", role, peer.status.pid, count)
         for ticket in list(peer.tickets):
+            logger.info("Recovering a request from that %s", role, extra=about(ticket.id))
             self._recover(ticket, role if crashed else None)
 
     def stored(self, operation: store.Operation[Any], result: Any, now: float) -> None:
@@ -171,7 +173,7 @@ class Dispatcher:
     def _welcome(self, peers: list[Peer]) -> None:
         self._stamp += 1
         cluster = wire.ClusterStatus(
-            stages=(self._own, *(peer.status for peer in self.peers.by_identity.values())),
+            stages=(self._own, *(peer.report() for peer in self.peers.by_identity.values())),
             missing=self.peers.missing() + (() if self._store_works else ("redis",)),
             queued=sum(map(len, self._queues.values())),
         )
@@ -231,7 +233,7 @@ class Dispatcher:
         if summary.attempt:
             self._ask(ticket, store.Requeue(ticket.id, summary.attempt, None, ALONE_AFTER_CRASHES))
         elif summary.crashes > ALONE_AFTER_CRASHES:
-            logger.error("Request %s crashed a %s on its own", ticket.id, summary.suspect)
+            logger.error("A request crashed a %s on its own", summary.suspect, extra=about(ticket.id))
             error = RequestCrashed(f"The request crashed a {summary.suspect} even when it ran alone.")
             self._fail(ticket, error.to_record())
         elif summary.crashes == ALONE_AFTER_CRASHES:
@@ -298,15 +300,14 @@ class Dispatcher:
             tokenizer = self.peers.least_loaded("tokenizer")
             return [tokenizer] if tokenizer else None
         detokenizer = self.peers.least_loaded("detokenizer")
-        worker = self.peers.worker_for(work.job.prompts[0], ticket.summary.priority)
+        worker = self.peers.worker_for(work.job.prompts[0], ticket.summary.priority, work.job.tenant)
         # The detokenizer is told first, so that it is ready for the first token.
         return [detokenizer, worker] if detokenizer and worker else None
 
     def _message_for(self, ticket: Ticket, attempt: str, work: Request | Progress) -> wire.Message:
         if isinstance(work, Request):
-            return wire.Tokenize(
-                attempt, work, min(worker.max_sequence_tokens for worker in self.peers.workers())
-            )
+            longest = min(worker.max_sequence_tokens for worker in self.peers.workers())
+            return wire.Tokenize(attempt, work, longest, ticket.id)
         return wire.Assignment(
             attempt=attempt,
             request_id=ticket.id,
@@ -328,6 +329,7 @@ class Dispatcher:
 
     def _fail(self, ticket: Ticket, error: ErrorRecord) -> None:
         attempt = ticket.attempt or ""
+        logger.info("Failed with %s", error.code, extra=about(ticket.id))
         self._withdraw(ticket)
         self._ask(ticket, store.End(ticket.id, error_event(error), attempt))
 

@@ -1,8 +1,9 @@
 """The live stages, what each one holds, and which should take the next request."""
 
+import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from broker.tickets import Ticket
 from tokenline.messages import StageStatus, WorkerStatus
@@ -38,6 +39,9 @@ class Peer:
         self.load_by_priority -= {ticket.summary.priority: ticket.weight}
         if self.reserved_for is ticket:
             self.reserved_for = None
+
+    def report(self) -> StageStatus:
+        return replace(self.status, requests=len(self.tickets)) if self.tickets else self.status
 
     @property
     def load(self) -> int:
@@ -92,12 +96,12 @@ class Peers:
     def least_loaded(self, role: str) -> Peer | None:
         return min(self.unreserved(role), key=lambda peer: peer.load, default=None)
 
-    def worker_for(self, prompt: Sequence[int], priority: int) -> Peer | None:
+    def worker_for(self, prompt: Sequence[int], priority: int, tenant: str = "") -> Peer | None:
         """Weighs each worker's load against how much of the prompt it has probably cached."""
         workers = self.unreserved("worker")
         if len(workers) <= 1:
             return next(iter(workers), None)
-        prefixes = _prefix_hashes(prompt)
+        prefixes = _prefix_hashes(prompt, tenant)
 
         def cost(peer: Peer) -> tuple[bool, int]:
             cached = sum(prefix in peer.prefixes for prefix in prefixes) * _PREFIX_STRIDE
@@ -112,8 +116,8 @@ class Peers:
         return chosen
 
 
-def _prefix_hashes(prompt: Sequence[int]) -> list[int]:
-    hashes = [0]
+def _prefix_hashes(prompt: Sequence[int], tenant: str) -> list[int]:
+    hashes = [zlib.crc32(tenant.encode())]
     for end in range(_PREFIX_STRIDE, len(prompt) + 1, _PREFIX_STRIDE):
         hashes.append(hash((hashes[-1], *prompt[end - _PREFIX_STRIDE : end])))
     return hashes[1:]

@@ -13,9 +13,9 @@ import zmq
 
 from broker.dispatcher import Dispatcher
 from tokenline import codec
-from tokenline.errors import StartupError, Unavailable
-from tokenline.link import open_socket
-from tokenline.messages import Refusal
+from tokenline.errors import Unavailable
+from tokenline.messages import Assignment, Message, Refusal
+from tokenline.sockets import check_broker_address, listen_as_broker
 from tokenline.stage import Stage
 from tokenline.store.connection import Store
 from tokenline.store.operations import Lease, Operation
@@ -71,21 +71,14 @@ class StoreThread:
 class BrokerService:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._address = stage.settings.required("broker_address")
+        check_broker_address(stage.settings)
         self._store = Store(stage.settings.required("redis_url"))
         self._dispatcher = Dispatcher(stage.settings, stage.status(), lambda: secrets.token_hex(8))
-        self._socket = open_socket(zmq.ROUTER)
-        # Sending to a process that has gone then fails, which finds a crash within one beat.
-        self._socket.router_mandatory = True
-        self._socket.router_handover = True
 
     def run(self) -> NoReturn:
         self._wait_for_lease()
         threading.Thread(target=self._keep_lease, name="lease", daemon=True).start()
-        try:
-            self._socket.bind(self._address)
-        except zmq.ZMQError as error:
-            raise StartupError(f"The broker cannot listen on {self._address}: {error}") from error
+        self._socket = listen_as_broker(self._stage.settings)
         dispatcher, store = self._dispatcher, StoreThread(self._store)
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
@@ -103,6 +96,7 @@ class BrokerService:
             while dispatcher.outbox:
                 outbox, dispatcher.outbox = dispatcher.outbox, []
                 for identity, message in outbox:
+                    self._trace_queueing(identity, message)
                     if not self._send(identity.encode("latin-1"), codec.encode(message)):
                         # Its goodbye may still be on the socket.
                         self._read_socket()
@@ -110,6 +104,14 @@ class BrokerService:
             for operation in dispatcher.operations:
                 store.requests.put(operation)
             dispatcher.operations.clear()
+
+    def _trace_queueing(self, identity: str, message: Message) -> None:
+        if not isinstance(message, Assignment) or identity != message.worker:
+            return
+        if (parent := message.job.traceparent) and (
+            ticket := self._dispatcher.tickets.get(message.request_id)
+        ):
+            self._stage.tracer.start("queue", parent, time.monotonic() - ticket.queued_at).end(ticket.id)
 
     def _read_socket(self) -> None:
         for _ in range(_MOST_PER_TURN):

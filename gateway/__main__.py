@@ -1,24 +1,32 @@
 import argparse
 import asyncio
+import logging
 import socket
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from gateway.app import create_app
+from gateway.callers import Keys
 from gateway.cluster import Cluster
 from gateway.desk import Desk
+from gateway.metrics import report_refusals
 from gateway.triton.inference import Inference
-from gateway.turnstile import Turnstile
 from tokenline.listening import BACKLOG, grpc_port, listen
+from tokenline.settings import split_list
+from tokenline.sockets import is_loopback
 from tokenline.stage import Stage, run_stage
 from tokenline.store.connection import AsyncStore
 
+logger = logging.getLogger(__name__)
+
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk, triton: Inference) -> None:
+    def __init__(self, desk: Desk, app: ASGIApp) -> None:
         config = uvicorn.Config(
-            Turnstile(create_app(desk, triton)),
+            app,
+            ws="none",
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -39,19 +47,22 @@ async def serve(stage: Stage) -> None:
     settings, inherited = stage.settings, stage.flags.listen_fd
     desk = Desk(AsyncStore(settings.required("redis_url")), Cluster(stage), settings)
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
-    triton = Inference(desk)
-    feed, server = desk.feed, Server(desk, triton)
+    if not settings.api_key and not is_loopback(listener.getsockname()[0]):
+        logger.warning("Listening on %s with no --api-key: whoever can reach it can use it.", settings.host)
+    triton, keys = Inference(desk), Keys(split_list(settings.api_key))
+    feed, server = desk.feed, Server(desk, create_app(desk, triton, keys, stage.tracer))
     work = [
         server.serve([listener]),
         desk.cluster.listen(),
         feed.listen(),
         feed.keep_leases(),
         feed.keep_streams_alive(),
+        report_refusals(desk.store),
     ]
     if port := grpc_port(settings):
         from gateway.triton.grpc_service import serve_grpc
 
-        work.append(serve_grpc(triton, settings.host, port))
+        work.append(serve_grpc(triton, keys, stage.tracer, settings.host, port))
     # If any of these stops, streams would hang, so the process goes with it.
     done, _ = await asyncio.wait(map(asyncio.ensure_future, work), return_when=asyncio.FIRST_COMPLETED)
     for task in done:

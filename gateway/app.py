@@ -1,27 +1,54 @@
 """Puts the dialects together in one application."""
 
+from functools import cache
+from importlib.metadata import version
+
 from fastapi import FastAPI, Response
 from fastapi import Request as HttpRequest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
+from gateway.callers import Keys
 from gateway.desk import Desk
+from gateway.entrance import Entrance
 from gateway.health import health_routes
 from gateway.http import error_body, error_response, json_response
+from gateway.metrics import metrics_routes
 from gateway.native import native_routes
 from gateway.openai.routes import openai_routes
+from gateway.openapi import describe
+from gateway.page.routes import page_routes
 from gateway.responses.routes import responses_routes
 from gateway.tgi.routes import tgi_routes
 from gateway.tokens import token_routes
 from gateway.triton.http_routes import triton_routes
 from gateway.triton.inference import Inference
+from gateway.turnstile import Turnstile
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
+from tokenline.settings import split_list
+from tokenline.tracing import Tracer
 
 
-def create_app(desk: Desk, triton: Inference) -> FastAPI:
-    app = FastAPI(title="Tokenline", docs_url=None, redoc_url=None, openapi_url=None)
+def create_app(desk: Desk, triton: Inference, keys: Keys, tracer: Tracer) -> ASGIApp:
+    app: ASGIApp = Entrance(Turnstile(_routes(desk, triton)), keys, tracer)
+    if origins := split_list(desk.settings.cors_allow_origin):
+        # Outermost, since a browser's preflight carries no key.
+        app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
+    return app
+
+
+def _routes(desk: Desk, triton: Inference) -> FastAPI:
+    app = FastAPI(title="Tokenline", version=version("tokenline"), openapi_url=None)
     for routes in (openai_routes, responses_routes, tgi_routes, native_routes, token_routes, health_routes):
         app.include_router(routes(desk))
-    app.include_router(triton_routes(triton))
+    for router in (triton_routes(triton), metrics_routes(desk.store, desk.cluster), page_routes()):
+        app.include_router(router)
+    description = cache(lambda: describe(app))
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi() -> Response:
+        return json_response(description())
 
     @app.exception_handler(TokenlineError)
     async def known_error(http: HttpRequest, error: TokenlineError) -> Response:

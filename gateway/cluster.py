@@ -20,7 +20,9 @@ class Cluster:
     def __init__(self, stage: Stage) -> None:
         own = stage.status()
         self._most_tokens = stage.settings.max_total_tokens
-        self._link = Link(stage, lambda: own)
+        # This gateway's load, for its heartbeats.
+        self.readers = 0
+        self._link = Link(stage, lambda: stage.status(requests=self.readers))
         self._alone = ClusterStatus(stages=(own,), missing=("broker",), queued=0)
         self._status = self._alone
         self.heard_at = time.monotonic()

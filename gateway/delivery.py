@@ -38,7 +38,9 @@ class Renderer(Protocol):
 
 def raise_if_failed(event: Event) -> None:
     if event["type"] == "error":
-        raise error_of(event)
+        error = error_of(event)
+        error.logged = True
+        raise error
     if event["type"] == "done" and event["state"] == "cancelled":
         raise Cancelled("The request was cancelled.")
 

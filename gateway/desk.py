@@ -1,12 +1,16 @@
-"""What every dialect asks of the pipeline: submit, attach, read and cancel."""
+"""What every dialect asks of the pipeline: submit, attach, read and cancel.
+
+Each of these sees only the requests of the caller's own API key.
+"""
 
 import hashlib
 import json
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gateway.callers import caller
 from gateway.cluster import Cluster
 from gateway.feed import Feed
 from gateway.follower import BUFFERED_EVENTS, Follower
@@ -62,13 +66,13 @@ class Desk:
         self.settings = settings
         self.cluster = cluster
         self.feed = Feed(store, cluster, settings)
-        self._store = store
+        self.store = store
 
     async def submit(self, submission: Submission) -> Follower:
         """Follows the request from its first event. The caller must unfollow."""
         if submission.resumes:
             request_id = submission.resumes[0]
-            if (page := await self._store.run(Read(request_id, 1, 1))) is None:
+            if (page := await self.store.run(Read(request_id, 1, 1, caller.get().tenant))) is None:
                 raise _unknown(request_id)
             if page.digest != submission.digest:
                 raise RequestMismatch("To resume, send the same body to the same route.", "Last-Event-ID")
@@ -96,31 +100,32 @@ class Desk:
         return follower
 
     async def renew(self, request_id: str) -> Renewal:
-        (record,) = await self.feed.renew([request_id])
+        (record,) = await self.feed.renew([request_id], caller.get().tenant)
         if record is None:
             raise _unknown(request_id)
         return record
 
     async def read(self, request_id: str) -> Snapshot:
-        note = b""
+        note, tenant = b"", caller.get().tenant
         events: list[bytes] = []
-        while page := await self._store.run(Read(request_id, len(events) + 1, 8 * BUFFERED_EVENTS)):
+        while page := await self.store.run(Read(request_id, len(events) + 1, 8 * BUFFERED_EVENTS, tenant)):
             events, note = events + page.events, note or page.note
             if len(events) >= page.event_count or not page.events:
                 return Snapshot(page.state, list(map(json.loads, events)), note)
         raise _unknown(request_id)
 
     async def cancel(self, request_id: str) -> None:
-        if await self._store.run(End(request_id)) is None:
+        if await self.store.run(End(request_id, tenant=caller.get().tenant)) is None:
             raise _unknown(request_id)
 
     async def erase(self, request_id: str) -> None:
-        if not await self._store.run(Erase(request_id)):
+        if not await self.store.run(Erase(request_id, caller.get().tenant)):
             raise _unknown(request_id)
 
     async def _create(self, request_id: str, submission: Submission) -> str:
-        request, settings, key = submission.request, self.settings, submission.idempotency_key
-        created = await self._store.run(
+        (tenant, traceparent), settings, key = caller.get(), self.settings, submission.idempotency_key
+        request = replace(submission.request, tenant=tenant, traceparent=traceparent)
+        created = await self.store.run(
             Create(
                 id=request_id,
                 request=codec.to_json(request),
@@ -132,11 +137,19 @@ class Desk:
                 max_queue=settings.max_queue,
                 digest=submission.digest,
                 note=submission.note,
-                idempotency_key=hashlib.sha256(key.encode()).hexdigest() if key else None,
+                idempotency_key=tenant + hashlib.sha256(key.encode()).hexdigest() if key else None,
+                tenant=tenant,
+                max_tenant_requests=settings.max_key_requests,
             )
         )
-        if created is None:
-            raise Overloaded(f"The queue is full: {settings.max_queue} requests are unfinished.")
+        if created == "lane":
+            raise Overloaded(
+                f"The queue is full: {settings.max_queue} requests are unfinished (--max-queue)."
+            )
+        if created == "tenant":
+            raise Overloaded(
+                f"This API key has {settings.max_key_requests} unfinished requests (--max-key-requests)."
+            )
         if not created.same_body:
             raise RequestMismatch("This Idempotency-Key was first used with another body.", "Idempotency-Key")
         return created.id

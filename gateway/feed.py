@@ -27,11 +27,13 @@ class Feed:
             raise self._closed
         follower = Follower(self._store, request_id, after)
         self._followers.setdefault(request_id.encode(), []).append(follower)
+        self._cluster.readers += 1
         return follower
 
     def unfollow(self, follower: Follower) -> None:
         key = follower.request_id.encode()
         self._followers[key].remove(follower)
+        self._cluster.readers -= 1
         if not self._followers[key]:
             del self._followers[key]
 
@@ -40,8 +42,8 @@ class Feed:
         for follower in self._all():
             follower.fail(self._closed)
 
-    async def renew(self, request_ids: list[str]) -> list[Renewal | None]:
-        records = await self._store.run(Renew(request_ids))
+    async def renew(self, request_ids: list[str], tenant: str | None = None) -> list[Renewal | None]:
+        records = await self._store.run(Renew(request_ids, tenant))
         for request_id, record in zip(request_ids, records, strict=True):
             if record and record.resumed:
                 self._cluster.announce(request_id)

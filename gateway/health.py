@@ -17,9 +17,12 @@ def _rows(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
     groups = 0
     for stage in stages:
         if stage.worker is None:
-            rows.append({"role": stage.role, "pid": stage.pid, "host": stage.host})
+            rows.append(
+                {"role": stage.role, "pid": stage.pid, "host": stage.host, "requests": stage.requests}
+            )
             continue
         shared = asdict(stage.worker)
+        shared["requests"] = stage.requests
         rows += [{"role": stage.role, "group": groups, **rank, **shared} for rank in shared.pop("ranks")]
         groups += 1
     return rows

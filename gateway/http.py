@@ -11,8 +11,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from gateway.desk import Submission, parse_event_id
-from tokenline.bodies.reading import MAX_BODY_BYTES, read_json
-from tokenline.errors import InvalidRequest, Overloaded, RequestTooLarge, TokenlineError
+from gateway.metrics import count_refusal
+from tokenline.bodies.reading import check_body_size, read_json
+from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
 from tokenline.events import compact_json
 from tokenline.request import Request
 
@@ -23,12 +24,12 @@ async def read_content(http: HttpRequest) -> dict[str, Any]:
 
 
 async def read_body(http: HttpRequest) -> bytes:
-    raw = bytearray()
+    raw, promised = bytearray(), http.headers.get("content-length", "")
+    check_body_size(int(promised) if promised.isdecimal() else 0)
     try:
         async for piece in http.stream():
             raw += piece
-            if len(raw) > MAX_BODY_BYTES:
-                raise RequestTooLarge(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+            check_body_size(len(raw))
     except ClientDisconnect:
         raise InvalidRequest("The connection closed before the body ended.") from None
     return bytes(raw)
@@ -65,6 +66,9 @@ def error_response(scope: Scope, error: TokenlineError, request_id: str | None =
         scope["error_wording"](error) if "error_wording" in scope else (error_body(error), error.status)
     )
     response = json_response(body, status, request_id)
+    count_refusal(error)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.
     response.headers["x-should-retry"] = str(error.retryable).lower()
     if isinstance(error, Overloaded) or error.status == 503:

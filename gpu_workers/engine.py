@@ -50,7 +50,9 @@ class Engine:
             for offset in range(each):
                 if (lane := index * each + offset) in unfinished:
                     stream, own = streams[prompt] + offset, matcher and matcher.deep_copy()
-                    yield Sequence(owner, lane, prompt, unfinished[lane], max_tokens, sampling, stream, own)
+                    yield Sequence(
+                        owner, lane, prompt, unfinished[lane], max_tokens, sampling, stream, own, job.tenant
+                    )
             streams[prompt] += each
 
     def remove(self, owner: str, lane: int | None = None) -> None:

@@ -26,6 +26,7 @@ class Sequence:
         sampling: Sampling,
         stream: int,
         matcher: Matcher | None,
+        tenant: str,
     ) -> None:
         self.owner = owner
         self.lane = lane
@@ -45,6 +46,7 @@ class Sequence:
         # How badly guesses of its next tokens have lately done.
         self.doubt = 0
         self._digests: list[bytes] = []
+        self._tenant = blake2b(tenant.encode(), digest_size=16).digest()
         self.extend(list(logged[len(prompt) :] if sampling.echo else logged))
 
     @property
@@ -65,10 +67,10 @@ class Sequence:
         return not (self.matcher or self.unscored or self.sampling.beam_width > 1)
 
     def digest(self, block: int) -> bytes:
-        """Names all tokens up to the end of this full block."""
+        """Names the tenant, and all tokens up to the end of this full block."""
         while len(self._digests) <= block:
             start = len(self._digests) * BLOCK_TOKENS
-            before = self._digests[-1] if self._digests else b""
+            before = self._digests[-1] if self._digests else self._tenant
             content = self.tokens[start : start + BLOCK_TOKENS].tobytes()
             self._digests.append(blake2b(before + content, digest_size=16).digest())
         return self._digests[block]

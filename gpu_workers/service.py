@@ -56,7 +56,10 @@ def lead(stage: Stage, model: LoadedModel, tokenizer_fingerprint: str) -> NoRetu
             waiting=scheduler.waiting,
             steps=worker.steps,
             preemptions=scheduler.preemptions,
+            admitted_tokens=scheduler.admitted_tokens,
             cached_tokens=scheduler.cached_tokens,
+            guessed_tokens=scheduler.guessed_tokens,
+            right_guesses=scheduler.right_guesses,
         )
         return stage.status(
             tokenizer_fingerprint=tokenizer_fingerprint, weights_fingerprint=model.fingerprint, worker=details

@@ -82,7 +82,9 @@ class Preparer:
                 )
             prompts.append(ids)
             max_tokens.append(most)
-        return Job(tuple(prompts), tuple(max_tokens), sampling, grammar, markup)
+        return Job(
+            tuple(prompts), tuple(max_tokens), sampling, grammar, markup, request.tenant, request.traceparent
+        )
 
     def look_up(self, prompt: Prompt, add_special_tokens: bool) -> tuple[tuple[int, ...], str]:
         """A prompt as ids and as text."""

@@ -29,6 +29,8 @@ class TokenlineError(Exception):
     code: str = "internal_error"
     status: ClassVar[int] = 500
     retryable: bool = False
+    # Whether it was read from a request's log.
+    logged = False
 
     def __init__(self, message: str, param: str | None = None, retryable: bool | None = None) -> None:
         # Pickle and copy rebuild an exception from `args`, then restore its attributes.
@@ -79,6 +81,13 @@ class RequestMismatch(InvalidRequest):
     status = 422
 
 
+class Unauthorized(TokenlineError):
+    """The API key is missing or wrong."""
+
+    code = "unauthorized"
+    status = 401
+
+
 class NotFound(TokenlineError):
     """No such request or route. An expired request is unknown too."""
 
@@ -101,7 +110,7 @@ class RequestLost(TokenlineError):
 
 
 class Overloaded(TokenlineError):
-    """The queue is full."""
+    """The queue is full, or the API key has too many unfinished requests."""
 
     code = "overloaded"
     status = 429

@@ -21,20 +21,14 @@ from tokenline.messages import (
     StageStatus,
     Welcome,
 )
+from tokenline.sockets import connect_to_broker
 from tokenline.stage import Stage
+from tokenline.tracing import AttemptSpans
 
 logger = logging.getLogger(__name__)
 
 _MOST_PER_RECEIVE = 256
-
-
-def open_socket(kind: int) -> "zmq.Socket[bytes]":
-    socket: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
-    # Past a high-water mark ZeroMQ drops messages. What bounds these queues is that a peer
-    # that stops reading also stops beating, and is then sent nothing more.
-    socket.sndhwm = socket.rcvhwm = 0
-    socket.linger = 0
-    return socket
+_PATIENCE_SECONDS = 10
 
 
 class Link:
@@ -51,13 +45,10 @@ class Link:
         self._due = 0.0
         self._leaving = False
         self._lock = threading.Lock()
-        self._socket = open_socket(zmq.DEALER)
         self.identity = f"{stage.role}-{secrets.token_hex(6)}"
-        self._socket.identity = self.identity.encode()
-        # With no broker, drop messages; the next one starts from Redis anyway.
-        self._socket.immediate = True
-        self._socket.reconnect_ivl = 50
-        self._socket.connect(stage.settings.required("broker_address"))
+        self._socket = connect_to_broker(stage.settings, self.identity)
+        self._spans = AttemptSpans(stage.tracer, stage.role)
+        self._complain_at: float | None = time.monotonic() + _PATIENCE_SECONDS
         stage.on_stop = self._leave
         threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
 
@@ -72,8 +63,9 @@ class Link:
             # Locks are not fair: a loop that takes this one straight back could keep `_leave` out.
             time.sleep(1)
         payloads: list[bytes] = []
+        self._spans.keep_only(held := tuple(self._held()))
         with self._lock:
-            self._heartbeat = Heartbeat(self._status(), tuple(self._held()), self._stamp)
+            self._heartbeat = Heartbeat(self._status(), held, self._stamp)
             self._beat_if_due()
             if wait:
                 self._socket.poll(max(1, int(1000 * (self._due - time.monotonic()))))
@@ -94,7 +86,8 @@ class Link:
         if isinstance(message, Refusal):
             raise StartupError(f"The broker refused this {self._stage.role}: {message.reason}")
         if isinstance(message, Welcome):
-            self._stamp = message.stamp
+            self._stamp, self._complain_at = message.stamp, None
+        self._spans.notice(message)
         return message
 
     def _send(self, message: Message, to: str = BROKER) -> None:
@@ -105,6 +98,13 @@ class Link:
         if (now := time.monotonic()) >= self._due:
             self._due = now + HEARTBEAT_SECONDS
             self._send(self._heartbeat)
+            if self._complain_at and now > self._complain_at:
+                # A broker says nothing at all to a stage with the wrong secret.
+                self._complain_at = None
+                logger.warning(
+                    "No answer from a broker at %s. Check that it is up, and its --cluster-secret is the same.",
+                    self._stage.settings.broker_address,
+                )
 
     def _beat_while_busy(self) -> None:
         while True:

@@ -39,7 +39,10 @@ class WorkerStatus:
     waiting: int = 0
     steps: int = 0
     preemptions: int = 0
+    admitted_tokens: int = 0
     cached_tokens: int = 0
+    guessed_tokens: int = 0
+    right_guesses: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class StageStatus:
     tokenizer_fingerprint: str = ""
     weights_fingerprint: str = ""
     worker: WorkerStatus | None = None
+    # How many it holds. A gateway counts its own, and the broker fills in the others.
+    requests: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,7 @@ class Tokenize:
     attempt: str
     request: Request
     max_sequence_tokens: int
+    request_id: str = ""
 
 
 @dataclass(frozen=True)

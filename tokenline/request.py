@@ -99,6 +99,9 @@ class Request:
     truncate: int | None = None
     # Lower `max_tokens` to what fits, in place of refusing.
     cap_max_tokens: bool = False
+    # Stands for the API key. Cached prefixes are shared only within a tenant.
+    tenant: str = ""
+    traceparent: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,8 @@ class Job:
     sampling: Sampling
     grammar: Grammar | None = None
     markup: Markup | None = None
+    tenant: str = ""
+    traceparent: str = ""
 
     def fresh_lanes(self) -> dict[int, tuple[int, ...]]:
         return dict.fromkeys(range(len(self.prompts) * self.sampling.lanes_per_prompt), ())

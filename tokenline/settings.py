@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -58,6 +59,28 @@ def _starting_with(*schemes: str) -> Callable[[str], str]:
     return parse
 
 
+def _keys(text: str) -> str:
+    if not re.fullmatch(r"[!-+\--~]+(\s*,\s*[!-+\--~]+)*", text.strip()):
+        raise ValueError("one or more keys of printable ASCII with no spaces, separated by commas")
+    return text
+
+
+def _long_secret(text: str) -> str:
+    if len(text.strip()) < 16:
+        raise ValueError("at least 16 characters; `openssl rand -hex 32` makes a good one")
+    return text.strip()
+
+
+def _origins(text: str) -> str:
+    if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s]+", origin) for origin in split_list(text) or [""]):
+        raise ValueError("* or origins like https://example.com with no path, separated by commas")
+    return text
+
+
+def split_list(text: str | None) -> list[str]:
+    return [item.strip() for item in text.split(",")] if text else []
+
+
 def _switch(text: str) -> bool:
     return _one_of("true", "false", "1", "0")(text) in ("true", "1")
 
@@ -66,8 +89,8 @@ def _path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def _setting(default: Any, parse: Callable[[str], Any], description: str) -> Any:
-    return field(default=default, metadata={"parse": parse, "help": description})
+def _setting(default: Any, parse: Callable[[str], Any], description: str, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "help": description})
 
 
 @dataclass(frozen=True)
@@ -84,16 +107,26 @@ class Settings:
         None, _path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
     )
     redis_url: str | None = _setting(
-        None, _starting_with("redis://", "rediss://", "unix://"), "use this Redis, not a private one"
+        None,
+        _starting_with("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://"),
+        "use this Redis, not a private one",
+        secret=True,
     )
     redis_port: int | None = _setting(
         None, _whole(1, 65535), "also open the private Redis on this loopback port"
     )
     broker_address: str | None = _setting(
         None,
-        _starting_with("ipc://", "tcp://127."),
+        _starting_with("ipc://", "tcp://"),
         "the broker's ZeroMQ address (default: a private socket)",
     )
+    cluster_secret: str | None = _setting(
+        None, _long_secret, "lets stages join over TCP, encrypted; every stage needs the same", secret=True
+    )
+    api_key: str | None = _setting(
+        None, _keys, "keys that clients must send, separated by commas", secret=True
+    )
+    cors_allow_origin: str | None = _setting(None, _origins, "web origins that may call, separated by commas")
     workers: int = _setting(1, _whole(1), "workers, each with its own copy of the model")
     tensor_parallel: int = _setting(1, _whole(1, 64), "processes that each worker's model is split among")
     tokenizers: int = _setting(1, _whole(1), "tokenizer processes")
@@ -125,6 +158,7 @@ class Settings:
         None, _whole(2), "longest prompt and reply (default: the model's context)"
     )
     max_queue: int = _setting(4096, _whole(1), "unfinished requests before new ones get 429")
+    max_key_requests: int = _setting(1024, _whole(1), "the same, for each API key")
     keep_alive: float = _setting(4.0, _seconds, "seconds between comment lines on a quiet stream")
     pause_after: float = _setting(10.0, _seconds, "seconds with no reader before a request pauses")
     retention: float = _setting(3600.0, _seconds, "seconds that a paused or ended request is kept")
@@ -133,6 +167,10 @@ class Settings:
         300.0, _seconds, "seconds that a request waits for Redis or a missing stage"
     )
     log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "least level logged")
+    log_format: str = _setting("text", _one_of("text", "json"), "text or json")
+    otlp_endpoint: str | None = _setting(
+        None, _starting_with("http://", "https://"), "send OpenTelemetry spans to this OTLP/HTTP collector"
+    )
 
     @property
     def threads_per_rank(self) -> int:
@@ -141,7 +179,7 @@ class Settings:
     def required(self, name: str) -> str:
         """For what `tokenline serve` fills in, and a stage started by hand must be told."""
         if (value := getattr(self, name)) is None:
-            raise StartupError(f"A stage started on its own needs {_flag(name)} or {_variable(name)}.")
+            raise StartupError(f"A stage started on its own needs {flag_for(name)} or {_variable(name)}.")
         return str(value)
 
     def to_environment(self) -> dict[str, str]:
@@ -152,7 +190,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         default = "" if setting.default is None else f" (default: {setting.default})"
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
-        parser.add_argument(_flag(setting.name), help=setting.metadata["help"] + default, **bare)
+        parser.add_argument(flag_for(setting.name), help=setting.metadata["help"] + default, **bare)
 
 
 def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -163,20 +201,19 @@ def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os
             raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
     values = {}
     for setting in fields(Settings):
-        source, given = _flag(setting.name), getattr(flags, setting.name)
+        source, given = flag_for(setting.name), getattr(flags, setting.name)
         if given is None:
             source, given = _variable(setting.name), environment.get(_variable(setting.name)) or None
         if given is not None:
             try:
                 values[setting.name] = setting.metadata["parse"](given)
             except ValueError as error:
-                # A URL may hold a password.
-                shown = "" if "@" in given else f", not {given!r}"
+                shown = f", not {given!r}" if setting.repr else ""
                 raise StartupError(f"{source} must be {error}{shown}.") from None
     return Settings(**values)
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenline.errors import StartupError
+from tokenline.logs import configure_logging
 from tokenline.messages import Role, StageStatus
 from tokenline.settings import Settings, add_flags, read_settings
+from tokenline.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -25,25 +27,12 @@ STARTUP_EXIT_CODE = 78
 WATCH_SECONDS = 0.5
 
 
-def configure_logging(name: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S", level=logging.WARNING)
-    for package in (
-        "__main__",
-        "tokenline",
-        "gateway",
-        "broker",
-        "tokenizer_workers",
-        "gpu_workers",
-        "detokenizer",
-    ):
-        logging.getLogger(package).setLevel(level.upper())
-
-
 class Stage:
     def __init__(self, role: Role, settings: Settings, flags: argparse.Namespace) -> None:
         self.role = role
         self.settings = settings
         self.flags = flags
+        self.tracer = Tracer(role, settings.otlp_endpoint)
         # Called from another thread on SIGTERM or SIGINT, just before the process exits.
         self.on_stop: Callable[[], None] = lambda: None
         self._host = socket.gethostname()
@@ -67,6 +56,8 @@ class Stage:
                 self.flags.alive_file.touch()
             if self._idle_watches is None:
                 continue
+            if self.flags.ready_file:
+                self.flags.ready_file.touch()
             # Counted, not timed: a machine that was suspended has not stalled.
             self._idle_watches += 1
             if self._idle_watches * WATCH_SECONDS > self.settings.stall_timeout:
@@ -87,11 +78,13 @@ def run_stage(
     parser.description = f"One Tokenline {role}."
     add_flags(parser)
     parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
+    parser.add_argument("--ready-file", type=Path, help="the same, but only once it has started up")
     flags = parser.parse_args()
     code = 0
     try:
+        _check_probe_files(flags)
         stage = Stage(role, read_settings(flags), flags)
-        configure_logging(role, stage.settings.log_level)
+        configure_logging(role, stage.settings)
         faulthandler.enable()
         threading.Thread(target=stage.watch, args=[_signal_pipe()], name="watchdog", daemon=True).start()
         main(stage)
@@ -102,6 +95,16 @@ def run_stage(
         logger.exception("Crashed")
         code = 1
     os._exit(code)
+
+
+def _check_probe_files(flags: argparse.Namespace) -> None:
+    """Also removes what an earlier process left, which would pass for this one's."""
+    for path in filter(None, [flags.alive_file, flags.ready_file]):
+        try:
+            path.touch()
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise StartupError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _signal_pipe() -> int:

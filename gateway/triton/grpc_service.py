@@ -2,23 +2,28 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2 as wire
 
+from gateway.callers import Caller, Keys, caller
+from gateway.metrics import count_refusal
 from gateway.triton.inference import Inference, Running
 from gateway.triton.inputs import Call
 from gateway.triton.outputs import Reply
 from gateway.triton.tensors import Tensor
 from tokenline.bodies.reading import MAX_BODY_BYTES
 from tokenline.errors import InvalidRequest, StartupError, TokenlineError, UnsupportedParameter
+from tokenline.tracing import Span, Tracer
 
 _SERVICE = "inference.GRPCInferenceService"
+_OPEN_METHODS = ("ServerLive", "ServerReady")
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
@@ -48,13 +53,11 @@ def _response(request: Any, reply: Reply) -> Any:
     return response
 
 
-async def _abort(context: Any, error: TokenlineError) -> None:
-    await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
-
-
 class Service:
-    def __init__(self, inference: Inference) -> None:
+    def __init__(self, inference: Inference, keys: Keys, tracer: Tracer) -> None:
         self._inference = inference
+        self._keys = keys
+        self._tracer = tracer
 
     def handlers(self) -> dict[str, Any]:
         inference, find = self._inference, self._inference.models.find
@@ -68,12 +71,40 @@ class Service:
             "ModelStatistics": lambda asked: inference.report(asked.name, asked.version),
             "RepositoryIndex": lambda _: {"models": inference.index()},
         }
-        handlers = {name: _unary(name, _from_dict(name, answer)) for name, answer in answers.items()}
-        handlers["ModelInfer"] = _unary("ModelInfer", self._infer)
+        handlers = {name: self._unary(name, _from_dict(name, answer)) for name, answer in answers.items()}
+        handlers["ModelInfer"] = self._unary("ModelInfer", self._infer)
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
             self._stream, wire.ModelInferRequest.FromString, wire.ModelStreamInferResponse.SerializeToString
         )
         return handlers
+
+    @asynccontextmanager
+    async def _admitted(self, name: str, context: Any) -> AsyncIterator[None]:
+        """Checks the call's key, and turns its errors into gRPC's."""
+        metadata, span = dict(map(tuple, context.invocation_metadata())), Span()
+        try:
+            if name not in _OPEN_METHODS:
+                tenant = self._keys.tenant_of(metadata.get("authorization", ""))
+                if name.endswith("Infer"):
+                    span = self._tracer.start("request", metadata.get("traceparent", ""))
+                caller.set(Caller(tenant, span.traceparent))
+            yield
+        except TokenlineError as error:
+            count_refusal(error)
+            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
+        finally:
+            span.end()
+
+    def _unary(self, name: str, method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
+        async def guarded(request: Any, context: Any) -> Any:
+            async with self._admitted(name, context):
+                return await method(request, context)
+
+        return grpc.unary_unary_rpc_method_handler(
+            guarded,
+            getattr(wire, f"{name}Request").FromString,
+            getattr(wire, f"{name}Response").SerializeToString,
+        )
 
     def _call(self, request: Any) -> Call:
         raws = list(request.raw_input_contents) or [None] * len(request.inputs)
@@ -111,18 +142,18 @@ class Service:
             except TokenlineError as error:
                 if closes_on_error:
                     raise
+                count_refusal(error)
                 # Python's client drops the response that comes with an error, and its id with it.
                 named = f"[request id: {request.id}] " if request.id else ""
                 await write(_response(request, Reply([], final=True)), named + error.message)
 
-        try:
-            async with asyncio.TaskGroup() as answers:
-                async for request in requests:
-                    answers.create_task(answer(request))
-        except ExceptionGroup as group:
-            if not isinstance(error := group.exceptions[0], TokenlineError):
-                raise
-            await _abort(context, error)
+        async with self._admitted("ModelStreamInfer", context):
+            try:
+                async with asyncio.TaskGroup() as answers:
+                    async for request in requests:
+                        answers.create_task(answer(request))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
 
 
 def _from_dict(name: str, answer: Callable[[Any], dict[str, Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
@@ -132,24 +163,10 @@ def _from_dict(name: str, answer: Callable[[Any], dict[str, Any]]) -> Callable[[
     return method
 
 
-def _unary(name: str, method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
-    async def guarded(request: Any, context: Any) -> Any:
-        try:
-            return await method(request, context)
-        except TokenlineError as error:
-            await _abort(context, error)
-
-    return grpc.unary_unary_rpc_method_handler(
-        guarded,
-        getattr(wire, f"{name}Request").FromString,
-        getattr(wire, f"{name}Response").SerializeToString,
-    )
-
-
-async def serve_grpc(inference: Inference, host: str, port: int) -> None:
+async def serve_grpc(inference: Inference, keys: Keys, tracer: Tracer, host: str, port: int) -> None:
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_BODY_BYTES)])
     server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE, Service(inference).handlers())]
+        [grpc.method_handlers_generic_handler(_SERVICE, Service(inference, keys, tracer).handlers())]
     )
     try:
         server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")

@@ -191,7 +191,7 @@ def triton_routes(inference: Inference) -> APIRouter:
     async def index() -> Response:
         return json_response(inference.index())
 
-    @router.api_route("/models/{path:path}", methods=["GET", "POST"])
+    @router.api_route("/models/{path:path}", methods=["GET", "POST"], include_in_schema=False)
     async def model_route(path: str, http: HttpRequest) -> Response:
         word_errors(http, _wording)
         if path == "stats":

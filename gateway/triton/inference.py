@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
+from gateway.callers import caller
 from gateway.desk import Desk, Submission
 from gateway.follower import Follower
 from gateway.triton.inputs import Call, rows_of
@@ -72,7 +73,8 @@ class Inference:
         self.desk = desk
         self.models = Models(desk.settings.model)
         self.statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
-        self._running: dict[str, list[Running]] = {}
+        # By tenant and id.
+        self._running: dict[tuple[str, str], list[Running]] = {}
         self._cancellations: set[asyncio.Task[None]] = set()
 
     @property
@@ -101,7 +103,8 @@ class Inference:
         followers: list[Follower] = []
         readers: list[asyncio.Task[None]] = []
         events: asyncio.Queue[tuple[int, Event] | TokenlineError] = asyncio.Queue(64)
-        self._running.setdefault(call.id, []).append(running)
+        name = caller.get().tenant, call.id
+        self._running.setdefault(name, []).append(running)
         try:
             rows = rows_of(call, self.desk.settings.model)
             for index, row in enumerate(rows):
@@ -122,9 +125,9 @@ class Inference:
             for reader, follower in zip(readers, followers, strict=True):
                 reader.cancel()
                 self.desk.feed.unfollow(follower)
-            self._running[call.id].remove(running)
-            if not self._running[call.id]:
-                del self._running[call.id]
+            self._running[name].remove(running)
+            if not self._running[name]:
+                del self._running[name]
             self.statistics[call.model.name].record(len(followers), started, first_token, finished)
             if not finished:
                 # In a task of its own, since this one may be being cancelled.
@@ -138,7 +141,7 @@ class Inference:
     async def _stop(self, call: Call, connection: object) -> None:
         if not call.id:
             raise InvalidRequest("A stop request needs the id of the request to stop.", "id")
-        everyone = self._running.get(call.id, [])
+        everyone = self._running.get((caller.get().tenant, call.id), [])
         own = [running for running in everyone if running.connection == connection]
         if not own and len(everyone) > 1:
             raise InvalidRequest(

@@ -54,8 +54,8 @@ def load_fallback(
 
     probe = _working_executor(model, family)
     logger.warning(
-        "%s It runs on Transformers' modules on the CPU. There requests still always end, but promise 2 (the same "
-        "bits in any batch) and promise 3 (speed) are off.",
+        "%s It runs on Transformers' modules on the CPU. There requests still always end, but promise 2 "
+        "(the same bits in any batch) and promise 3 (speed) are off.",
         reason,
     )
     text = config.get_text_config()

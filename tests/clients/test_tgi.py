@@ -132,7 +132,7 @@ def translated(*arguments, **environment):
 
 def test_tgis_flags_and_variables():
     settings, notices = translated(
-        "--num-shard=2", "--max-input-length=9", "--json-output", MODEL_ID="m", PORT="80"
+        "--num-shard=2", "--max-input-length=9", "--ngrok", MODEL_ID="m", PORT="80"
     )
     assert (settings.model, settings.tensor_parallel, settings.max_input_tokens, settings.port) == (
         "m",
@@ -140,9 +140,9 @@ def test_tgis_flags_and_variables():
         9,
         80,
     )
-    assert notices == ["--json-output is a TGI setting that has no effect here."]
+    assert notices == ["--ngrok is a TGI setting that has no effect here."]
     assert translated(PORT="80", DTYPE="x", HOSTNAME="box")[0] == translated()[0]
-    with pytest.raises(StartupError, match="QUANTIZE"):
-        translated("--model-id=m", QUANTIZE="awq")
+    with pytest.raises(StartupError, match="REVISION"):
+        translated("--model-id=m", REVISION="old")
     with pytest.raises(StartupError, match="disagree"):
         translated("--model-id=m", "--model=n")

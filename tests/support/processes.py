@@ -132,12 +132,13 @@ class Server:
         self.model = str(self.settings["model"])
         self.url = f"http://127.0.0.1:{self.settings['port']}"
         self.http = httpx2.Client(base_url=self.url, timeout=90)
-        self.client = Client(self.url)
+        self.client = Client(self.url, api_key=self.settings.get("api_key", "").partition(",")[0])
+        self.program = [sys.executable, "-m", "tokenline"]
 
     def launch(self):
         with (self.folder / "server.log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tokenline", "serve", *flags(**self.settings)],
+                [*self.program, "serve", *flags(**self.settings)],
                 stdout=log,
                 stderr=log,
                 env=clean_environment(),
@@ -149,7 +150,7 @@ class Server:
         self.launch()
         wait_until(lambda: "is serving" in self.log or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log
-        self.redis_url = re.search(r"Redis: (\S+)", self.log)[1]
+        self.redis_url = re.search(r"Redis: ([^\s\"]+)", self.log)[1]
         self.redis = redis.Redis.from_url(
             self.redis_url, decode_responses=True, protocol=2, socket_timeout=90
         )

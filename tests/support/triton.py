@@ -29,9 +29,9 @@ def tensors(protocol=grpc, integers=np.int32, **values):
     return inputs
 
 
-def open_stream(client):
+def open_stream(client, headers=None):
     results = queue.Queue()
-    client.start_stream(lambda result, error: results.put(error or result))
+    client.start_stream(lambda result, error: results.put(error or result), headers=headers)
     return results
 
 

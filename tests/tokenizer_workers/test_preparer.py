@@ -110,6 +110,14 @@ def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(preparer, t
         with_template(tiny_model, tmp_path, "{% if %}")
 
 
+@pytest.mark.parametrize(
+    "reach", ["messages.__class__.__mro__", "cycler.__init__.__globals__.os", "messages.pop()"]
+)
+def test_templates_run_in_a_sandbox(reach, tiny_model, tmp_path):
+    with pytest.raises(StartupError, match="unsafe"):
+        with_template(tiny_model, tmp_path, "{{ " + reach + " }}")
+
+
 def test_configured_length_limits_hold(tiny_model):
     preparer = Preparer(ModelFiles(str(tiny_model)), Settings(max_input_tokens=5, max_total_tokens=8))
     assert prepare(preparer, prompt=[1] * 9, truncate_prompt_tokens=5).max_tokens == (3,)

@@ -4,6 +4,8 @@ from contextlib import suppress
 
 import msgpack
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as some
 
 from tokenline import codec
 from tokenline import messages as wire
@@ -58,3 +60,26 @@ def test_damage_gives_a_message_or_bad_message_and_nothing_else():
         with suppress(codec.BadMessage):
             survived += isinstance(codec.decode(bytes(payload)), wire.Message)
     assert 0 < survived < 5000
+
+
+SCALARS = (
+    some.none()
+    | some.booleans()
+    | some.integers(-(2**63), 2**64 - 1)
+    | some.floats()
+    | some.text()
+    | some.binary()
+)
+ANYTHING = some.recursive(
+    SCALARS, lambda inner: some.lists(inner) | some.dictionaries(SCALARS, inner), max_leaves=8
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=500)
+@given(some.sampled_from(MESSAGES[:-1]), some.integers(0, 99), ANYTHING)
+def test_any_value_in_any_field_gives_a_message_or_bad_message(message, index, value):
+    version, name, fields = msgpack.unpackb(codec.encode(message), strict_map_key=False)
+    fields[list(fields)[index % len(fields)]] = value
+    with suppress(codec.BadMessage):
+        decoded = codec.decode(msgpack.packb([version, name, fields]))
+        assert type(decoded) is type(message) and codec.encode(decoded)

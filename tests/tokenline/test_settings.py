@@ -25,7 +25,10 @@ def test_a_flag_wins_over_its_variable_and_children_get_the_same():
         ("TOKENLINE_WORKERS", "0"),
         ("TOKENLINE_RETENTION", "nan"),
         ("TOKENLINE_REDIS_URL", "localhost"),
-        ("TOKENLINE_BROKER_ADDRESS", "tcp://0.0.0.0:5555"),
+        ("TOKENLINE_BROKER_ADDRESS", "udp://127.0.0.1:5555"),
+        ("TOKENLINE_API_KEY", "a,,b"),
+        ("TOKENLINE_CORS_ALLOW_ORIGIN", "example.com"),
+        ("TOKENLINE_GPU_MEMORY_FRACTION", "90"),
         ("TOKENLINE_MODLE", "typo"),
     ],
 )

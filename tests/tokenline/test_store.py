@@ -58,7 +58,10 @@ def test_a_request_ends_once(store):
     assert [entry for _, entry in store.redis.xrange("tokenline:finished")] == [
         {"id": "r", "state": "completed"}
     ]
-    assert {key for key in store.redis.scan_iter() if store.redis.ttl(key) < 0} == {"tokenline:finished"}
+    assert {key for key in store.redis.scan_iter() if store.redis.ttl(key) < 0} == {
+        "tokenline:finished",
+        "tokenline:metrics",
+    }
 
 
 def test_no_reader_pauses_and_a_reader_resumes(store):
@@ -78,7 +81,7 @@ def test_background_work_never_pauses_but_keeps_its_deadline(store):
 
 def test_each_lane_has_its_own_limit_and_a_retry_is_not_new(store):
     assert store.create("a", idempotency_key="key", digest="body") and store.create("b")
-    assert store.create("c") is None and store.create("d", lane="background")
+    assert store.create("c") == "lane" and store.create("d", lane="background")
     assert store.create("e", idempotency_key="key", digest="body") == ("a", True)
     assert store.create("e", idempotency_key="key", digest="other") == ("a", False)
     assert store.run(op.Erase("a"))
@@ -89,3 +92,10 @@ def test_a_broker_without_the_lease_starts_nothing(store):
     store.create()
     assert store.run(op.Lease("one", 60_000)) and not store.run(op.Lease("two", 60_000))
     assert store.run(op.Begin("r", "a", "two")) is None and store.run(op.Begin("r", "a", "one"))
+
+
+def test_a_tenants_place_comes_back_when_its_record_is_evicted(store):
+    limited = {"tenant": "t", "max_tenant_requests": 1}
+    assert store.create("a", **limited).id == "a" and store.create("b", **limited) == "tenant"
+    store.redis.delete("tokenline:request:a")
+    assert store.create("b", **limited).id == "b"

@@ -24,7 +24,7 @@ from tokenline.model_files import ModelFiles
 def run(flags: argparse.Namespace) -> int:
     for name in set(flags.workloads) - WORKLOADS.keys():
         raise InvalidRequest(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
-    endpoint = Endpoint(flags.url or default_url(), None)
+    endpoint = Endpoint(flags.url or default_url(), flags.api_key)
     model = flags.model or endpoint.first_model()
     try:
         tokenizer = Tokenizer.from_file(str(ModelFiles(flags.tokenizer or model).folder / "tokenizer.json"))

@@ -11,6 +11,7 @@ from http import client
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from tokenline.client.calls import key_headers
 from tokenline.errors import InvalidRequest, TokenlineError, Unavailable
 
 _TIMEOUT_SECONDS = 1800
@@ -27,8 +28,7 @@ class Endpoint:
         self._parts = urlsplit(self.url)
         if self._parts.scheme not in ("http", "https") or not self._parts.hostname:
             raise InvalidRequest(f"--url must be like http://HOST:PORT, not {url!r}.")
-        self._headers = {"content-type": "application/json"}
-        self._headers |= {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"content-type": "application/json"} | key_headers(api_key)
 
     def first_model(self) -> str:
         with self._call("/v1/models") as response:

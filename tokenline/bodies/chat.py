@@ -48,6 +48,9 @@ class Tool(Strict):
     function: Function
 
 
+_ToolChoice = Literal["none", "auto", "required"] | dict[str, Any]
+
+
 def _as_choice(value: Any) -> Any:
     """A function's name comes back in a tuple, where it cannot be taken for a mode."""
     match value:
@@ -66,7 +69,9 @@ class ChatMessage(Strict):
     notes: ClassVar = frozenset({"parsed"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_as_text)] | None = None
+    content: (
+        Annotated[str, BeforeValidator(_as_text, json_schema_input_type=str | list[dict[str, str]])] | None
+    ) = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -89,7 +94,9 @@ class TemplateFields(Strict):
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
-    tool_choice: Annotated[str | tuple[str], BeforeValidator(_as_choice)] = "auto"
+    tool_choice: Annotated[
+        str | tuple[str], BeforeValidator(_as_choice, json_schema_input_type=_ToolChoice)
+    ] = "auto"
     parallel_tool_calls: bool = True
 
     def chat(self, messages: list[ChatMessage]) -> Chat:

@@ -56,7 +56,11 @@ def _as_bias(value: Any) -> Any:
     return {int(key): bias for key, bias in value.items()}
 
 
-Prompts = Annotated[list[str | list[int]], BeforeValidator(_as_prompts), Field(max_length=MAX_CHOICES)]
+Prompts = Annotated[
+    list[str | list[int]],
+    Field(max_length=MAX_CHOICES),
+    BeforeValidator(_as_prompts, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
+]
 
 
 def prompts_of(prompts: list[str | list[int]]) -> tuple[Prompt, ...]:
@@ -102,8 +106,8 @@ class GenerationBody(ConstraintFields):
     ] = Field(default_factory=dict)
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=1024)]],
-        BeforeValidator(_as_list),
         Field(max_length=MAX_STOPS),
+        BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] = Field(default_factory=list)
     ignore_eos: bool = False

@@ -10,16 +10,24 @@ from tokenline.errors import InvalidRequest, RequestTooLarge, UnsupportedParamet
 
 MAX_BODY_BYTES = 8 << 20
 _MAX_DEPTH = 64
+# Where pydantic's parser stops.
+_PARSER_DEPTH = 200
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
-def read_json(raw: bytes) -> dict[str, Any]:
-    if len(raw) > MAX_BODY_BYTES:
+def check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
         raise RequestTooLarge(f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+
+
+def read_json(raw: bytes) -> dict[str, Any]:
+    check_body_size(len(raw))
     try:
         content = from_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InvalidRequest(f"The body is nested more than {_PARSER_DEPTH} deep.") from None
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise InvalidRequest("The body must be a JSON object.")

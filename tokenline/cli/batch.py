@@ -10,7 +10,16 @@ from tqdm import tqdm
 
 from tokenline.cli.batch_input import Line, read_lines
 from tokenline.cli.batch_output import Results
-from tokenline.client.calls import LIMITS, TIMEOUT, TRANSIENT, Patience, call_options, content_of, default_url
+from tokenline.client.calls import (
+    LIMITS,
+    TIMEOUT,
+    TRANSIENT,
+    Patience,
+    call_options,
+    content_of,
+    default_url,
+    key_headers,
+)
 from tokenline.client.clients import Client
 from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
 from tokenline.request import BACKGROUND_PRIORITY
@@ -24,11 +33,11 @@ def run(flags: argparse.Namespace) -> int:
         raise InvalidRequest(f"{flags.input} has no requests.")
     if flags.output.exists() and not flags.output.is_file():
         raise InvalidRequest(f"--output must be a file, which {flags.output} is not.")
-    with Client(url, patience=0) as probe:
+    with Client(url, 0, flags.api_key) as probe:
         probe.status()
     try:
         results = Results(flags.output)
-        runner = Runner(url, lines, results)
+        runner = Runner(url, flags.api_key, lines, results)
         asyncio.run(runner.run(flags.concurrency))
         results.finish(lines)
     except OSError as error:
@@ -45,8 +54,9 @@ def run(flags: argparse.Namespace) -> int:
 
 
 class Runner:
-    def __init__(self, url: str, lines: list[Line], results: Results) -> None:
+    def __init__(self, url: str, api_key: str | None, lines: list[Line], results: Results) -> None:
         self._url = url
+        self._headers = key_headers(api_key)
         self._results = results
         self._todo = [line for line in lines if not results.has(line)]
         self.skipped = len(lines) - len(self._todo)
@@ -56,7 +66,9 @@ class Runner:
         total, pending = self.skipped + len(self._todo), iter(self._todo)
         interval = 0.2 if sys.stderr.isatty() else 5
         with tqdm(total=total, initial=self.skipped, unit="request", mininterval=interval) as progress:
-            async with httpx2.AsyncClient(base_url=self._url, timeout=TIMEOUT, limits=LIMITS) as http:
+            async with httpx2.AsyncClient(
+                base_url=self._url, headers=self._headers, timeout=TIMEOUT, limits=LIMITS
+            ) as http:
                 await asyncio.gather(*(self._work(http, pending, progress) for _ in range(concurrency)))
 
     async def _work(self, http: httpx2.AsyncClient, pending: Iterator[Line], progress: tqdm) -> None:

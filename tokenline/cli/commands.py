@@ -14,8 +14,8 @@ from tokenline.events import Event, Transcript
 
 def _connect(flags: argparse.Namespace) -> tuple[Client, dict[str, Any]]:
     """A server that is not there at the start is reported at once; later gaps are waited out."""
-    with Client(flags.url, patience=0) as probe:
-        return Client(flags.url), probe.status()
+    with Client(flags.url, 0, flags.api_key) as probe:
+        return Client(flags.url, api_key=flags.api_key), probe.status()
 
 
 def _request_id(text: str) -> str:

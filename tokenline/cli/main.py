@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from tokenline.cli import batch, commands, tgi_flags
 from tokenline.errors import TokenlineError
+from tokenline.logs import configure_logging
 from tokenline.settings import URL_VARIABLE, add_flags, read_settings
-from tokenline.stage import configure_logging
 
 
 def _serve(flags: argparse.Namespace) -> int:
@@ -20,7 +20,7 @@ def _serve(flags: argparse.Namespace) -> int:
 
     notices = tgi_flags.translate(flags, os.environ)
     settings = read_settings(flags)
-    configure_logging("tokenline", settings.log_level)
+    configure_logging("tokenline", settings)
     for notice in notices:
         logging.getLogger(__name__).warning("%s", notice)
     return serve(settings)
@@ -59,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         command = subcommands.add_parser(name, help=summary, description=summary)
         command.add_argument("--url", help=f"the server (default: {URL_VARIABLE}, or http://127.0.0.1:8000)")
+        command.add_argument("--api-key", help="if the server needs one (default: TOKENLINE_API_KEY)")
         command.set_defaults(run=run)
         return command
 

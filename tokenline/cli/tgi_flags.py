@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Mapping
 
 from tokenline.errors import StartupError
+from tokenline.settings import flag_for
 
 # TGI's name, and the setting that it means.
 _HONOURED = {
@@ -18,6 +19,8 @@ _HONOURED = {
     "validation_workers": "tokenizers",
 }
 _SAME_NAME = (
+    "api_key",
+    "cors_allow_origin",
     "dtype",
     "max_batch_size",
     "max_input_tokens",
@@ -27,10 +30,8 @@ _SAME_NAME = (
     "speculate",
     "trust_remote_code",
 )
-# Going on without one of these would change the results, or who can reach them.
+# Going on without one of these would change the results.
 _REFUSED = [
-    "api_key",
-    "cors_allow_origin",
     "kv_cache_dtype",
     "lora_adapters",
     "revision",
@@ -47,7 +48,6 @@ _WITHOUT_EFFECT = [
     "enable_prefill_logprobs",
     "graceful_termination_timeout",
     "huggingface_hub_cache",
-    "json_output",
     "master_addr",
     "master_port",
     "max_best_of",
@@ -56,7 +56,6 @@ _WITHOUT_EFFECT = [
     "max_top_n_tokens",
     "max_waiting_tokens",
     "ngrok",
-    "otlp_endpoint",
     "otlp_service_name",
     "payload_limit",
     "prometheus_port",
@@ -68,17 +67,13 @@ _WITHOUT_EFFECT = [
 ]
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("TGI's names")
     group.add_argument("-p", dest="port", help="the same as --port")
     for name, setting in _HONOURED.items():
-        group.add_argument(_flag(name), help=f"the same as {_flag(setting)}")
-    for name in _REFUSED + _WITHOUT_EFFECT:
-        group.add_argument(_flag(name), nargs="?", const="true", help=argparse.SUPPRESS)
+        group.add_argument(flag_for(name), help=f"the same as {flag_for(setting)}")
+    for name in [*_REFUSED, *_WITHOUT_EFFECT, "json_output"]:
+        group.add_argument(flag_for(name), nargs="?", const="true", help=argparse.SUPPRESS)
 
 
 def translate(flags: argparse.Namespace, environment: Mapping[str, str]) -> list[str]:
@@ -88,7 +83,7 @@ def translate(flags: argparse.Namespace, environment: Mapping[str, str]) -> list
 
     def given(name: str) -> tuple[str, str] | None:
         if (value := getattr(flags, name)) is not None:
-            return _flag(name), value
+            return flag_for(name), value
         # Docker sets HOSTNAME to the container's name.
         readable = name == "num_shard" or (is_tgi and name != "hostname")
         return (name.upper(), value) if readable and (value := environment.get(name.upper())) else None
@@ -98,12 +93,14 @@ def translate(flags: argparse.Namespace, environment: Mapping[str, str]) -> list
             raise StartupError(
                 f"{found[0]} is a TGI setting that Tokenline cannot honour. Remove it to go on."
             )
+    if (found := given("json_output")) and found[1].lower() == "true":
+        flags.log_format = flags.log_format or "json"
     for name, setting in (_HONOURED | {name: name for name in _SAME_NAME}).items():
         if not (found := given(name)):
             continue
         ours, from_flag = getattr(flags, setting), found[0].startswith("--")
         if from_flag and ours not in (None, found[1]):
-            raise StartupError(f"{found[0]} and {_flag(setting)} are the same setting, and disagree.")
+            raise StartupError(f"{found[0]} and {flag_for(setting)} are the same setting, and disagree.")
         if ours is None and (from_flag or not environment.get(f"TOKENLINE_{setting.upper()}")):
             setattr(flags, setting, found[1])
     return [

@@ -11,7 +11,7 @@ import httpx2
 
 from tokenline.errors import Overloaded, TokenlineError, Unavailable
 from tokenline.events import error_of
-from tokenline.settings import URL_VARIABLE
+from tokenline.settings import URL_VARIABLE, split_list
 
 # A live stream has keep-alives far more often than this.
 TIMEOUT = httpx2.Timeout(30.0, connect=5.0, pool=None)
@@ -21,6 +21,12 @@ TRANSIENT = (httpx2.TransportError, Unavailable, Overloaded)
 
 def default_url() -> str:
     return os.environ.get(URL_VARIABLE) or "http://127.0.0.1:8000"
+
+
+def key_headers(api_key: str | None) -> dict[str, str]:
+    """The server's own variable may list several keys, of which any will do."""
+    keys = [api_key] if api_key else split_list(os.environ.get("TOKENLINE_API_KEY"))
+    return {"authorization": f"Bearer {keys[0]}"} if keys else {}
 
 
 def request_path(request_id: str, ending: str = "") -> str:

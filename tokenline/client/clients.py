@@ -15,6 +15,7 @@ from tokenline.client.calls import (
     call_options,
     content_of,
     default_url,
+    key_headers,
     request_path,
 )
 from tokenline.client.cursor import Cursor
@@ -31,10 +32,12 @@ def _completed(result: dict[str, Any]) -> dict[str, Any]:
 class Client:
     """Gives up once the server has been unreachable or full for `patience` seconds."""
 
-    def __init__(self, url: str | None = None, patience: float = 60.0) -> None:
+    def __init__(self, url: str | None = None, patience: float = 60.0, api_key: str | None = None) -> None:
         self.url = url or default_url()
         self._patience = patience
-        self._http = httpx2.Client(base_url=self.url, timeout=TIMEOUT, limits=LIMITS)
+        self._http = httpx2.Client(
+            base_url=self.url, headers=key_headers(api_key), timeout=TIMEOUT, limits=LIMITS
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -104,10 +107,12 @@ class Client:
 class AsyncClient:
     """`Client`, for asyncio."""
 
-    def __init__(self, url: str | None = None, patience: float = 60.0) -> None:
+    def __init__(self, url: str | None = None, patience: float = 60.0, api_key: str | None = None) -> None:
         self.url = url or default_url()
         self._patience = patience
-        self._http = httpx2.AsyncClient(base_url=self.url, timeout=TIMEOUT, limits=LIMITS)
+        self._http = httpx2.AsyncClient(
+            base_url=self.url, headers=key_headers(api_key), timeout=TIMEOUT, limits=LIMITS
+        )
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """Runs store operations on Redis, blocking or with asyncio."""
 
-import re
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from importlib.resources import files
@@ -9,25 +9,18 @@ from typing import Any
 import msgpack
 import redis
 import redis.asyncio
+import redis.asyncio.sentinel
+import redis.sentinel
 
-from tokenline.errors import StartupError, Unavailable
+from tokenline.errors import Unavailable
+from tokenline.store.addresses import TIMEOUT_SECONDS, open_pool
 from tokenline.store.operations import Operation, Result
 
 # A request id, the number of the first event, and the events.
 Announcement = tuple[bytes, int, list[bytes]]
 
 _SCRIPT = files("tokenline.store").joinpath("script.lua").read_text()
-_TIMEOUT_SECONDS = 5.0
-# With a URL redis-py does not retry, which is right: callers recover from the state in Redis.
-_OPTIONS: dict[str, Any] = {
-    "protocol": 2,
-    "socket_timeout": _TIMEOUT_SECONDS,
-    "socket_connect_timeout": _TIMEOUT_SECONDS,
-}
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(?<=//).*@|\?.*", "", url)
+_CALLS_AT_ONCE = 7
 
 
 @contextmanager
@@ -35,14 +28,7 @@ def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, OSError) as error:
-        raise Unavailable(f"Redis is unavailable: {error}") from error
-
-
-def _pool(kind: Any, url: str, **options: Any) -> Any:
-    try:
-        return kind.from_url(url, **_OPTIONS, **options)
-    except (ValueError, TypeError) as error:
-        raise StartupError(f"--redis-url is not valid: {error}") from error
+        raise Unavailable(f"Redis is unavailable: {str(error) or 'it does not answer'}") from error
 
 
 def _channel(pool: Any) -> str:
@@ -63,7 +49,7 @@ class Store:
     """`clock` gives milliseconds, in place of Redis's own."""
 
     def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
-        pool = _pool(redis.ConnectionPool, url)
+        pool = open_pool(redis, url)
         self._redis = redis.Redis(connection_pool=pool)
         self._script = self._redis.register_script(_SCRIPT)
         self._channel = _channel(pool)
@@ -85,16 +71,20 @@ class AsyncStore:
     """Uses a few connections, however many streams are open."""
 
     def __init__(self, url: str) -> None:
-        pool = _pool(
-            redis.asyncio.BlockingConnectionPool, url, max_connections=8, timeout=2 * _TIMEOUT_SECONDS
-        )
+        pool = open_pool(redis.asyncio, url)
+        self._places = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._redis = redis.asyncio.Redis(connection_pool=pool)
         self._script = self._redis.register_script(_SCRIPT)
         self._channel = _channel(pool)
 
     async def run(self, operation: Operation[Result]) -> Result:
         with _as_unavailable():
-            reply = await self._script(args=_arguments(operation, self._channel, ""))
+            async with asyncio.timeout(2 * TIMEOUT_SECONDS):
+                await self._places.acquire()
+            try:
+                reply = await self._script(args=_arguments(operation, self._channel, ""))
+            finally:
+                self._places.release()
         return operation.parse(msgpack.unpackb(reply, raw=True))
 
     async def announcements(self) -> AsyncIterator[list[Announcement]]:
@@ -104,7 +94,7 @@ class AsyncStore:
                 await subscription.subscribe(self._channel)
                 answered = True
                 while True:
-                    message = await subscription.get_message(timeout=_TIMEOUT_SECONDS)
+                    message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
                     if message is None:
                         # A connection that died without closing looks just like a quiet one.
                         if not answered:

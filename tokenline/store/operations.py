@@ -1,6 +1,6 @@
 """What can be asked of the store, as plain data. Each is one atomic call of script.lua.
 
-Times are in milliseconds.
+Times are in milliseconds. Given a `tenant`, an operation treats other tenants' requests as unknown.
 """
 
 from dataclasses import dataclass
@@ -57,8 +57,8 @@ class Created(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Create(Operation[Created | None]):
-    """Gives None when the lane is full."""
+class Create(Operation[Created | Literal["lane", "tenant"]]):
+    """Gives which limit was reached, if one was."""
 
     id: str
     request: bytes
@@ -72,9 +72,13 @@ class Create(Operation[Created | None]):
     idempotency_key: str | None = None
     # What a dialect needs in order to render the request later.
     note: str = ""
+    tenant: str = ""
+    max_tenant_requests: int = 0
 
-    def parse(self, reply: Any) -> Created | None:
-        return Created(reply[0].decode(), reply[1]) if reply else None
+    def parse(self, reply: Any) -> Created | Literal["lane", "tenant"]:
+        if isinstance(reply, bytes):
+            return "lane" if reply == b"lane" else "tenant"
+        return Created(reply[0].decode(), reply[1])
 
 
 class InboxEntry(NamedTuple):
@@ -186,6 +190,7 @@ class End(Operation[str | None]):
     error: str | None = None
     # When given, no other attempt is ended.
     attempt: str | None = None
+    tenant: str | None = None
 
     def parse(self, reply: Any) -> str | None:
         return reply.decode() if reply else None
@@ -194,6 +199,7 @@ class End(Operation[str | None]):
 @dataclass(frozen=True)
 class Erase(Operation[bool]):
     id: str
+    tenant: str | None = None
 
 
 class Renewal(NamedTuple):
@@ -207,6 +213,7 @@ class Renew(Operation[list[Renewal | None]]):
     """Says that these requests have a reader, which queues a paused one again."""
 
     ids: list[str]
+    tenant: str | None = None
 
     def parse(self, reply: Any) -> list[Renewal | None]:
         return [Renewal(found[0].decode(), found[1], found[2]) if found else None for found in reply]
@@ -226,6 +233,7 @@ class Read(Operation[Page | None]):
     id: str
     first: int
     count: int
+    tenant: str | None = None
 
     def parse(self, reply: Any) -> Page | None:
         return Page(reply[0].decode(), reply[1].decode(), *reply[2:]) if reply else None
@@ -247,3 +255,22 @@ class Sweep(Operation[list[Summary]]):
 
     def parse(self, reply: Any) -> list[Summary]:
         return [_summary(found) for found in reply]
+
+
+class Totals(NamedTuple):
+    counts: dict[str, int]
+    backlog: int
+    # The upper ends of the histograms' buckets.
+    bounds: list[int]
+
+
+@dataclass(frozen=True)
+class Count(Operation[Totals]):
+    """Adds to the metrics' totals, and reads them all."""
+
+    added: dict[str, int]
+
+    def parse(self, reply: Any) -> Totals:
+        flat, backlog, bounds = reply
+        counts = {name.decode(): int(value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
+        return Totals(counts, backlog, bounds)

@@ -7,11 +7,13 @@ local FINISHED_KEPT = 1000000
 local INBOX, FINISHED, LEASE = 'tokenline:requests', 'tokenline:finished', 'tokenline:broker'
 -- Sorted sets of request ids, scored by the time at which something happens to them.
 local READERS, PAUSED, DEADLINES = 'tokenline:readers', 'tokenline:paused', 'tokenline:deadlines'
+local METRICS = 'tokenline:metrics'
+local BOUNDS = {5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000}
 local LANES = {'interactive', 'background', 'inbox'}
 local ENDED = {completed = true, failed = true, cancelled = true}
 
 local call = redis.call
-local announcements = {}
+local announcements, counted = {}, {}
 local now = tonumber(ARGV[4])
 if not now then
   local time = call('TIME')
@@ -21,8 +23,27 @@ end
 local function record(id) return 'tokenline:request:' .. id end
 local function log(id) return 'tokenline:events:' .. id end
 local function active(lane) return 'tokenline:active:' .. lane end
+local function owned(tenant) return 'tokenline:tenant:' .. tenant end
 local function get(id, ...) return unpack(call('HMGET', record(id), ...)) end
 local function set(id, ...) call('HSET', record(id), ...) end
+local function count(name, amount) counted[name] = (counted[name] or 0) + (amount or 1) end
+
+local function count_time(name, since)
+  local elapsed, bucket = math.max(0, now - since), 'more'
+  for _, bound in ipairs(BOUNDS) do
+    if elapsed <= bound then bucket = bound break end
+  end
+  count(name .. ':' .. bucket)
+  count(name .. ':sum', elapsed)
+end
+
+local function is_hidden(id, tenant) return tenant and tenant ~= (get(id, 'tenant') or '') end
+
+-- A tenant's set follows the lanes: it has what is queued or running.
+local function list_for_tenant(command, id)
+  local tenant = get(id, 'tenant')
+  if tenant then call(command, owned(tenant), id) end
+end
 
 -- Event n has the stream id n-0. Any further arguments are fields to set with the count.
 local function append(id, first, events, ...)
@@ -33,15 +54,16 @@ local function append(id, first, events, ...)
   announcements[#announcements + 1] = {id, first, events}
 end
 
-local function read_log(id, first, count)
+local function read_log(id, first, most)
   local events = {}
-  for index, entry in ipairs(call('XRANGE', log(id), first .. '-0', '+', 'COUNT', count)) do
+  for index, entry in ipairs(call('XRANGE', log(id), first .. '-0', '+', 'COUNT', most)) do
     events[index] = entry[2][2]
   end
   return events
 end
 
 local function unlist(id)
+  list_for_tenant('SREM', id)
   for _, lane in ipairs(LANES) do call('ZREM', active(lane), id) end
   for _, timers in ipairs({READERS, PAUSED, DEADLINES}) do call('ZREM', timers, id) end
 end
@@ -56,6 +78,8 @@ local function finish(id, state, event)
     '{"type":"done","state":"%s","usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}',
     state, prompt, completion, prompt + completion)})
   set(id, 'state', state, 'attempt', '')
+  count('ended:' .. state)
+  if event then count('error:' .. (string.match(event, '"code":"([%w_]+)"') or 'internal_error')) end
   call('HDEL', record(id), 'request', 'job')
   call('XADD', FINISHED, 'MAXLEN', '~', FINISHED_KEPT, '*', 'id', id, 'state', state)
   for _, key in ipairs({record(id), log(id), alias or nil}) do call('PEXPIRE', key, retention) end
@@ -75,8 +99,10 @@ local function renew(id)
   if not state then return false end
   if lane == 'interactive' and not ENDED[state] then call('ZADD', READERS, now + pause_after, id) end
   if state ~= 'paused' then return {state, tonumber(events), false} end
-  set(id, 'state', 'queued')
+  -- The pause is no gap between tokens.
+  set(id, 'state', 'queued', 'token_at', now)
   call('ZREM', PAUSED, id)
+  list_for_tenant('SADD', id)
   call('ZADD', active(lane), created, id)
   return {'queued', tonumber(events), true}
 end
@@ -107,7 +133,15 @@ function operations.Create(given)
   local alias = given.idempotency_key and 'tokenline:idempotency:' .. given.idempotency_key
   local first = alias and call('GET', alias)
   if first and get(first, 'state') then return {first, get(first, 'digest') == given.digest} end
-  if call('ZCARD', active(given.lane)) >= given.max_queue then return false end
+  if call('ZCARD', active(given.lane)) >= given.max_queue then return 'lane' end
+  if given.tenant ~= '' then
+    -- A request whose record was evicted could otherwise count for ever.
+    local sample = call('SRANDMEMBER', owned(given.tenant))
+    if sample and not summary(sample) then call('SREM', owned(given.tenant), sample) end
+    if call('SCARD', owned(given.tenant)) >= given.max_tenant_requests then return 'tenant' end
+    set(given.id, 'tenant', given.tenant)
+    list_for_tenant('SADD', given.id)
+  end
   insert(given.id, given, now)
   if alias then
     call('SET', alias, given.id)
@@ -152,6 +186,7 @@ function operations.Accept(given)
     set(id, 'job', given.job, 'fingerprint', given.fingerprint, 'prompt_tokens', given.prompt_tokens,
       'attempt', '', 'crashes', 0)
     append(id, 1, {given.event})
+    count('prompt_tokens', given.prompt_tokens)
   end
   return summary(id)
 end
@@ -161,6 +196,7 @@ function operations.Requeue(given)
   local attempt, crashes, suspect = get(id, 'attempt', 'crashes', 'suspect')
   if attempt == given.attempt then
     set(id, 'attempt', '', 'state', 'queued')
+    if attempt ~= '' then count('recoveries') end
     if given.crashed then
       -- The last strike counts only against the role in which the request ran alone.
       local excused = tonumber(crashes) >= given.alone_after and suspect ~= given.crashed
@@ -174,11 +210,18 @@ function operations.Append(given)
   local results = {}
   for index, entry in ipairs(given.entries) do
     local id = entry.id
-    local attempt, events, completion = get(id, 'attempt', 'events', 'completion_tokens')
+    local attempt, events, completion, last = get(id, 'attempt', 'events', 'completion_tokens', 'token_at')
     results[index] = attempt == entry.attempt and events + 1 == entry.first
     if results[index] then
       if #entry.events > 0 then
-        append(id, entry.first, entry.events, 'completion_tokens', completion + entry.completion_tokens, 'crashes', 0)
+        if entry.completion_tokens > 0 then
+          if completion == '0' then count_time('first_token', get(id, 'created'))
+          elseif last then count_time('token_gap', last) end
+          count('generated_tokens', entry.completion_tokens)
+          last = now
+        end
+        append(id, entry.first, entry.events, 'completion_tokens', completion + entry.completion_tokens,
+          'crashes', 0, 'token_at', last or now)
       end
       if entry.state then finish(id, entry.state, entry.error) end
     end
@@ -187,26 +230,35 @@ function operations.Append(given)
 end
 
 function operations.End(given)
+  if is_hidden(given.id, given.tenant) then return false end
   if given.attempt and get(given.id, 'attempt') ~= given.attempt then return false end
   return finish(given.id, given.error and 'failed' or 'cancelled', given.error)
 end
 
 function operations.Erase(given)
-  if not finish(given.id, 'cancelled') then return false end
+  if is_hidden(given.id, given.tenant) or not finish(given.id, 'cancelled') then return false end
   call('DEL', record(given.id), log(given.id), get(given.id, 'alias') or log(given.id))
   return true
 end
 
 function operations.Renew(given)
   local results = {}
-  for index, id in ipairs(given.ids) do results[index] = renew(id) end
+  for index, id in ipairs(given.ids) do results[index] = not is_hidden(id, given.tenant) and renew(id) end
   return results
 end
 
 function operations.Read(given)
+  if is_hidden(given.id, given.tenant) then return false end
   local state, digest, events, note = get(given.id, 'state', 'digest', 'events', 'note')
   return state and {state, digest, tonumber(events), read_log(given.id, given.first, given.count),
     given.first == 1 and note or ''}
+end
+
+function operations.Count(given)
+  for name, amount in pairs(given.added) do call('HINCRBY', METRICS, name, amount) end
+  local backlog = call('XLEN', INBOX)
+  for _, lane in ipairs(LANES) do backlog = backlog + call('ZCARD', active(lane)) end
+  return {call('HGETALL', METRICS), backlog, BOUNDS}
 end
 
 function operations.Lease(given)
@@ -221,6 +273,8 @@ function operations.Sweep(given)
     if summary(id) then
       set(id, 'state', 'paused', 'attempt', '')
       call('ZREM', active('interactive'), id)
+      list_for_tenant('SREM', id)
+      count('pauses')
       call('ZADD', PAUSED, now + get(id, 'retention'), id)
     end
   end
@@ -235,5 +289,6 @@ function operations.Sweep(given)
 end
 
 local result = operations[ARGV[1]](cmsgpack.unpack(ARGV[2]))
+for name, amount in pairs(counted) do call('HINCRBY', METRICS, name, amount) end
 if #announcements > 0 then call('PUBLISH', ARGV[3], cmsgpack.pack(announcements)) end
 return cmsgpack.pack(result or false)

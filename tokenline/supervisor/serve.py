@@ -20,9 +20,11 @@ from urllib.parse import quote
 from tokenline.errors import StartupError, Unavailable
 from tokenline.listening import grpc_port, listen
 from tokenline.model_files import ModelFiles
-from tokenline.settings import Settings
+from tokenline.settings import Settings, split_list
+from tokenline.sockets import check_broker_address
 from tokenline.stage import STARTUP_EXIT_CODE
-from tokenline.store.connection import Store, without_password
+from tokenline.store.addresses import without_password
+from tokenline.store.connection import Store
 from tokenline.supervisor import private_redis
 from tokenline.supervisor.child import Child, exit_text, stop_all, touched
 
@@ -56,6 +58,7 @@ class Supervisor:
             redis_url=settings.redis_url or f"unix://{quote(str(self._sockets / 'redis.sock'))}",
             broker_address=settings.broker_address or f"ipc://{self._sockets / 'broker.sock'}",
         )
+        check_broker_address(self._settings)
         redis = self._redis(data, private=settings.redis_url is None)
         stages = self._stages()
         self._children = redis + stages
@@ -142,7 +145,10 @@ class Supervisor:
     def _all_joined(self) -> bool:
         connection = http.client.HTTPConnection(self._own_host, self._settings.port, timeout=0.2)
         try:
-            connection.request("GET", "/v1/status")
+            keys = split_list(self._settings.api_key)
+            connection.request(
+                "GET", "/v1/status", headers={"authorization": f"Bearer {keys[0]}"} if keys else {}
+            )
             status = json.load(connection.getresponse())
         except (OSError, http.client.HTTPException):
             return False
@@ -160,11 +166,16 @@ class Supervisor:
             route, body = "chat/completions", '"messages": [{"role": "user", "content": "Hello!"}]'
         else:
             route, body = "completions", '"prompt": "Once upon a time"'
+        redis = without_password(settings.required("redis_url"))
+        if settings.log_format == "json":
+            logger.info("Tokenline is serving %s at %s; Redis: %s", settings.model, url, redis)
+            return
+        key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
         print(
             f"\nTokenline is serving {settings.model} at {url}\n"
             f"gRPC: {f'{host}:{settings.grpc_port}' if settings.grpc_port else 'off'}\n"
-            f"Redis: {without_password(settings.required('redis_url'))}\n\n"
-            f"  curl -N {url}/v1/{route} -d '{{{body}, \"stream\": true}}'\n",
+            f"Redis: {redis}\n\n"
+            f"  curl -N {url}/v1/{route}{key} -d '{{{body}, \"stream\": true}}'\n",
             flush=True,
         )
 

@@ -32,7 +32,11 @@ def _masses(
 def pick(
     logits: tl.tensor, adjusted: tl.tensor, settings: tl.tensor, results: tl.tensor, size: tl.tensor
 ) -> None:
-    """Settings: inverse temperature (0 is greedy), uniform, forced token. Results: token, logprob, log of the total."""
+    """One program a row.
+
+    Its settings are inverse temperature (0 is greedy), uniform and forced token. Its results are token,
+    logprob, and what to take from a logit to get its logprob.
+    """
     row, lanes = tl.program_id(0), tl.arange(0, _TOKENS_PER_STEP)
     logits, adjusted = logits + row * size, adjusted + row * size
     factor = tl.load(settings + 3 * row).to(tl.float32)

@@ -1,0 +1,16 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: worker}
+spec:
+  template:
+    spec:
+      volumes:
+        - {name: nccl, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+      containers:
+        - name: stage
+          image: tokenline:0.1.0-cuda
+          # A group's ranks share a pod, so it is scheduled and replaced whole.
+          args: [--device, cuda, --tensor-parallel, "2"]
+          resources: {limits: {cpu: 8, memory: 24Gi, nvidia.com/gpu: 2}}
+          volumeMounts:
+            - {name: nccl, mountPath: /dev/shm}

@@ -1,0 +1,1 @@
+"""The page at /: plain files, with no build step."""
