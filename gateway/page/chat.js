@@ -4,6 +4,8 @@ import { byId, call, element, events, pause } from "./api.js";
 const state = JSON.parse(sessionStorage.getItem("chat")) ?? { messages: [], pending: null };
 const save = () => sessionStorage.setItem("chat", JSON.stringify(state));
 
+const ending = (text) => (text.length > 140 ? `…${text.slice(-139)}` : text);
+
 function say(problem) {
   Object.assign(byId("problem"), { textContent: problem, hidden: !problem });
 }
@@ -15,10 +17,9 @@ function show() {
 }
 
 function showBeams(beams) {
-  const tail = (text) => (text.length > 140 ? `…${text.slice(-140)}` : text);
   byId("search").hidden = beams.length === 0;
   byId("beams").replaceChildren(
-    ...beams.map((beam) => element("li", "", element("small", "", beam.score.toFixed(2)), tail(beam.text))),
+    ...beams.map((beam) => element("li", "", element("small", "", beam.score.toFixed(2)), beam.text)),
   );
 }
 
@@ -37,7 +38,15 @@ async function submit({ body, key }) {
 
 async function answer() {
   const turns = byId("turns"), reply = element("div", "turn assistant");
-  let beams = [];
+  let beams = [], text = "", frame = null;
+  // Once a frame, since events can come far faster than the page can be laid out.
+  function draw() {
+    const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
+    frame = null;
+    reply.textContent = text;
+    showBeams(beams);
+    if (atEnd) turns.scrollTop = turns.scrollHeight;
+  }
   try {
     show();
     showBeams(beams);
@@ -47,23 +56,23 @@ async function answer() {
     turns.append(reply);
     turns.scrollTop = turns.scrollHeight;
     for await (const event of events(state.pending.id, say)) {
-      const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-      if (event.type === "token" && event.text) reply.append(event.text);
+      if (event.type === "token") text += event.text;
       if (event.type === "error") say(event.error.message);
       if (event.type === "beams") {
-        beams = event.beams.map(({ parent, text, score }) => ({ score, text: (beams[parent]?.text ?? "") + text }));
-        showBeams(beams);
+        beams = event.beams.map((beam) => ({ ...beam, text: ending((beams[beam.parent]?.text ?? "") + beam.text) }));
       }
-      if (atEnd) turns.scrollTop = turns.scrollHeight;
+      frame ??= requestAnimationFrame(draw);
     }
   } catch (error) {
     say(error.message);
   }
-  if (reply.textContent) state.messages.push({ role: "assistant", content: reply.textContent });
-  else byId("message").value ||= state.messages.pop().content;
+  const unanswered = text ? null : state.messages.pop();
+  if (unanswered) byId("message").value ||= unanswered.content;
+  else state.messages.push({ role: "assistant", content: text });
   state.pending = null;
   save();
   show();
+  turns.scrollTop = turns.scrollHeight;
 }
 
 byId("ask").addEventListener("submit", (event) => {

@@ -152,7 +152,7 @@ def test_a_prompt_that_is_too_long_gets_both_lengths(gpt2):
     [
         ("/v1/completions", b"{", 400, "not valid JSON"),
         ("/v1/completions", b"[]", 400, "JSON object"),
-        ("/v1/completions", b"[" * 100_000, 400, "not valid JSON"),
+        ("/v1/completions", b"[" * 100_000, 400, "200 deep"),
         ("/v1/completions", b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
         ("/v1/completions", b'{"prompt": "%s"}' % (b"a " * 3_000_000), 400, "6000000 characters"),
         ("/v1/completions", b" " * 9_000_000, 413, "limit"),

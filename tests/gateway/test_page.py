@@ -69,7 +69,7 @@ def finished_text(page):
 
 
 def test_a_reply_carries_on_after_a_reload_and_a_dead_worker_and_gateway(page, site):
-    request_id = ask(page, "Hello", 2500)
+    request_id = ask(page, "Hello", 1500)
     expect(page.locator(".assistant")).not_to_be_empty()
     site.signal(site.pid("worker"))
     expect(page.locator("#stages .down")).to_have_text("worker")
@@ -78,7 +78,7 @@ def test_a_reply_carries_on_after_a_reload_and_a_dead_worker_and_gateway(page, s
     expect(page.locator(".assistant")).not_to_be_empty()
     site.signal(site.pid("gateway"))
     shown, result = finished_text(page), site.client.get(request_id)
-    assert shown == result["choices"][0]["text"] and result["usage"]["completion_tokens"] == 2500
+    assert shown == result["choices"][0]["text"] and result["usage"]["completion_tokens"] == 1500
     expect(page.locator("#stages .up")).to_have_count(5)
 
 

@@ -46,7 +46,9 @@ def unbroken(server):
 
 @pytest.fixture(scope="module")
 def pair(tiny_model, tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("pair"), model=tiny_model, tensor_parallel=2) as running:
+    # With the usual small share of each step, the long prompt would outlast the other replies.
+    settings = {"tensor_parallel": 2, "max_prefill_tokens": 512}
+    with Server(tmp_path_factory.mktemp("pair"), model=tiny_model, **settings) as running:
         yield running
 
 
