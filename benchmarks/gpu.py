@@ -1,6 +1,6 @@
 """Checks and times the CUDA back end on one GPU, on random weights of Llama-3-8B's shape.
 
-python -m benchmarks.gpu              needs about 48 GB of GPU memory
+python -m benchmarks.gpu              meant for a GPU of 80 GB
 python -m benchmarks.gpu --dry-run    the same steps on a tiny shape, in Triton's interpreter
 
 It needs only PyTorch, Triton and Transformers: no network, server or built extension. Each result
@@ -65,7 +65,7 @@ class LiveWeights(Checkpoint):
 class Trial:
     def __init__(self, dry_run: bool, dtype: str) -> None:
         self.batches, self.prompt, self.reply = ((1, 3), 9, 3) if dry_run else ((1, 32, 256), 128, 64)
-        cache_tokens = 2 * self.batches[-1] * (self.prompt + self.reply + 16)
+        cache_tokens = self.batches[-1] * (self.prompt + self.reply + 64)
         settings = Settings(device="cuda", dtype=dtype, speculate=0, kv_cache_tokens=cache_tokens)
         config = transformers.AutoConfig.for_model("llama", **(TINY if dry_run else LLAMA_3_8B))
         self.architecture = describe(config.to_dict())

@@ -30,6 +30,7 @@ INBOX_SECONDS = 0.1
 # A request that was on this many crashed processes without progress runs alone next.
 ALONE_AFTER_CRASHES = 2
 _INBOX_BATCH = 32
+_INBOX_BUSY_SECONDS = 10
 _DEADLINE_EVENT = error_event(DeadlineExceeded("The request's `timeout` passed.", "timeout").to_record())
 
 
@@ -53,6 +54,7 @@ class Dispatcher:
         self._stamp = 1
         self._sweep_stamp: int | None = None
         self._inbox_operations = 0
+        self._inbox_busy_until = 0.0
         self._due = {"welcome": 0.0, "sweep": 0.0, "inbox": 0.0}
         self._store_works = False
         self._complete_at: float | None = None
@@ -108,7 +110,7 @@ class Dispatcher:
             if not failed and result:
                 self._inbox_operations += len(result)
                 self.operations += [ingestion_of(entry, self._settings) for entry in result]
-                self._due["inbox"] = now
+                self._due["inbox"], self._inbox_busy_until = now, now + _INBOX_BUSY_SECONDS
         elif isinstance(operation, store.Describe | store.Ingest):
             if not failed and result and result.id not in self.tickets:
                 self._adopt(result)
@@ -219,7 +221,9 @@ class Dispatcher:
         window = 2 * sum(worker.max_batch_size for worker in self.peers.workers())
         room = min(window - self._lanes["inbox"], _INBOX_BATCH)
         if room > 0 and self._now >= self._due["inbox"] and self._store_works and not self._inbox_operations:
-            self._due["inbox"] = self._now + INBOX_SECONDS
+            # An inbox that has long been empty is read only when the broker wakes anyway.
+            busy = self._now < self._inbox_busy_until
+            self._due["inbox"] = self._now + INBOX_SECONDS if busy else self._due["welcome"]
             self._inbox_operations += 1
             self.operations.append(store.ReadInbox(room))
 

@@ -14,7 +14,7 @@ from gateway.desk import Desk
 from gateway.metrics import report_refusals
 from gateway.triton.inference import Inference
 from tokenline.listening import BACKLOG, grpc_port, listen
-from tokenline.settings import split_list
+from tokenline.setting_values import split_list
 from tokenline.sockets import is_loopback
 from tokenline.stage import Stage, run_stage
 from tokenline.store.connection import AsyncStore

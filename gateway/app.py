@@ -26,7 +26,7 @@ from gateway.triton.http_routes import triton_routes
 from gateway.triton.inference import Inference
 from gateway.turnstile import Turnstile
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
-from tokenline.settings import split_list
+from tokenline.setting_values import split_list
 from tokenline.tracing import Tracer
 
 

@@ -7,11 +7,10 @@ from contextlib import suppress
 
 from tokenline.errors import Unavailable
 from tokenline.link import Link
-from tokenline.messages import ClusterStatus, Lookup, LookupResult, Submit, Welcome
+from tokenline.messages import HEARTBEAT_SECONDS, ClusterStatus, Lookup, LookupResult, Submit, Welcome
 from tokenline.request import Prompt
 from tokenline.stage import Stage
 
-_POLL_SECONDS = 0.1
 _BROKER_SILENCE_SECONDS = 2.0
 _LOOKUP_SECONDS = (2, 4, 8, 16)
 
@@ -71,4 +70,4 @@ class Cluster:
                         answer.set_result(message)
             self._expecting.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._expecting.wait(), 0.001 if self._lookups else _POLL_SECONDS)
+                await asyncio.wait_for(self._expecting.wait(), 0.001 if self._lookups else HEARTBEAT_SECONDS)

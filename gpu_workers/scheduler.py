@@ -139,7 +139,8 @@ class Scheduler:
         """Keeps what a step computed for the guesses that the sequence has since been extended by."""
         sequence = chunk.sequence
         sequence.computed = len(sequence.tokens) - 1
-        right = sequence.computed - chunk.end
+        # A sequence is not extended by its last token.
+        right = max(0, sequence.computed - chunk.end)
         sequence.doubt = doubt_after(sequence.doubt, len(chunk.guesses), right)
         self.guessed_tokens += len(chunk.guesses)
         self.right_guesses += right

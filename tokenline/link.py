@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _MOST_PER_RECEIVE = 256
 _PATIENCE_SECONDS = 10
+# A little longer than the broker's own beat.
+_BEAT_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
 
 class Link:
@@ -87,6 +89,9 @@ class Link:
             raise StartupError(f"The broker refused this {self._stage.role}: {message.reason}")
         if isinstance(message, Welcome):
             self._stamp, self._complain_at = message.stamp, None
+            # Answering the broker's beat wakes both sides once, where our own timer would make it twice.
+            if self._due - time.monotonic() < _BEAT_SECONDS / 2:
+                self._due = 0.0
         self._spans.notice(message)
         return message
 
@@ -96,7 +101,7 @@ class Link:
 
     def _beat_if_due(self) -> None:
         if (now := time.monotonic()) >= self._due:
-            self._due = now + HEARTBEAT_SECONDS
+            self._due = now + _BEAT_SECONDS
             self._send(self._heartbeat)
             if self._complain_at and now > self._complain_at:
                 # A broker says nothing at all to a stage with the wrong secret.
@@ -108,7 +113,7 @@ class Link:
 
     def _beat_while_busy(self) -> None:
         while True:
-            time.sleep(HEARTBEAT_SECONDS)
+            time.sleep(max(HEARTBEAT_SECONDS, self._due - time.monotonic()))
             if self._lock.acquire(blocking=False):
                 try:
                     self._beat_if_due()

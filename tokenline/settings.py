@@ -3,90 +3,18 @@
 import argparse
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from tokenline import setting_values as values
 from tokenline.errors import StartupError
 
 _PREFIX = "TOKENLINE_"
 # Read by the client commands, and so likely to be set in a shell that also starts a server.
 URL_VARIABLE = "TOKENLINE_URL"
-
-
-def _whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        with suppress(ValueError):
-            if least <= int(text) <= most:
-                return int(text)
-        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < 1 << 31 else " up"))
-
-    return parse
-
-
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise ValueError("a number of seconds above 0")
-
-
-def _fraction(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise ValueError("a number above 0 and up to 1")
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"one of {', '.join(choices)}")
-        return text.lower()
-
-    return parse
-
-
-def _starting_with(*schemes: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if not text.startswith(schemes):
-            raise ValueError(f"an address that starts with {' or '.join(schemes)}")
-        return text
-
-    return parse
-
-
-def _keys(text: str) -> str:
-    if not re.fullmatch(r"[!-+\--~]+(\s*,\s*[!-+\--~]+)*", text.strip()):
-        raise ValueError("one or more keys of printable ASCII with no spaces, separated by commas")
-    return text
-
-
-def _long_secret(text: str) -> str:
-    if len(text.strip()) < 16:
-        raise ValueError("at least 16 characters; `openssl rand -hex 32` makes a good one")
-    return text.strip()
-
-
-def _origins(text: str) -> str:
-    if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s]+", origin) for origin in split_list(text) or [""]):
-        raise ValueError("* or origins like https://example.com with no path, separated by commas")
-    return text
-
-
-def split_list(text: str | None) -> list[str]:
-    return [item.strip() for item in text.split(",")] if text else []
-
-
-def _switch(text: str) -> bool:
-    return _one_of("true", "false", "1", "0")(text) in ("true", "1")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
 
 
 def _setting(default: Any, parse: Callable[[str], Any], description: str, secret: bool = False) -> Any:
@@ -96,80 +24,101 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str, secret
 @dataclass(frozen=True)
 class Settings:
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
-    trust_remote_code: bool = _setting(False, _switch, "run Python code that comes with the model")
-    chat_template: Path | None = _setting(None, _path, "a Jinja file to use in place of the model's template")
+    trust_remote_code: bool = _setting(False, values.switch, "run Python code that comes with the model")
+    chat_template: Path | None = _setting(
+        None, values.path, "a Jinja file to use in place of the model's template"
+    )
     host: str = _setting("127.0.0.1", str, "address to listen on")
-    port: int = _setting(8000, _whole(0, 65535), "HTTP port; 0 takes any free one")
+    port: int = _setting(8000, values.whole(0, 65535), "HTTP port; 0 takes any free one")
     grpc_port: int | None = _setting(
-        None, _whole(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
+        None, values.whole(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
     )
     data_dir: Path | None = _setting(
-        None, _path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
+        None, values.path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
     )
     redis_url: str | None = _setting(
         None,
-        _starting_with("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://"),
+        values.starting_with("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://"),
         "use this Redis, not a private one",
         secret=True,
     )
     redis_port: int | None = _setting(
-        None, _whole(1, 65535), "also open the private Redis on this loopback port"
+        None, values.whole(1, 65535), "also open the private Redis on this loopback port"
     )
     broker_address: str | None = _setting(
         None,
-        _starting_with("ipc://", "tcp://"),
+        values.starting_with("ipc://", "tcp://"),
         "the broker's ZeroMQ address (default: a private socket)",
     )
     cluster_secret: str | None = _setting(
-        None, _long_secret, "lets stages join over TCP, encrypted; every stage needs the same", secret=True
+        None,
+        values.long_secret,
+        "lets stages join over TCP, encrypted; every stage needs the same",
+        secret=True,
     )
     api_key: str | None = _setting(
-        None, _keys, "keys that clients must send, separated by commas", secret=True
+        None, values.keys, "keys that clients must send, separated by commas", secret=True
     )
-    cors_allow_origin: str | None = _setting(None, _origins, "web origins that may call, separated by commas")
-    workers: int = _setting(1, _whole(1), "workers, each with its own copy of the model")
-    tensor_parallel: int = _setting(1, _whole(1, 64), "processes that each worker's model is split among")
-    tokenizers: int = _setting(1, _whole(1), "tokenizer processes")
-    detokenizers: int = _setting(1, _whole(1), "detokenizer processes")
-    gateways: int = _setting(1, _whole(1), "gateway processes, sharing the port")
+    cors_allow_origin: str | None = _setting(
+        None, values.origins, "web origins that may call, separated by commas"
+    )
+    workers: int = _setting(1, values.whole(1), "workers, each with its own copy of the model")
+    tensor_parallel: int = _setting(
+        1, values.whole(1, 64), "processes that each worker's model is split among"
+    )
+    tokenizers: int = _setting(1, values.whole(1), "tokenizer processes")
+    detokenizers: int = _setting(1, values.whole(1), "detokenizer processes")
+    gateways: int = _setting(1, values.whole(1), "gateway processes, sharing the port")
     threads: int | None = _setting(
-        None, _whole(1, 1024), "threads of each rank (default: its share of cores)"
+        None, values.whole(1, 1024), "threads of each rank (default: its share of cores)"
     )
-    device: str = _setting("auto", _one_of("auto", "cpu", "cuda"), "auto takes CUDA when there is a GPU")
+    device: str = _setting(
+        "auto", values.one_of("auto", "cpu", "cuda"), "auto takes CUDA when there is a GPU"
+    )
     dtype: str = _setting(
-        "bfloat16", _one_of("bfloat16", "float16"), "of weights and cache; float16 needs CUDA"
+        "bfloat16", values.one_of("bfloat16", "float16"), "of weights and cache; float16 needs CUDA"
     )
-    gpu_memory_fraction: float = _setting(0.9, _fraction, "how full the cache may make the GPU's memory")
+    gpu_memory_fraction: float = _setting(
+        0.9, values.fraction, "how full the cache may make the GPU's memory"
+    )
     backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
-    quantize: str | None = _setting(None, _one_of("int8"), "int8 rounds the weights as they load")
-    speculate: int = _setting(16, _whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off")
-    kv_cache_tokens: int | None = _setting(
-        None, _whole(16), "cache size of each worker (default: from available memory)"
+    quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
+    speculate: int = _setting(
+        16, values.whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"
     )
-    max_batch_size: int = _setting(256, _whole(1), "sequences that a worker runs at once")
+    kv_cache_tokens: int | None = _setting(
+        None, values.whole(16), "cache size of each worker (default: from available memory)"
+    )
+    max_batch_size: int = _setting(256, values.whole(1), "sequences that a worker runs at once")
     max_batch_tokens: int | None = _setting(
-        None, _whole(1), "tokens in one step (default: 32 to 512, by model size and threads)"
+        None, values.whole(1), "tokens in one step (default: by model size and hardware)"
     )
     max_prefill_tokens: int | None = _setting(
-        None, _whole(1), "prompt tokens in a step that also decodes (default: 32 to 128, by threads)"
+        None, values.whole(1), "prompt tokens in a step that also decodes (default: by hardware)"
     )
-    max_input_tokens: int | None = _setting(None, _whole(1), "longest prompt (default: the model's context)")
+    max_input_tokens: int | None = _setting(
+        None, values.whole(1), "longest prompt (default: the model's context)"
+    )
     max_total_tokens: int | None = _setting(
-        None, _whole(2), "longest prompt and reply (default: the model's context)"
+        None, values.whole(2), "longest prompt and reply (default: the model's context)"
     )
-    max_queue: int = _setting(4096, _whole(1), "unfinished requests before new ones get 429")
-    max_key_requests: int = _setting(1024, _whole(1), "the same, for each API key")
-    keep_alive: float = _setting(4.0, _seconds, "seconds between comment lines on a quiet stream")
-    pause_after: float = _setting(10.0, _seconds, "seconds with no reader before a request pauses")
-    retention: float = _setting(3600.0, _seconds, "seconds that a paused or ended request is kept")
-    stall_timeout: float = _setting(20.0, _seconds, "seconds before a stuck process is replaced")
+    max_queue: int = _setting(4096, values.whole(1), "unfinished requests before new ones get 429")
+    max_key_requests: int = _setting(1024, values.whole(1), "the same, for each API key")
+    keep_alive: float = _setting(4.0, values.seconds, "seconds between comment lines on a quiet stream")
+    pause_after: float = _setting(10.0, values.seconds, "seconds with no reader before a request pauses")
+    retention: float = _setting(3600.0, values.seconds, "seconds that a paused or ended request is kept")
+    stall_timeout: float = _setting(20.0, values.seconds, "seconds before a stuck process is replaced")
     unavailable_timeout: float = _setting(
-        300.0, _seconds, "seconds that a request waits for Redis or a missing stage"
+        300.0, values.seconds, "seconds that a request waits for Redis or a missing stage"
     )
-    log_level: str = _setting("info", _one_of("debug", "info", "warning", "error"), "least level logged")
-    log_format: str = _setting("text", _one_of("text", "json"), "text or json")
+    log_level: str = _setting(
+        "info", values.one_of("debug", "info", "warning", "error"), "least level logged"
+    )
+    log_format: str = _setting("text", values.one_of("text", "json"), "text or json")
     otlp_endpoint: str | None = _setting(
-        None, _starting_with("http://", "https://"), "send OpenTelemetry spans to this OTLP/HTTP collector"
+        None,
+        values.starting_with("http://", "https://"),
+        "send OpenTelemetry spans to this OTLP/HTTP collector",
     )
 
     @property
@@ -199,18 +148,18 @@ def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os
     for name, text in environment.items():
         if name.startswith(_PREFIX) and text and name not in known:
             raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
-    values = {}
+    chosen = {}
     for setting in fields(Settings):
         source, given = flag_for(setting.name), getattr(flags, setting.name)
         if given is None:
             source, given = _variable(setting.name), environment.get(_variable(setting.name)) or None
         if given is not None:
             try:
-                values[setting.name] = setting.metadata["parse"](given)
+                chosen[setting.name] = setting.metadata["parse"](given)
             except ValueError as error:
                 shown = f", not {given!r}" if setting.repr else ""
                 raise StartupError(f"{source} must be {error}{shown}.") from None
-    return Settings(**values)
+    return Settings(**chosen)
 
 
 def flag_for(name: str) -> str:

@@ -86,7 +86,8 @@ def run_stage(
         stage = Stage(role, read_settings(flags), flags)
         configure_logging(role, stage.settings)
         faulthandler.enable()
-        threading.Thread(target=stage.watch, args=[_signal_pipe()], name="watchdog", daemon=True).start()
+        stops = signal_pipe([signal.SIGTERM, signal.SIGINT])
+        threading.Thread(target=stage.watch, args=[stops], name="watchdog", daemon=True).start()
         main(stage)
     except StartupError as error:
         print(f"tokenline: {error}", file=sys.stderr, flush=True)
@@ -107,10 +108,11 @@ def _check_probe_files(flags: argparse.Namespace) -> None:
             raise StartupError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _signal_pipe() -> int:
+def signal_pipe(numbers: list[signal.Signals]) -> int:
+    """Becomes readable on these signals, and on any other that has a handler."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in numbers:
         signal.signal(number, lambda *_: None)
     return reader

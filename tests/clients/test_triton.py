@@ -226,3 +226,10 @@ def test_any_bytes_give_a_tensor_or_a_clear_error():
             assert tensor.raw() == raw
             parsed += 1
     assert parsed > 50
+
+
+def test_triton_grpc_error_ends_the_stream_with_a_status(server):
+    with connect(server) as client:
+        results = open_stream(client, {"triton_grpc_error": "true"})
+        client.async_stream_infer("ensemble", tensors(text_input="Hi", top_p=7.0))
+        assert results.get(timeout=60).status() == "StatusCode.INVALID_ARGUMENT"

@@ -25,6 +25,7 @@ _SAME_NAME = (
     "max_batch_size",
     "max_input_tokens",
     "max_total_tokens",
+    "otlp_endpoint",
     "port",
     "quantize",
     "speculate",

@@ -11,7 +11,8 @@ import httpx2
 
 from tokenline.errors import Overloaded, TokenlineError, Unavailable
 from tokenline.events import error_of
-from tokenline.settings import URL_VARIABLE, split_list
+from tokenline.setting_values import split_list
+from tokenline.settings import URL_VARIABLE
 
 # A live stream has keep-alives far more often than this.
 TIMEOUT = httpx2.Timeout(30.0, connect=5.0, pool=None)
@@ -24,8 +25,8 @@ def default_url() -> str:
 
 
 def key_headers(api_key: str | None) -> dict[str, str]:
-    """The server's own variable may list several keys, of which any will do."""
-    keys = [api_key] if api_key else split_list(os.environ.get("TOKENLINE_API_KEY"))
+    """The server's own setting may list several keys, of which any will do."""
+    keys = split_list(api_key or os.environ.get("TOKENLINE_API_KEY"))
     return {"authorization": f"Bearer {keys[0]}"} if keys else {}
 
 

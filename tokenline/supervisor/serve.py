@@ -5,6 +5,7 @@ import http.client
 import json
 import logging
 import os
+import select
 import shutil
 import signal
 import socket
@@ -17,12 +18,13 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
+from tokenline.client.calls import key_headers
 from tokenline.errors import StartupError, Unavailable
 from tokenline.listening import grpc_port, listen
 from tokenline.model_files import ModelFiles
-from tokenline.settings import Settings, split_list
+from tokenline.settings import Settings
 from tokenline.sockets import check_broker_address
-from tokenline.stage import STARTUP_EXIT_CODE
+from tokenline.stage import STARTUP_EXIT_CODE, signal_pipe
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store
 from tokenline.supervisor import private_redis
@@ -31,7 +33,7 @@ from tokenline.supervisor.child import Child, exit_text, stop_all, touched
 logger = logging.getLogger(__name__)
 
 _TURN_SECONDS = 0.1
-_TURNS_PER_LOOK = 10
+_LOOK_SECONDS = 1.0
 _CRASHES_BEFORE_READY = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A Unix socket's whole path must fit in about 100 bytes.
@@ -66,14 +68,16 @@ class Supervisor:
         cleanup.callback(stop_all, stages, patience=4)
 
     def run(self) -> int:
-        ready, turn = False, 0
+        ready, looked_at = False, time.monotonic()
         crashes: Counter[Child] = Counter()
         # From here on a signal only asks: an exception could land in the middle of a fork.
         signals: list[int] = []
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda received, _: signals.append(received))
+        wake = signal_pipe([signal.SIGCHLD])
         while not signals:
-            turn += 1
+            if looks := time.monotonic() - looked_at >= _LOOK_SECONDS:
+                looked_at = time.monotonic()
             for child in self._children:
                 code = child.reap(time.monotonic())
                 if code == STARTUP_EXIT_CODE and not ready:
@@ -86,15 +90,17 @@ class Supervisor:
                         )
                     logger.warning("The %s %s; restarting it.", child.name, exit_text(code))
                 child.start_if_due(time.monotonic())
-                if turn % _TURNS_PER_LOOK == 0:
+                if looks:
                     # A first load from a cold disk can hold a process for a long while.
                     limit = max(
                         4, self._settings.stall_timeout / 2 if ready else 3 * self._settings.stall_timeout
                     )
-                    child.kill_if_frozen(_TURNS_PER_LOOK * _TURN_SECONDS, limit)
+                    child.kill_if_frozen(_LOOK_SECONDS, limit)
             if not ready and (ready := self._all_joined()):
                 self._announce()
-            time.sleep(_TURN_SECONDS)
+            settled = ready and all(child.process for child in self._children)
+            if select.select([wake], [], [], _LOOK_SECONDS if settled else _TURN_SECONDS)[0]:
+                os.read(wake, 4096)
         return 0
 
     def _redis(self, data: Path, private: bool) -> list[Child]:
@@ -145,10 +151,7 @@ class Supervisor:
     def _all_joined(self) -> bool:
         connection = http.client.HTTPConnection(self._own_host, self._settings.port, timeout=0.2)
         try:
-            keys = split_list(self._settings.api_key)
-            connection.request(
-                "GET", "/v1/status", headers={"authorization": f"Bearer {keys[0]}"} if keys else {}
-            )
+            connection.request("GET", "/v1/status", headers=key_headers(self._settings.api_key))
             status = json.load(connection.getresponse())
         except (OSError, http.client.HTTPException):
             return False

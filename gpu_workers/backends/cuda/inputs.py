@@ -26,7 +26,8 @@ class Inputs(NamedTuple):
 
 class InputBuffer:
     def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        size = _NUMBERS_PER_ROW * (capacity.rows + 3) + capacity.rows * blocks_for(capacity.positions)
+        # A step has no more sequences than output rows.
+        size = _NUMBERS_PER_ROW * (capacity.rows + 3) + capacity.output_rows * blocks_for(capacity.positions)
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._numbers = self._host.numpy()
         self._device = torch.zeros(size, dtype=torch.int32, device=device)

@@ -18,6 +18,8 @@ _TOKENS_PER_STEP = tl.constexpr(4096)
 _FULL_MASS = 2.0**40
 _KERNEL_FULL_MASS = tl.constexpr(_FULL_MASS)
 _LARGEST = 1e30
+# Filtering takes some 60 bytes for each logit, which the cache would otherwise have.
+_FILTERED_AT_ONCE = 64
 
 
 @triton.jit
@@ -101,8 +103,9 @@ class Sampler:
             if searching:
                 adjusted[searching] -= self._pick(logits, logits)[searching, 2:]
             _adjust(adjusted, draws)
-            if filtered:
-                adjusted[filtered] = _filter(adjusted[filtered], [draws[index] for index in filtered])
+            for start in range(0, len(filtered), _FILTERED_AT_ONCE):
+                some = filtered[start : start + _FILTERED_AT_ONCE]
+                adjusted[some] = _filter(adjusted[some], [draws[index] for index in some])
         results = self._pick(logits, adjusted)
 
         most = min(logits.shape[1], max(draw.candidates or draw.top_logprobs for draw in draws))

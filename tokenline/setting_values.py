@@ -1,0 +1,79 @@
+"""Turns a setting's text into its value. A ValueError says what the text should have been."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+
+def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if least <= int(text) <= most:
+                return int(text)
+        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < 1 << 31 else " up"))
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ValueError("a number of seconds above 0")
+
+
+def fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise ValueError("a number above 0 and up to 1")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def starting_with(*schemes: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not text.startswith(schemes):
+            raise ValueError(f"an address that starts with {' or '.join(schemes)}")
+        return text
+
+    return parse
+
+
+def keys(text: str) -> str:
+    if not re.fullmatch(r"[!-+\--~]+(\s*,\s*[!-+\--~]+)*", text.strip()):
+        raise ValueError("one or more keys of printable ASCII with no spaces, separated by commas")
+    return text
+
+
+def long_secret(text: str) -> str:
+    if len(text.strip()) < 16:
+        raise ValueError("at least 16 characters; `openssl rand -hex 32` makes a good one")
+    return text.strip()
+
+
+def origins(text: str) -> str:
+    if not all(re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/\s]+", origin) for origin in split_list(text) or [""]):
+        raise ValueError("* or origins like https://example.com with no path, separated by commas")
+    return text
+
+
+def split_list(text: str | None) -> list[str]:
+    return [item.strip() for item in text.split(",")] if text else []
+
+
+def switch(text: str) -> bool:
+    return one_of("true", "false", "1", "0")(text) in ("true", "1")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
