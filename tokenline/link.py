@@ -107,7 +107,7 @@ class Link:
                 # A broker says nothing at all to a stage with the wrong secret.
                 self._complain_at = None
                 logger.warning(
-                    "No answer from a broker at %s. Check that it is up, and its --cluster-secret is the same.",
+                    "No answer from a broker at %s. Check that it is up, and its --cluster-secret.",
                     self._stage.settings.broker_address,
                 )
 

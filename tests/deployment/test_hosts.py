@@ -79,7 +79,7 @@ def test_a_stream_outlives_a_worker_that_is_cut_off(hosts, tiny_model, tmp_path)
             stages.processes["near worker"].terminate()
             streams.begin(stages.url)
             streams.assert_unchanged()
-            wait_until(lambda: "--cluster-secret is the same" in stages.log("stranger"))
+            wait_until(lambda: "and its --cluster-secret" in stages.log("stranger"))
             assert pids("tokenizer") == {stages.processes["tokenizer_workers"].pid}
 
     on_the_near_host(scenario)
