@@ -73,7 +73,7 @@ def null() -> dict[str, Any]:
 
 def rest() -> dict[str, Any]:
     report, threads = {}, psutil.cpu_count()
-    for size in ("135M", "360M"):
+    for size in ("135M", "360M", "1.7B"):
         start = time.perf_counter()
         with serving(size, threads=threads, grpc_port=free_port()) as server:
             ready = time.perf_counter() - start
