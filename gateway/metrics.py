@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
+from typing import get_args
 
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
@@ -12,14 +13,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from gateway.cluster import Cluster
 from tokenline.errors import Cancelled, TokenlineError, Unavailable
-from tokenline.messages import ClusterStatus
+from tokenline.messages import ClusterStatus, Role
 from tokenline.store.connection import AsyncStore
 from tokenline.store.operations import ENDED_STATES, Count, Totals
 
 # Errors for which no request was stored, by code, until they have been added to the totals.
 _refusals: Counter[str] = Counter()
 
-_ROLES = ("gateway", "broker", "tokenizer", "worker", "detokenizer")
 _TOTALS = {
     "prompt_tokens": "Prompt tokens of accepted requests",
     "generated_tokens": "Tokens generated and logged",
@@ -72,7 +72,7 @@ class _Collector:
         cluster = self._cluster
         workers = {f"{stage.host}:{stage.pid}": stage.worker for stage in cluster.stages if stage.worker}
         yield GaugeMetricFamily("tokenline_ready", "Whether requests can be served", int(not cluster.missing))
-        stages = {role: sum(stage.role == role for stage in cluster.stages) for role in _ROLES}
+        stages = {role: sum(stage.role == role for stage in cluster.stages) for role in get_args(Role)}
         yield _labelled(GaugeMetricFamily("tokenline_stages", "Live stages", labels=["role"]), stages)
         yield GaugeMetricFamily("tokenline_queued_requests", "Requests waiting at the broker", cluster.queued)
         for kind, table in [(GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)]:

@@ -169,7 +169,7 @@ class Scheduler:
             self.pool.publish(sequence.blocks[index], sequence.digest(index))
 
     def _take_last(self, sequence: Sequence) -> Chunk:
-        """What `_take` would give for the one token that is pending, at a third of the cost."""
+        """What `_take` would give for the one token that is pending. Every decoding sequence comes here."""
         end = sequence.computed = len(sequence.tokens)
         if end % BLOCK_TOKENS == 0:
             self._publish(sequence, end - 1)

@@ -1,10 +1,11 @@
-"""Where a batch's tokens lie in a cache of plain tensors, for code that attends in PyTorch."""
+"""Weights and a cache of plain tensors, and where a batch's tokens lie in it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from gpu_workers.backends.interface import CPU
+from gpu_workers.backends.interface import CPU, Affine, CacheShape, Projection
 from gpu_workers.backends.reference_sampler import pick
 from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.block_pool import BLOCK_TOKENS
@@ -48,6 +49,31 @@ class Paging:
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hgrs,shd->rhgd", weights, values[slots]).flatten(1, 2))
         return torch.cat(outputs)
+
+
+class TensorBackend:
+    """What the back ends that hold weights and cache as plain tensors have in common."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.weight_bytes = 0
+
+    def pack(self, projection: Projection) -> Projection:
+        multiplier = projection.multiplier and self._place(projection.multiplier)
+        return replace(projection, affine=self._place(projection.affine), multiplier=multiplier)
+
+    def _place(self, affine: Affine) -> Affine:
+        weight = torch.empty(affine.weight.shape, dtype=self.dtype, device=self.device).copy_(affine.weight)
+        self.weight_bytes += weight.nbytes
+        return Affine(weight, None if affine.bias is None else affine.bias.to(self.device))
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return 2 * shape.layers * shape.kv_heads * shape.head_size * BLOCK_TOKENS * self.dtype.itemsize
+
+    def new_cache(self, shape: CacheShape, blocks: int) -> torch.Tensor:
+        sizes = shape.layers, 2, blocks * BLOCK_TOKENS, shape.kv_heads, shape.head_size
+        return torch.empty(sizes, dtype=self.dtype, device=self.device)
 
 
 class TensorExecutor:

@@ -1,49 +1,24 @@
 """Plain PyTorch: the oracle for the other back ends, and the fallback where they cannot run."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch.nn import functional
 
-from gpu_workers.backends.interface import (
-    Affine,
-    Attention,
-    CacheShape,
-    Capacity,
-    Forward,
-    Norm,
-    Pace,
-    Projection,
-)
-from gpu_workers.backends.paging import Paging, TensorExecutor
-from gpu_workers.block_pool import BLOCK_TOKENS
+from gpu_workers.backends.interface import Attention, CacheShape, Capacity, Forward, Norm, Pace, Projection
+from gpu_workers.backends.paging import Paging, TensorBackend, TensorExecutor
 from gpu_workers.group.collectives import Group
 
 
-class ReferenceBackend:
+class ReferenceBackend(TensorBackend):
     name = "reference"
     # PyTorch's products change their order of summation with the row count.
     deterministic = False
-    dtype = torch.float32
 
     def __init__(self, threads: int, device: torch.device) -> None:
-        self.device = device
+        super().__init__(device, torch.float32)
         torch.set_num_threads(threads)
         self.pace = Pace.of_processor(threads)
-        self.weight_bytes = 0
-
-    def pack(self, projection: Projection) -> Projection:
-        multiplier = projection.multiplier and self._convert(projection.multiplier)
-        return replace(projection, affine=self._convert(projection.affine), multiplier=multiplier)
-
-    def _convert(self, affine: Affine) -> Affine:
-        weight = affine.weight.to(self.device, self.dtype, copy=True)
-        self.weight_bytes += weight.nbytes
-        return Affine(weight, None if affine.bias is None else affine.bias.to(self.device))
-
-    def block_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.kv_heads * shape.head_size * BLOCK_TOKENS * self.dtype.itemsize
 
     def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
         """Steps are short here, and fit in what the cache leaves."""
@@ -53,10 +28,7 @@ class ReferenceBackend:
     def prepare(
         self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group
     ) -> "ReferenceExecutor":
-        slots = capacity.blocks * BLOCK_TOKENS
-        sizes = shape.layers, 2, slots, shape.kv_heads, shape.head_size
-        cache = torch.empty(sizes, dtype=self.dtype, device=self.device)
-        return ReferenceExecutor(forward, cache, group)
+        return ReferenceExecutor(forward, self.new_cache(shape, capacity.blocks), group)
 
 
 class ReferenceExecutor(TensorExecutor):
