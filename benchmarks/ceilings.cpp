@@ -40,8 +40,13 @@ int main() {
   using Sum = __m512;
   constexpr int kFlops = 64;
 #define MULTIPLY(sum) asm volatile("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(Sum{}))
+#elif defined(__AVX512F__)
+  using Sum = __m512;
+  constexpr int kFlops = 32;
+#define MULTIPLY(sum) asm volatile("vfmadd231ps %1, %1, %0" : "+v"(sum) : "v"(Sum{}))
 #else
   using Sum = __m256;
+  constexpr int kFlops = 16;
   constexpr int kFlops = 16;
 #define MULTIPLY(sum) asm volatile("vfmadd231ps %1, %1, %0" : "+x"(sum) : "x"(Sum{}))
 #endif

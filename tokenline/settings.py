@@ -81,7 +81,9 @@ class Settings:
     gpu_memory_fraction: float = _setting(
         0.9, values.fraction, "how full the cache may make the GPU's memory"
     )
-    backend: str = _setting("auto", str, "auto, cpu, cpu-avx512, cpu-avx2, cpu-portable or reference")
+    backend: str = _setting(
+        "auto", str, "auto, cpu, cpu-avx512, cpu-avx512f, cpu-avx2, cpu-portable or reference"
+    )
     quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
     speculate: int = _setting(
         16, values.whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"

@@ -31,7 +31,7 @@ def test_every_kernel_compiles(generation, instruction):
 
 def test_the_gpu_benchmark_has_a_dry_run_that_needs_no_server_library():
     absent = ["zmq", "redis", "pydantic", "pydantic_core", "msgpack", "llguidance", "fastapi"]
-    absent += [f"gpu_workers.backends.cpu._{path}" for path in ("portable", "avx2", "avx512")]
+    absent += [f"gpu_workers.backends.cpu._{path}" for path in ("portable", "avx2", "avx512f", "avx512")]
     code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent}); "
     code += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
     *checks, speed = json_lines("-c", code, "--dry-run", HF_HUB_OFFLINE="1")

@@ -134,9 +134,10 @@ nb::bytes broadcast(Exchange& exchange, nb::bytes payload, bool sends) {
 std::vector<std::string> supported_paths() {
   std::vector<std::string> paths;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-    paths.push_back("avx512");
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) paths.push_back("avx512");
+    paths.push_back("avx512f");
+  }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back("avx2");
 #endif
   paths.push_back("portable");

@@ -12,7 +12,12 @@
 #include <limits>
 #include <type_traits>
 
-#if defined(PATH_AVX512) || defined(PATH_AVX2)
+// PATH_AVX512F is PATH_AVX512 without its bf16 and VNNI instructions.
+#if defined(PATH_AVX512) || defined(PATH_AVX512F)
+#define HAS_AVX512
+#endif
+
+#if defined(HAS_AVX512) || defined(PATH_AVX2)
 #include <immintrin.h>
 #endif
 
@@ -24,9 +29,12 @@ namespace PATH_NAMESPACE {
 #if defined(PATH_AVX512) || defined(PATH_AVX512_EMULATED)
 constexpr int kLanes = 16;
 using Operand = uint16_t;  // The processor multiplies bf16 by bf16.
+#elif defined(PATH_AVX512F)
+constexpr int kLanes = 16;
+using Operand = float;  // Weights are widened, so activations need no rounding.
 #elif defined(PATH_AVX2)
 constexpr int kLanes = 8;
-using Operand = float;  // Weights are widened, so activations need no rounding.
+using Operand = float;
 #else
 constexpr int kLanes = 4;
 using Operand = float;
@@ -53,7 +61,7 @@ INLINE Result load(const void* source) {
 INLINE Vector splat(float value) { return value - Vector{}; }
 
 INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
-#if defined(PATH_AVX512)
+#if defined(HAS_AVX512)
   return _mm512_fmadd_ps(left, right, sum);
 #elif defined(PATH_AVX2)
   return _mm256_fmadd_ps(left, right, sum);
@@ -80,8 +88,8 @@ INLINE Vector widen(Words pairs) {
 // A tile's sums fill the register file. Left to choose the instruction's form, compilers move
 // sums between registers and spill them, which halves the speed; these two fix the form.
 INLINE void add_product(Vector& sum, Vector left, Vector right) {
-#if defined(PATH_AVX2)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#if defined(HAS_AVX512) || defined(PATH_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
   sum = multiply_add(left, right, sum);
 #endif
@@ -97,7 +105,7 @@ INLINE void add_pair_products(Vector& sum, Words left, Words right) {
 
 // Each word gets two neighbouring bytes, as signed 16-bit integers.
 INLINE Words widen_bytes(const int8_t* source) {
-#if defined(PATH_AVX512)
+#if defined(HAS_AVX512)
   return (Words)_mm512_cvtepi8_epi16(load<__m256i>(source));
 #elif defined(PATH_AVX2)
   return (Words)_mm256_cvtepi8_epi16(load<__m128i>(source));
@@ -111,9 +119,9 @@ INLINE Words widen_bytes(const int8_t* source) {
 INLINE void add_integer_pairs(Integers& sum, Words left, Words right) {
 #if defined(PATH_AVX512)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
-#elif defined(PATH_AVX2)
+#elif defined(PATH_AVX512F) || defined(PATH_AVX2)
   Integers products;
-  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(left), "x"(right));
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
 #else
   const auto low = [](Words pairs) { return (Integers)(pairs << 16) >> 16; };
   sum += low(left) * low(right) + ((Integers)left >> 16) * ((Integers)right >> 16);
@@ -121,7 +129,7 @@ INLINE void add_integer_pairs(Integers& sum, Words left, Words right) {
 }
 
 INLINE bool any(Integers mask) {
-#if defined(PATH_AVX512)
+#if defined(HAS_AVX512)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
 #elif defined(PATH_AVX2)
   return _mm256_movemask_ps((__m256)mask) != 0;
