@@ -82,7 +82,7 @@ class Engine:
                 lane = touched[sequence.owner, sequence.lane] = self.owners[sequence.owner][sequence.lane]
                 lane.take(sequence, own, result)
                 if chunk.guesses:
-                    self.scheduler.confirm(chunk)
+                    self.scheduler.confirm(chunk, right=len(own) - 1)
         for (owner, index), lane in touched.items():
             if isinstance(lane, BeamLane):
                 lane.settle(self.scheduler, result)

@@ -135,12 +135,10 @@ class Scheduler:
             self._add_guesses(chunks)
         return chunks
 
-    def confirm(self, chunk: Chunk) -> None:
+    def confirm(self, chunk: Chunk, right: int) -> None:
         """Keeps what a step computed for the guesses that the sequence has since been extended by."""
         sequence = chunk.sequence
         sequence.computed = len(sequence.tokens) - 1
-        # A sequence is not extended by its last token.
-        right = max(0, sequence.computed - chunk.end)
         sequence.doubt = doubt_after(sequence.doubt, len(chunk.guesses), right)
         self.guessed_tokens += len(chunk.guesses)
         self.right_guesses += right

@@ -69,3 +69,24 @@ def test_metrics_count_what_happened_and_outlive_a_gateway(tiny_model, tmp_path)
         wait_until(lambda: scrape(server)["token_gap_seconds_count"] > gaps)
         server.signal(server.pid("worker"))
         wait_until(lambda: (later := scrape(server))["recoveries_total"] == later["backlog_requests"] == 1)
+
+
+def test_metrics_count_guesses_and_preemptions(tiny_model, tmp_path):
+    with Server(tmp_path, model=tiny_model, kv_cache_tokens=256) as server:
+        # Every token is the same one, so every guess is right.
+        body = {"max_tokens": 200, "temperature": 0, "logit_bias": {"50": 100}}
+        server.client.generate(prompt=[50] * 8, **body)
+        now = wait_until(
+            lambda: (
+                (found := scrape(server))["right_guesses_total"] > 150
+                and not found["running_sequences"]
+                and found
+            )
+        )
+        assert now["right_guesses_total"] == now["guessed_tokens_total"] < 200
+        assert now["preemptions_total"] == 0
+
+        # Both start at once, and the cache cannot hold both to their ends.
+        body = {"prompt": [[60], [61]], "max_tokens": 200, "ignore_eos": True, "seed": 1}
+        server.http.post("/v1/completions", json=body).raise_for_status()
+        wait_until(lambda: scrape(server)["preemptions_total"] >= 1)
