@@ -8,7 +8,7 @@ import uvloop
 from starlette.types import ASGIApp
 
 from gateway.app import create_app
-from gateway.callers import Keys
+from gateway.callers import Callers
 from gateway.cluster import Cluster
 from gateway.desk import Desk
 from gateway.metrics import report_refusals
@@ -49,8 +49,8 @@ async def serve(stage: Stage) -> None:
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
     if not settings.api_key and not is_loopback(listener.getsockname()[0]):
         logger.warning("Listening on %s with no --api-key: whoever can reach it can use it.", settings.host)
-    triton, keys = Inference(desk), Keys(split_list(settings.api_key))
-    feed, server = desk.feed, Server(desk, create_app(desk, triton, keys, stage.tracer))
+    triton, callers = Inference(desk), Callers(split_list(settings.api_key), stage.tracer)
+    feed, server = desk.feed, Server(desk, create_app(desk, triton, callers))
     work = [
         server.serve([listener]),
         desk.cluster.listen(),
@@ -62,7 +62,7 @@ async def serve(stage: Stage) -> None:
     if port := grpc_port(settings):
         from gateway.triton.grpc_service import serve_grpc
 
-        work.append(serve_grpc(triton, keys, stage.tracer, settings.host, port))
+        work.append(serve_grpc(triton, callers, settings.host, port))
     # If any of these stops, streams would hang, so the process goes with it.
     done, _ = await asyncio.wait(map(asyncio.ensure_future, work), return_when=asyncio.FIRST_COMPLETED)
     for task in done:

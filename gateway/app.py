@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from gateway.callers import Keys
+from gateway.callers import Callers
 from gateway.desk import Desk
 from gateway.entrance import Entrance
 from gateway.health import health_routes
@@ -27,11 +27,10 @@ from gateway.triton.inference import Inference
 from gateway.turnstile import Turnstile
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
 from tokenline.setting_values import split_list
-from tokenline.tracing import Tracer
 
 
-def create_app(desk: Desk, triton: Inference, keys: Keys, tracer: Tracer) -> ASGIApp:
-    app: ASGIApp = Entrance(Turnstile(_routes(desk, triton)), keys, tracer)
+def create_app(desk: Desk, triton: Inference, callers: Callers) -> ASGIApp:
+    app: ASGIApp = Entrance(Turnstile(_routes(desk, triton)), callers)
     if origins := split_list(desk.settings.cors_allow_origin):
         # Outermost, since a browser's preflight carries no key.
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])

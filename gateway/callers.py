@@ -1,10 +1,12 @@
 """Who is asking. It is set once, where a call comes in, so that no dialect can forget to pass it on."""
 
 import hashlib
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import NamedTuple
 
 from tokenline.errors import Unauthorized
+from tokenline.tracing import Span, Tracer
 
 
 class Caller(NamedTuple):
@@ -20,12 +22,20 @@ def _tenant(key: str) -> str:
     return hashlib.sha256(f"tokenline tenant {key}".encode()).hexdigest()[:32]
 
 
-class Keys:
-    def __init__(self, keys: list[str]) -> None:
+class Callers:
+    def __init__(self, keys: list[str], tracer: Tracer) -> None:
         # Comparing digests takes no longer for a key that is nearly right.
         self._tenants = set(map(_tenant, keys))
+        self._tracer = tracer
 
-    def tenant_of(self, authorization: str) -> str:
+    def admit(self, headers: Mapping[str, str], traced: bool) -> Span:
+        """Checks a call's key and sets `caller`. The span is to be ended with the call."""
+        tenant = self._tenant_of(headers.get("authorization", ""))
+        span = self._tracer.start("request", headers.get("traceparent", "")) if traced else Span()
+        caller.set(Caller(tenant, span.traceparent))
+        return span
+
+    def _tenant_of(self, authorization: str) -> str:
         if not self._tenants:
             return ""
         scheme, _, key = authorization.strip().partition(" ")

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.desk import Desk
 from gateway.follower import Follower, Numbered
 from gateway.http import error_response, json_response
+from gateway.metrics import already_counted
 from tokenline.errors import Cancelled, TokenlineError
 from tokenline.events import Event, error_of, is_last
 
@@ -39,7 +40,7 @@ class Renderer(Protocol):
 def raise_if_failed(event: Event) -> None:
     if event["type"] == "error":
         error = error_of(event)
-        error.logged = True
+        already_counted.add(error)
         raise error
     if event["type"] == "done" and event["state"] == "cancelled":
         raise Cancelled("The request was cancelled.")

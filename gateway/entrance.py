@@ -6,12 +6,12 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.callers import Caller, Keys, caller
+from gateway.callers import Callers
 from gateway.http import error_response
 from gateway.page.routes import FILES
 from tokenline.errors import Unauthorized
 from tokenline.logs import about
-from tokenline.tracing import Span, Tracer
+from tokenline.tracing import Span
 
 logger = logging.getLogger(__name__)
 
@@ -19,10 +19,9 @@ OPEN_PATHS = {"/health", "/health/live", "/v2/health/live", "/v2/health/ready", 
 
 
 class Entrance:
-    def __init__(self, app: ASGIApp, keys: Keys, tracer: Tracer) -> None:
+    def __init__(self, app: ASGIApp, callers: Callers) -> None:
         self._app = app
-        self._keys = keys
-        self._tracer = tracer
+        self._callers = callers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path = scope["method"], scope["path"]
@@ -31,13 +30,9 @@ class Entrance:
         headers, started = Headers(scope=scope), time.monotonic()
         app, span, status, request_id = self._app, Span(), None, None
         try:
-            tenant = self._keys.tenant_of(headers.get("authorization", ""))
+            span = self._callers.admit(headers, traced=method == "POST")
         except Unauthorized as error:
             app = error_response(scope, error)
-        else:
-            if method == "POST":
-                span = self._tracer.start("request", headers.get("traceparent", ""))
-            caller.set(Caller(tenant, span.traceparent))
 
         async def watch(message: Message) -> None:
             nonlocal status, request_id

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
 from typing import get_args
+from weakref import WeakSet
 
 from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
@@ -19,6 +20,8 @@ from tokenline.store.operations import ENDED_STATES, Count, Totals
 
 # Errors for which no request was stored, by code, until they have been added to the totals.
 _refusals: Counter[str] = Counter()
+# Errors read from a request's log, which Redis has counted itself.
+already_counted: WeakSet[TokenlineError] = WeakSet()
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens of accepted requests",
@@ -47,8 +50,7 @@ _WORKER_COUNTERS = {
 
 
 def count_refusal(error: TokenlineError) -> None:
-    """Passes over the ends of stored requests, which Redis has counted itself."""
-    if not isinstance(error, Cancelled) and not error.logged:
+    if not isinstance(error, Cancelled) and error not in already_counted:
         _refusals[error.code] += 1
 
 

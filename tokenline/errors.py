@@ -29,8 +29,6 @@ class TokenlineError(Exception):
     code: str = "internal_error"
     status: ClassVar[int] = 500
     retryable: bool = False
-    # Whether it was read from a request's log.
-    logged = False
 
     def __init__(self, message: str, param: str | None = None, retryable: bool | None = None) -> None:
         # Pickle and copy rebuild an exception from `args`, then restore its attributes.

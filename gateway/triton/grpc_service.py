@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2 as wire
 
-from gateway.callers import Caller, Keys, caller
+from gateway.callers import Callers
 from gateway.metrics import count_refusal
 from gateway.triton.inference import Inference, Running
 from gateway.triton.inputs import Call
@@ -17,7 +17,7 @@ from gateway.triton.outputs import Reply
 from gateway.triton.tensors import Tensor
 from tokenline.bodies.reading import MAX_BODY_BYTES
 from tokenline.errors import InvalidRequest, StartupError, TokenlineError, UnsupportedParameter
-from tokenline.tracing import Span, Tracer
+from tokenline.tracing import Span
 
 _SERVICE = "inference.GRPCInferenceService"
 _OPEN_METHODS = ("ServerLive", "ServerReady")
@@ -54,10 +54,9 @@ def _response(request: Any, reply: Reply) -> Any:
 
 
 class Service:
-    def __init__(self, inference: Inference, keys: Keys, tracer: Tracer) -> None:
+    def __init__(self, inference: Inference, callers: Callers) -> None:
         self._inference = inference
-        self._keys = keys
-        self._tracer = tracer
+        self._callers = callers
 
     def handlers(self) -> dict[str, Any]:
         inference, find = self._inference, self._inference.models.find
@@ -84,10 +83,7 @@ class Service:
         metadata, span = dict(map(tuple, context.invocation_metadata())), Span()
         try:
             if name not in _OPEN_METHODS:
-                tenant = self._keys.tenant_of(metadata.get("authorization", ""))
-                if name.endswith("Infer"):
-                    span = self._tracer.start("request", metadata.get("traceparent", ""))
-                caller.set(Caller(tenant, span.traceparent))
+                span = self._callers.admit(metadata, traced=name.endswith("Infer"))
             yield
         except TokenlineError as error:
             count_refusal(error)
@@ -163,10 +159,10 @@ def _from_dict(name: str, answer: Callable[[Any], dict[str, Any]]) -> Callable[[
     return method
 
 
-async def serve_grpc(inference: Inference, keys: Keys, tracer: Tracer, host: str, port: int) -> None:
+async def serve_grpc(inference: Inference, callers: Callers, host: str, port: int) -> None:
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_BODY_BYTES)])
     server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE, Service(inference, keys, tracer).handlers())]
+        [grpc.method_handlers_generic_handler(_SERVICE, Service(inference, callers).handlers())]
     )
     try:
         server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")

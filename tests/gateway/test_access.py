@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import openai
@@ -191,23 +192,32 @@ def test_logs_name_the_request_and_hold_no_prompt_or_key(guarded):
     assert "key-number" not in str([guarded.redis.hgetall(key) for key in guarded.redis.keys("*:request:*")])
 
 
-def test_a_traceparent_gets_a_span_from_every_stage(guarded, collector):
-    trace, parent = "ab" * 16, "cd" * 8
-    headers = bearer(ONE) | {"traceparent": f"00-{trace}-{parent}-01"}
-    response = guarded.http.post("/v1/completions", json={"prompt": "Hi"}, headers=headers)
+def traced(collector, call):
+    """The spans of a call that is given a traceparent, once there is one from every stage."""
+    trace, parent = os.urandom(16).hex(), "cd" * 8
+    result = call(headers=bearer(ONE) | {"traceparent": f"00-{trace}-{parent}-01"})
 
     def spans():
         found = {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
         return found if found.keys() == {"request", "tokenize", "queue", "generate", "detokenize"} else None
 
     found = wait_until(spans)
-    for span in found.values():
-        assert span.parent_span_id.hex() == (
-            parent if span.name == "request" else found["request"].span_id.hex()
-        )
-        assert response.headers["x-request-id"] in [
-            attribute.value.string_value for attribute in span.attributes
-        ]
+    for name, span in found.items():
+        assert span.parent_span_id.hex() == (parent if name == "request" else found["request"].span_id.hex())
+    return result, found
+
+
+def test_a_traceparent_gets_a_span_from_every_stage(guarded, collector):
+    response, spans = traced(collector, partial(guarded.http.post, "/v1/completions", json={"prompt": "Hi"}))
+    for span in spans.values():
+        assert response.headers["x-request-id"] in [each.value.string_value for each in span.attributes]
+
+
+def test_a_traceparent_is_followed_over_grpc(guarded, collector):
+    with triton.connect(guarded) as client:
+        inputs = triton.tensors(text_input="Hi", max_tokens=2)
+        result, _ = traced(collector, partial(client.infer, "ensemble", inputs))
+    assert result.as_numpy("text_output").size == 1
 
 
 def test_listening_beyond_loopback_with_no_key_warns(redis_url, tmp_path):
