@@ -4,9 +4,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from gateway.delivery import raise_if_failed
 from gateway.triton.inputs import Call, Row
 from gateway.triton.tensors import Tensor
-from tokenline.events import Event, error_of
+from tokenline.events import Event
 
 
 class Hypothesis(NamedTuple):
@@ -53,7 +54,7 @@ class RowLog:
         elif event["type"] == "token":
             self._token(event)
         elif event["type"] == "error":
-            raise error_of(event)
+            raise_if_failed(event)
         elif event["type"] == "done":
             self.done = True
             if self._has_beams and event["state"] == "cancelled":

@@ -3,10 +3,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException
 
+from tests.support import triton
 from tests.support.checkpoints import BROKEN_TOKEN
-from tests.support.processes import Server, wait_until
+from tests.support.processes import Server, free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,6 +72,22 @@ def test_metrics_count_what_happened_and_outlive_a_gateway(tiny_model, tmp_path)
         wait_until(lambda: scrape(server)["token_gap_seconds_count"] > gaps)
         server.signal(server.pid("worker"))
         wait_until(lambda: (later := scrape(server))["recoveries_total"] == later["backlog_requests"] == 1)
+
+
+def test_a_failure_counts_once_in_every_dialect(tiny_model, tmp_path):
+    inputs = triton.tensors(input_ids=[BROKEN_TOKEN], request_output_len=2)
+    with Server(tmp_path, model=tiny_model, grpc_port=free_port()) as server:
+        for route in ("/v1/completions", "/v1/requests"):
+            server.http.post(route, json={"prompt": [BROKEN_TOKEN]})
+        server.http.post("/v2/models/tensorrt_llm/generate", json={"input_ids": [BROKEN_TOKEN]})
+        with triton.connect(server) as client:
+            with pytest.raises(InferenceServerException, match="not finite"):
+                client.infer("tensorrt_llm", inputs)
+            results = triton.open_stream(client)
+            client.async_stream_infer("tensorrt_llm", inputs)
+            assert "not finite" in str(results.get(timeout=60))
+        wait_until(lambda: scrape(server)["requests_total:failed"] == 5)
+        assert scrape(server)["errors_total:generation_failed"] == 5
 
 
 def test_metrics_count_guesses_and_preemptions(tiny_model, tmp_path):
