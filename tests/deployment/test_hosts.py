@@ -5,7 +5,7 @@ import os
 import secrets
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 import zmq
@@ -105,8 +105,9 @@ def test_only_the_secret_gets_an_answer_from_the_broker(redis_url, tmp_path):
         assert member.poll(60_000, zmq.POLLOUT)
         for _ in range(6):
             for socket in [*strangers, member]:
-                if socket.poll(0, zmq.POLLOUT):
-                    socket.send_multipart(hello)
+                # Once refused, a socket has no connection, and would block for ever.
+                with suppress(zmq.Again):
+                    socket.send_multipart(hello, zmq.NOBLOCK)
             assert member.poll(60_000) and len(codec.decode(member.recv()).cluster.stages) == 2
         assert not any(socket.poll(0) for socket in strangers)
     for socket in [*strangers, member]:
