@@ -6,11 +6,20 @@ import time
 
 import aiohttp
 import psutil
+import pytest
 
-from tests.support.processes import wait_until
+from tests.support.processes import Server, wait_until
 
 
-def test_1500_streams_complete_through_a_stopped_detokenizer(server):
+@pytest.fixture
+def patient(tiny_model, tmp_path):
+    """It leaves a stopped stage alone, however long the streams take to open."""
+    with Server(tmp_path, model=tiny_model, stall_timeout=600) as running:
+        yield running
+
+
+def test_1500_streams_complete_through_a_stopped_detokenizer(patient):
+    server = patient
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     detokenizer, opened = server.pid("detokenizer"), []
 
