@@ -47,7 +47,6 @@ int main() {
 #else
   using Sum = __m256;
   constexpr int kFlops = 16;
-  constexpr int kFlops = 16;
 #define MULTIPLY(sum) asm volatile("vfmadd231ps %1, %1, %0" : "+x"(sum) : "x"(Sum{}))
 #endif
   const double multiplying = seconds([&](unsigned) {
