@@ -74,7 +74,7 @@ def test_metrics_count_what_happened_and_outlive_a_gateway(tiny_model, tmp_path)
         wait_until(lambda: (later := scrape(server))["recoveries_total"] == later["backlog_requests"] == 1)
 
 
-def test_a_failure_counts_once_in_every_dialect(tiny_model, tmp_path):
+def test_a_failure_counts_once_over_http_and_grpc(tiny_model, tmp_path):
     inputs = triton.tensors(input_ids=[BROKEN_TOKEN], request_output_len=2)
     with Server(tmp_path, model=tiny_model, grpc_port=free_port()) as server:
         for route in ("/v1/completions", "/v1/requests"):
