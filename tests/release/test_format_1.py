@@ -1,0 +1,82 @@
+"""A database that release 4cbf4ae left behind opens whole: what had ended replays, and the rest completes.
+
+format_1.json has the database's `keys`, and for each request what that release went on to log and answer.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.release import redis_dump
+from tests.support import hashed_models
+from tests.support.processes import RedisServer, Server, wait_until
+
+FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text())
+REQUESTS = FIXTURE["requests"]
+API_KEY = "format-1-key"
+HEADERS = {"authorization": f"Bearer {API_KEY}"}
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    hashed_models.write_model(folder / "model", "llama")
+    with RedisServer(folder) as redis, pytest.MonkeyPatch.context() as patch:
+        redis_dump.restore(redis.client, FIXTURE["keys"])
+        # Replies repeat the model's name, which was this relative path.
+        patch.chdir(folder)
+        # The portable path gives the same bits on every machine.
+        settings = {"model": "model", "backend": "cpu-portable", "api_key": API_KEY}
+        with Server(folder, redis_url=redis.url, **settings) as server:
+            yield server
+
+
+def test_the_fixture_caught_requests_in_every_state():
+    def stored_events(name):
+        return len(FIXTURE["keys"][f"tokenline:events:{REQUESTS[name]['id']}"]["value"])
+
+    states = {request["state"] for request in REQUESTS.values()}
+    assert states == {None, "queued", "running", "paused", "completed", "failed", "cancelled"}
+    for name in ("paused", "running-beams", "running-grammar", "running-tool-call", "running-response"):
+        assert 1 < stored_events(name) < len(REQUESTS[name]["log"]) - 1
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_each_request_ends_as_it_did_under_the_release(upgraded, name):
+    request = REQUESTS[name]
+    if "reply" in request:
+        # The same POST with the same idempotency key attaches to the stored request.
+        headers = HEADERS | {"idempotency-key": name}
+        response = upgraded.http.post(request["route"], json=request["body"], headers=headers)
+        assert (response.headers["x-request-id"], response.text) == (request["id"], request["reply"])
+
+    record, log = f"tokenline:request:{request['id']}", f"tokenline:events:{request['id']}"
+    wait_until(lambda: upgraded.redis.hget(record, "state") in ("completed", "failed", "cancelled"))
+    assert [entry["data"] for _, entry in upgraded.redis.xrange(log)] == request["log"]
+    endings = [entry["id"] for _, entry in upgraded.redis.xrange("tokenline:finished")]
+    assert endings.count(request["id"]) == 1
+
+
+def test_a_stored_response_can_be_continued(upgraded):
+    earlier, later = REQUESTS["finished-response"], REQUESTS["running-response"]
+    stored = upgraded.http.get(f"/v1/responses/resp_{earlier['id']}", headers=HEADERS).json()
+    assert (stored["instructions"], stored["metadata"]) == ("Be brief.", {"a": "b"})
+
+    body = later["body"] | {"background": False, "stream": False}
+    again = upgraded.http.post("/v1/responses", json=body, headers=HEADERS).json()
+    expected = "".join(json.loads(event).get("text", "") for event in later["log"])
+    assert again["output"][0]["content"][0]["text"] == expected
+
+
+def test_requests_are_still_stored_under_the_same_names():
+    from tokenline import codec
+    from tokenline.request import Job, Request
+
+    records = [key["value"] for name, key in FIXTURE["keys"].items() if name.startswith("tokenline:request:")]
+    stored = [(Request, record["request"]) for record in records if "request" in record]
+    stored += [(Job, record["job"]) for record in records if "job" in record]
+    assert len(stored) > 12
+    for kind, text in stored:
+        written = json.loads(codec.to_json(codec.from_json(kind, text.encode())))
+        assert {name: written[name] for name in json.loads(text)} == json.loads(text)
