@@ -11,9 +11,9 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from gpu_workers.models.architecture import Architecture
-from gpu_workers.models.families import describe
+from gpu_workers.models.registry import describe
 from tokenline.bench.workloads import WORKLOADS, Workload
-from tokenline.model_files import ModelFiles
+from tokenline.runtime.model_files import ModelFiles
 
 
 def limit(model: Architecture, load: Workload, bytes_per_s: float, flops_per_s: float) -> float:

@@ -10,14 +10,14 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from gpu_workers.engine import Engine
+from gpu_workers.engine.engine import Engine
 from gpu_workers.loading import load_model
 from tokenline.bench.endpoint import Timing
 from tokenline.bench.figures import Figures, figures_of, medians, table
 from tokenline.bench.workloads import WARM_UP, WORKLOADS, Prose, Workload
-from tokenline.model_files import ModelFiles
-from tokenline.request import Job, Sampling
-from tokenline.settings import add_flags, read_settings
+from tokenline.protocol.request import Job, SamplingParams
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import add_flags, read_settings
 
 
 def prose_for(model: str, seed: int | None = None) -> Prose:
@@ -27,13 +27,15 @@ def prose_for(model: str, seed: int | None = None) -> Prose:
 
 def measure(engine: Engine, workload: Workload, prose: Prose) -> Figures:
     waiting, timings = prose.prompts(workload), {}
-    while waiting or engine.owners:
-        while waiting and len(engine.owners) < workload.clients:
-            owner = str(len(waiting))
-            timings[owner] = Timing(time.perf_counter(), [])
-            engine.add(owner, Job((tuple(waiting.pop()),), (workload.reply_tokens,), Sampling(temperature=0)))
+    while waiting or engine.attempts:
+        while waiting and len(engine.attempts) < workload.clients:
+            attempt = str(len(waiting))
+            timings[attempt] = Timing(time.perf_counter(), [])
+            engine.add(
+                attempt, Job((tuple(waiting.pop()),), (workload.reply_tokens,), SamplingParams(temperature=0))
+            )
         for token in engine.step().tokens:
-            timings[token.owner].chunks.append(time.perf_counter())
+            timings[token.attempt].chunks.append(time.perf_counter())
     return figures_of(list(timings.values()), workload.reply_tokens)
 
 

@@ -21,18 +21,18 @@ from typing import Any
 import torch
 import transformers
 
-from gpu_workers.backends.interface import Affine
+from gpu_workers.backends.interface import Linear
 from gpu_workers.backends.selection import select_backend
 from gpu_workers.batch import Batch, Draw, Pick
-from gpu_workers.engine import Engine
-from gpu_workers.group.collectives import Group
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.engine.engine import Engine
+from gpu_workers.kv_cache.sizing import capacity_of, choose_limits
 from gpu_workers.loading import load_weights
-from gpu_workers.models.architecture import Stored
-from gpu_workers.models.checkpoint import Checkpoint
-from gpu_workers.models.families import describe
-from gpu_workers.sizing import capacity_of, choose_limits
-from tokenline.request import Job, Sampling
-from tokenline.settings import Settings
+from gpu_workers.models.architecture import WeightName
+from gpu_workers.models.registry import describe
+from gpu_workers.weights.checkpoint import Checkpoint
+from tokenline.protocol.request import Job, SamplingParams
+from tokenline.runtime.settings import Settings
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -55,10 +55,10 @@ class LiveWeights(Checkpoint):
         super().__init__([])
         self._tensors = {name.removeprefix("model."): tensor for name, tensor in model.state_dict().items()}
 
-    def affine(self, stored: Stored, layer: int, outputs: range, inputs: int) -> Affine:
-        return Affine(self._tensors[f"{stored.name.format(layer)}.weight"])
+    def affine(self, stored: WeightName, layer: int, outputs: range, inputs: int) -> Linear:
+        return Linear(self._tensors[f"{stored.name.format(layer)}.weight"])
 
-    def norm_weights(self, stored: Stored, layer: int, width: int) -> tuple[torch.Tensor, None]:
+    def norm_weights(self, stored: WeightName, layer: int, width: int) -> tuple[torch.Tensor, None]:
         return self._tensors[f"{stored.name.format(layer)}.weight"].float(), None
 
 
@@ -73,8 +73,10 @@ class Trial:
         torch.manual_seed(0)
         with backend.device:
             self.theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-        self.weights = load_weights(self.architecture, LiveWeights(self.theirs), backend, Group(), max)
-        self.limits = choose_limits(self.weights, settings, Group())
+        self.weights = load_weights(
+            self.architecture, LiveWeights(self.theirs), backend, TensorParallelGroup(), max
+        )
+        self.limits = choose_limits(self.weights, settings, TensorParallelGroup())
         self.executor: Any = self.weights.prepare(capacity_of(self.weights, self.limits))
         self.device = backend.device
         self._random = random.Random(0)
@@ -95,11 +97,11 @@ class Trial:
 
     def generate(self, jobs: list[Job], **limits: int) -> list[list[tuple[Any, ...]]]:
         engine, replies = self.engine(jobs, **limits), [[] for _ in jobs]
-        while engine.owners:
+        while engine.attempts:
             result = engine.step()
             assert not result.failures, result.failures
             for token in result.tokens:
-                replies[int(token.owner)].append((token.token_id, token.logprob, token.top_logprobs))
+                replies[int(token.attempt)].append((token.token_id, token.logprob, token.top_logprobs))
         return replies
 
     def seconds(self, work: Callable[[], object], turns: int) -> float:
@@ -120,7 +122,7 @@ def self_check(trial: Trial) -> dict[str, Any]:
 def correctness(trial: Trial) -> dict[str, Any]:
     """Rounding adds up over 32 layers, so the bar is how far Transformers itself is from float32."""
     (prompt,) = trial.prompts(1)
-    (ours,) = trial.generate([Job((prompt,), (trial.reply,), Sampling(seed=1, echo=True))])
+    (ours,) = trial.generate([Job((prompt,), (trial.reply,), SamplingParams(seed=1, echo=True))])
     tokens = torch.tensor([token for token, _, _ in ours], device=trial.device)
 
     def their_logprobs() -> torch.Tensor:
@@ -152,7 +154,7 @@ def mixed_jobs(trial: Trial) -> list[Job]:
         Job(
             tuple(trial.prompts(1, 1 + index * 37 % trial.prompt)),
             (trial.reply // 4 + 2,),
-            Sampling(seed=index, top_logprobs=2, **styles[index % 3]),
+            SamplingParams(seed=index, top_logprobs=2, **styles[index % 3]),
         )
         for index in range(trial.batches[-1])
     ]
@@ -183,7 +185,9 @@ def graph_replay(trial: Trial) -> dict[str, Any]:
 
 def our_step_seconds(trial: Trial, batch: int) -> float:
     """Of decoding, with the scheduler and the sampler."""
-    jobs = [Job((prompt,), (trial.reply + 32,), Sampling(temperature=0)) for prompt in trial.prompts(batch)]
+    jobs = [
+        Job((prompt,), (trial.reply + 32,), SamplingParams(temperature=0)) for prompt in trial.prompts(batch)
+    ]
     engine = trial.engine(jobs, prefill_tokens=trial.limits.step_tokens)
     while len(engine.step().tokens) < batch:
         pass

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gpu_workers.batch import Batch, Draw, Pick
 from gpu_workers.loading import load_model
 from gpu_workers.service import lead
-from tokenline.model_files import ModelFiles
-from tokenline.stage import Stage, run_stage
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.stage import Stage, run_stage
 
 
 class NullExecutor:

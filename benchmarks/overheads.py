@@ -21,10 +21,10 @@ import psutil
 
 from benchmarks.null_worker import NullExecutor
 from benchmarks.ratios import serving
-from gpu_workers.engine import Engine
-from gpu_workers.scheduler import SchedulerLimits
+from gpu_workers.engine.engine import Engine
+from gpu_workers.engine.scheduler import SchedulerConfig
 from tests.support.processes import RedisServer, Stages, free_port, tokenline
-from tokenline.request import Job, Sampling
+from tokenline.protocol.request import Job, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -95,13 +95,13 @@ def rest() -> dict[str, Any]:
 def scheduler() -> dict[str, Any]:
     def microseconds(queue: int) -> float:
         model = NullExecutor()
-        engine = Engine(SchedulerLimits(4096, 2048, 512, 64), lambda _, draws: model.sample(draws), None)
+        engine = Engine(SchedulerConfig(4096, 2048, 512, 64), lambda _, draws: model.sample(draws), None)
         times = []
         for index in range(3000):
-            while engine.scheduler.waiting < queue:
-                number = engine.scheduler.waiting + index * 100_000
+            while engine.scheduler.num_waiting < queue:
+                number = engine.scheduler.num_waiting + index * 100_000
                 prompt = (number % 40000, number // 40000, *range(62))
-                engine.add(str(number), Job((prompt,), (64 + number % 128,), Sampling(temperature=0)))
+                engine.add(str(number), Job((prompt,), (64 + number % 128,), SamplingParams(temperature=0)))
             start = time.perf_counter()
             engine.step()
             times.append(time.perf_counter() - start)

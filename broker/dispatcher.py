@@ -13,14 +13,14 @@ from typing import Any
 from broker.inbox import ingestion_of
 from broker.peers import Peer, Peers
 from broker.records import Progress, read_record
-from broker.tickets import Ticket, TicketQueue
-from tokenline import codec
-from tokenline import messages as wire
+from broker.request_state import RequestQueue, RequestState
 from tokenline.errors import DeadlineExceeded, ErrorRecord, RequestCrashed, TokenlineError, Unavailable
-from tokenline.events import accepted_event, error_event
-from tokenline.logs import about
-from tokenline.request import Request
-from tokenline.settings import Settings
+from tokenline.protocol import codec
+from tokenline.protocol import messages as wire
+from tokenline.protocol.events import accepted_event, error_event
+from tokenline.protocol.request import Request
+from tokenline.runtime.logs import with_request_id
+from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
 
 logger = logging.getLogger(__name__)
@@ -40,19 +40,19 @@ class Dispatcher:
         self.outbox: list[wire.Addressed] = []
         self.operations: list[store.Operation[Any]] = []
         self.peers = Peers()
-        self.tickets: dict[str, Ticket] = {}
+        self.tickets: dict[str, RequestState] = {}
         self._settings = settings
         self._own = own
         self._random_token = random_token
-        self._attempts: dict[str, Ticket] = {}
-        self._queues = {"alone": TicketQueue(), "tokenizer": TicketQueue(), "worker": TicketQueue()}
+        self._attempts: dict[str, RequestState] = {}
+        self._queues = {"alone": RequestQueue(), "tokenizer": RequestQueue(), "worker": RequestQueue()}
         # Tickets that have left each queue and are not yet with a stage.
-        self._starting: dict[Ticket, str] = {}
-        self._lanes: Counter[str] = Counter()
+        self._starting: dict[RequestState, str] = {}
+        self._queue_classes: Counter[str] = Counter()
         self._now = 0.0
         # Rises with each round of welcomes and each sweep, to order reports against changes.
-        self._stamp = 1
-        self._sweep_stamp: int | None = None
+        self._epoch = 1
+        self._sweep_epoch: int | None = None
         self._inbox_operations = 0
         self._inbox_busy_until = 0.0
         self._due = {"welcome": 0.0, "sweep": 0.0, "inbox": 0.0}
@@ -69,7 +69,7 @@ class Dispatcher:
                 self.lose(sender, crashed=False)
             case wire.Submit(request_id) if request_id not in self.tickets:
                 self.operations.append(store.Describe(request_id))
-            case wire.Lookup() if tokenizer := self.peers.least_loaded("tokenizer"):
+            case wire.TokenizerCall() if tokenizer := self.peers.least_loaded("tokenizer"):
                 self.outbox.append((tokenizer.identity, message))
             case wire.Tokenized(attempt, job) if ticket and self.peers.workers():
                 self._withdraw(ticket, abort=False)
@@ -93,7 +93,7 @@ class Dispatcher:
         level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
         logger.log(level, "Lost the %s with pid %d; recovering %d requests", role, peer.status.pid, count)
         for ticket in list(peer.tickets):
-            logger.info("Recovering a request from that %s", role, extra=about(ticket.id))
+            logger.info("Recovering a request from that %s", role, extra=with_request_id(ticket.id))
             self._recover(ticket, role if crashed else None)
 
     def stored(self, operation: store.Operation[Any], result: Any, now: float) -> None:
@@ -105,7 +105,7 @@ class Dispatcher:
             self._store_works = not failed
             if not failed:
                 self._reconcile(result)
-            self._sweep_stamp = None
+            self._sweep_epoch = None
         elif isinstance(operation, store.ReadInbox):
             if not failed and result:
                 self._inbox_operations += len(result)
@@ -130,10 +130,10 @@ class Dispatcher:
             self._due["welcome"] = now + wire.HEARTBEAT_SECONDS
             self._check_liveness()
             self._welcome(list(self.peers.by_identity.values()))
-        if now >= self._due["sweep"] and self._sweep_stamp is None:
+        if now >= self._due["sweep"] and self._sweep_epoch is None:
             # Only a sweep shows that a request running alone has made progress.
             self._due["sweep"] = now + (INBOX_SECONDS if self._isolating() else SWEEP_SECONDS)
-            self._stamp = self._sweep_stamp = self._stamp + 1
+            self._epoch = self._sweep_epoch = self._epoch + 1
             self.operations.append(store.Sweep(_DEADLINE_EVENT))
         # Even tokenizing needs a worker, for its limits and its fingerprint.
         if self.peers.workers():
@@ -159,21 +159,21 @@ class Dispatcher:
             if self._attempts.get(attempt) not in peer.tickets:
                 self.outbox.append((sender, wire.Abort(attempt)))
         for ticket in list(peer.tickets):
-            # A stamp that this broker never gave out is left over from the one before.
+            # A epoch that this broker never gave out is left over from the one before.
             if (
                 ticket.attempt is None
                 or ticket.attempt in held
-                or not ticket.stamp < heartbeat.stamp <= self._stamp
+                or not ticket.epoch < heartbeat.epoch <= self._epoch
             ):
                 continue
             if peer.status.role == "worker":
                 # It may simply have finished. Only the detokenizer can tell.
-                self.outbox.append((ticket.holders["detokenizer"], wire.Drain(ticket.attempt)))
+                self.outbox.append((ticket.holders["detokenizer"], wire.WorkerDone(ticket.attempt)))
             else:
                 self._recover(ticket)
 
     def _welcome(self, peers: list[Peer]) -> None:
-        self._stamp += 1
+        self._epoch += 1
         cluster = wire.ClusterStatus(
             stages=(self._own, *(peer.report() for peer in self.peers.by_identity.values())),
             missing=self.peers.missing() + (() if self._store_works else ("redis",)),
@@ -181,7 +181,7 @@ class Dispatcher:
         )
         for peer in peers:
             shown = cluster if peer.status.role == "gateway" else None
-            self.outbox.append((peer.identity, wire.Welcome(self._stamp, shown)))
+            self.outbox.append((peer.identity, wire.Welcome(self._epoch, shown)))
 
     def _check_liveness(self) -> None:
         for peer in list(self.peers.by_identity.values()):
@@ -200,10 +200,10 @@ class Dispatcher:
     # Learning from Redis
 
     def _reconcile(self, summaries: list[store.Summary]) -> None:
-        assert self._sweep_stamp is not None
+        assert self._sweep_epoch is not None
         current = {summary.id: summary for summary in summaries}
         for ticket in list(self.tickets.values()):
-            if ticket.stamp >= self._sweep_stamp:
+            if ticket.epoch >= self._sweep_epoch:
                 continue
             summary = current.get(ticket.id)
             if summary is None or (summary.attempt or None) != ticket.attempt:
@@ -219,7 +219,7 @@ class Dispatcher:
     def _read_inbox(self) -> None:
         # Enough to keep every worker full. The rest stays in Redis.
         window = 2 * sum(worker.max_batch_size for worker in self.peers.workers())
-        room = min(window - self._lanes["inbox"], _INBOX_BATCH)
+        room = min(window - self._queue_classes["inbox"], _INBOX_BATCH)
         if room > 0 and self._now >= self._due["inbox"] and self._store_works and not self._inbox_operations:
             # An inbox that has long been empty is read only when the broker wakes anyway.
             busy = self._now < self._inbox_busy_until
@@ -228,16 +228,18 @@ class Dispatcher:
             self.operations.append(store.ReadInbox(room))
 
     def _adopt(self, summary: store.Summary) -> None:
-        ticket = self.tickets[summary.id] = Ticket(summary, self._stamp)
-        self._lanes[summary.lane] += 1
+        ticket = self.tickets[summary.id] = RequestState(summary, self._epoch)
+        self._queue_classes[summary.queue_class] += 1
         self._enqueue(ticket, summary)
 
-    def _enqueue(self, ticket: Ticket, summary: store.Summary) -> None:
-        ticket.summary, ticket.stamp, ticket.queued_at = summary, self._stamp, self._now
+    def _enqueue(self, ticket: RequestState, summary: store.Summary) -> None:
+        ticket.summary, ticket.epoch, ticket.queued_at = summary, self._epoch, self._now
         if summary.attempt:
             self._ask(ticket, store.Requeue(ticket.id, summary.attempt, None, ALONE_AFTER_CRASHES))
         elif summary.crashes > ALONE_AFTER_CRASHES:
-            logger.error("A request crashed a %s on its own", summary.suspect, extra=about(ticket.id))
+            logger.error(
+                "A request crashed a %s on its own", summary.suspect, extra=with_request_id(ticket.id)
+            )
             error = RequestCrashed(f"The request crashed a {summary.suspect} even when it ran alone.")
             self._fail(ticket, error.to_record())
         elif summary.crashes == ALONE_AFTER_CRASHES:
@@ -260,7 +262,7 @@ class Dispatcher:
                 ticket.attempt = self._random_token()
                 self._ask(ticket, store.Begin(ticket.id, ticket.attempt, self.identity))
 
-    def _has_room(self, queue: str, ticket: Ticket) -> bool:
+    def _has_room(self, queue: str, ticket: RequestState) -> bool:
         if queue == "alone":
             return not self._isolating() and not self.peers.missing()
         if "alone" in self._starting.values() or (
@@ -269,7 +271,7 @@ class Dispatcher:
             return False
         return self.peers.room(queue, ticket.summary.priority) > list(self._starting.values()).count(queue)
 
-    def _on_begun(self, ticket: Ticket, record: store.Record) -> None:
+    def _on_begun(self, ticket: RequestState, record: store.Record) -> None:
         alone = self._starting.pop(ticket) == "alone"
         if not self.peers.workers():
             self._recover(ticket)
@@ -285,7 +287,7 @@ class Dispatcher:
             return
         assert ticket.attempt is not None
         self._attempts[ticket.attempt] = ticket
-        ticket.stamp = self._stamp
+        ticket.epoch = self._epoch
         ticket.weight = (
             1 if isinstance(work, Request) else len(work.unfinished) * work.job.sampling.beam_width
         )
@@ -299,7 +301,7 @@ class Dispatcher:
             peer.take(ticket)
             self.outbox.append((peer.identity, message))
 
-    def _takers(self, ticket: Ticket, work: Request | Progress) -> list[Peer] | None:
+    def _takers(self, ticket: RequestState, work: Request | Progress) -> list[Peer] | None:
         if isinstance(work, Request):
             tokenizer = self.peers.least_loaded("tokenizer")
             return [tokenizer] if tokenizer else None
@@ -308,7 +310,7 @@ class Dispatcher:
         # The detokenizer is told first, so that it is ready for the first token.
         return [detokenizer, worker] if detokenizer and worker else None
 
-    def _message_for(self, ticket: Ticket, attempt: str, work: Request | Progress) -> wire.Message:
+    def _message_for(self, ticket: RequestState, attempt: str, work: Request | Progress) -> wire.Message:
         if isinstance(work, Request):
             longest = min(worker.max_sequence_tokens for worker in self.peers.workers())
             return wire.Tokenize(attempt, work, longest, ticket.id)
@@ -325,24 +327,24 @@ class Dispatcher:
 
     # Ending attempts
 
-    def _recover(self, ticket: Ticket, crashed: str | None = None) -> None:
+    def _recover(self, ticket: RequestState, crashed: str | None = None) -> None:
         """The one way back from every fault: give up the attempt and queue for another."""
         attempt = ticket.attempt or ""
         self._withdraw(ticket)
         self._ask(ticket, store.Requeue(ticket.id, attempt, crashed, ALONE_AFTER_CRASHES))
 
-    def _fail(self, ticket: Ticket, error: ErrorRecord) -> None:
+    def _fail(self, ticket: RequestState, error: ErrorRecord) -> None:
         attempt = ticket.attempt or ""
-        logger.info("Failed with %s", error.code, extra=about(ticket.id))
+        logger.info("Failed with %s", error.code, extra=with_request_id(ticket.id))
         self._withdraw(ticket)
         self._ask(ticket, store.End(ticket.id, error_event(error), attempt))
 
-    def _forget(self, ticket: Ticket) -> None:
+    def _forget(self, ticket: RequestState) -> None:
         self._withdraw(ticket)
         del self.tickets[ticket.id]
-        self._lanes[ticket.summary.lane] -= 1
+        self._queue_classes[ticket.summary.queue_class] -= 1
 
-    def _withdraw(self, ticket: Ticket, abort: bool = True) -> None:
+    def _withdraw(self, ticket: RequestState, abort: bool = True) -> None:
         for identity in ticket.holders.values():
             if peer := self.peers.by_identity.get(identity):
                 peer.give_up(ticket)
@@ -354,6 +356,6 @@ class Dispatcher:
         self._attempts.pop(ticket.attempt or "", None)
         ticket.attempt, ticket.holders = None, {}
 
-    def _ask(self, ticket: Ticket, operation: store.Operation[Any]) -> None:
-        ticket.awaited, ticket.stamp = operation, self._stamp
+    def _ask(self, ticket: RequestState, operation: store.Operation[Any]) -> None:
+        ticket.awaited, ticket.epoch = operation, self._epoch
         self.operations.append(operation)

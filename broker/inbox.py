@@ -5,12 +5,12 @@ import logging
 import re
 from dataclasses import replace
 
-from tokenline import codec
-from tokenline.bodies.native import NativeBody
-from tokenline.bodies.reading import parse_body, read_json
 from tokenline.errors import InvalidRequest, TokenlineError, UnsupportedParameter
-from tokenline.events import error_event
-from tokenline.settings import Settings
+from tokenline.protocol import codec
+from tokenline.protocol.events import error_event
+from tokenline.runtime.settings import Settings
+from tokenline.schemas.native import NativeBody
+from tokenline.schemas.reading import parse_body, read_json
 from tokenline.store.operations import InboxEntry, Ingest, milliseconds
 
 logger = logging.getLogger(__name__)

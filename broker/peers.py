@@ -5,8 +5,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from broker.tickets import Ticket
-from tokenline.messages import StageStatus, WorkerStatus
+from broker.request_state import RequestState
+from tokenline.protocol.messages import StageStatus, WorkerStatus
 
 NEEDED_ROLES = ("tokenizer", "worker", "detokenizer")
 
@@ -24,17 +24,17 @@ class Peer:
     status: StageStatus
     heard_at: float
     # A dict, for its stable order.
-    tickets: dict[Ticket, None] = field(default_factory=dict)
+    tickets: dict[RequestState, None] = field(default_factory=dict)
     load_by_priority: Counter[int] = field(default_factory=Counter)
     # The one request that it may hold, while that request is under suspicion.
-    reserved_for: Ticket | None = None
+    reserved_for: RequestState | None = None
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
-    def take(self, ticket: Ticket) -> None:
+    def take(self, ticket: RequestState) -> None:
         self.tickets[ticket] = None
         self.load_by_priority[ticket.summary.priority] += ticket.weight
 
-    def give_up(self, ticket: Ticket) -> None:
+    def give_up(self, ticket: RequestState) -> None:
         del self.tickets[ticket]
         self.load_by_priority -= {ticket.summary.priority: ticket.weight}
         if self.reserved_for is ticket:

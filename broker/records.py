@@ -3,10 +3,10 @@
 import json
 from typing import NamedTuple
 
-from tokenline import codec
 from tokenline.errors import ModelChanged, RequestLost
-from tokenline.events import Transcript
-from tokenline.request import Job, Request
+from tokenline.protocol import codec
+from tokenline.protocol.events import Transcript
+from tokenline.protocol.request import Job, Request
 from tokenline.store.operations import STORED_FORMAT, Record
 
 
@@ -30,7 +30,7 @@ def read_record(record: Record, fingerprint: str) -> Request | Progress:
             raise ValueError("events are missing")
         job = codec.from_json(Job, record.job)
         if job.sampling.reruns:
-            return Progress(job, job.fresh_lanes(), record.event_count + 1)
+            return Progress(job, job.fresh_seq_groups(), record.event_count + 1)
         choices = enumerate(Transcript.of(map(json.loads, record.events)).choices)
         unfinished = {index: tuple(choice.token_ids) for index, choice in choices if not choice.finish_reason}
         return Progress(job, unfinished, record.event_count + 1)

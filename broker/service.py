@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import zmq
 
 from broker.dispatcher import Dispatcher
-from tokenline import codec
 from tokenline.errors import Unavailable
-from tokenline.messages import Assignment, Message, Refusal
-from tokenline.sockets import check_broker_address, listen_as_broker
-from tokenline.stage import Stage
+from tokenline.protocol import codec
+from tokenline.protocol.messages import Assignment, Message, Refusal
+from tokenline.runtime.sockets import check_broker_address, listen_as_broker
+from tokenline.runtime.stage import Stage
 from tokenline.store.connection import Store
 from tokenline.store.operations import Lease, Operation
 
@@ -85,7 +85,7 @@ class BrokerService:
         poller.register(store.wake, zmq.POLLIN)
         due = 0.0
         while True:
-            self._stage.progress()
+            self._stage.report_progress()
             ready = dict(poller.poll(max(0, 1 + int(1000 * (due - time.monotonic())))))
             # Before the liveness check, or a pause of the broker's own would look like everyone's.
             self._read_socket()

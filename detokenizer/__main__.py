@@ -1,11 +1,11 @@
 import logging
 
-from detokenizer.assembler import Assembler
+from detokenizer.output_processor import OutputProcessor
 from detokenizer.vocabulary import Vocabulary
 from tokenline.errors import Unavailable
-from tokenline.link import Link
-from tokenline.model_files import ModelFiles
-from tokenline.stage import Stage, run_stage
+from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.stage import Stage, run_stage
 from tokenline.store.connection import Store
 
 logger = logging.getLogger(__name__)
@@ -14,9 +14,9 @@ logger = logging.getLogger(__name__)
 def serve(stage: Stage) -> None:
     store = Store(stage.settings.required("redis_url"))
     files = ModelFiles(stage.settings.model)
-    assembler = Assembler(Vocabulary(files.folder / "tokenizer.json"))
+    assembler = OutputProcessor(Vocabulary(files.folder / "tokenizer.json"))
     status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
-    link = Link(stage, lambda: status, lambda: assembler.streams)
+    link = BrokerLink(stage, lambda: status, lambda: assembler.streams)
     while True:
         for message in link.receive(wait=True):
             assembler.receive(message)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from detokenizer.markup import MARKERS, MarkupParser
+from detokenizer.output_parser import MARKERS, OutputParser
 from detokenizer.text import TextStream
 from detokenizer.vocabulary import Vocabulary
-from tokenline.events import Event
-from tokenline.request import Job
+from tokenline.protocol.events import Event
+from tokenline.protocol.request import Job
 
 
 class ChoiceWriter:
@@ -21,7 +21,7 @@ class ChoiceWriter:
         self._text = TextStream(sampling.stop, sampling.include_stop_str_in_output)
         self._echoed = len(job.prompts[index // (sampling.best_of or sampling.n)]) if sampling.echo else 0
         self._echo = TextStream((), False)
-        self._markup = job.markup and MarkupParser(job.markup, f"{request_id} {index}")
+        self._markup = job.output_parser and OutputParser(job.output_parser, f"{request_id} {index}")
         # Replaying what is logged leaves the same text held back as the first time.
         for token in logged:
             self._advance(token, None)

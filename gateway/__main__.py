@@ -7,23 +7,23 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
+from gateway.api.kserve.inference import Inference
 from gateway.app import create_app
+from gateway.broker_client import BrokerClient
 from gateway.callers import Callers
-from gateway.cluster import Cluster
-from gateway.desk import Desk
 from gateway.metrics import report_refusals
-from gateway.triton.inference import Inference
-from tokenline.listening import BACKLOG, grpc_port, listen
-from tokenline.setting_values import split_list
-from tokenline.sockets import is_loopback
-from tokenline.stage import Stage, run_stage
+from gateway.request_service import RequestService
+from tokenline.runtime.listening import BACKLOG, grpc_port, listen
+from tokenline.runtime.setting_values import split_list
+from tokenline.runtime.sockets import is_loopback
+from tokenline.runtime.stage import Stage, run_stage
 from tokenline.store.connection import AsyncStore
 
 logger = logging.getLogger(__name__)
 
 
 class Server(uvicorn.Server):
-    def __init__(self, desk: Desk, app: ASGIApp) -> None:
+    def __init__(self, desk: RequestService, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
             ws="none",
@@ -45,7 +45,7 @@ class Server(uvicorn.Server):
 
 async def serve(stage: Stage) -> None:
     settings, inherited = stage.settings, stage.flags.listen_fd
-    desk = Desk(AsyncStore(settings.required("redis_url")), Cluster(stage), settings)
+    desk = RequestService(AsyncStore(settings.required("redis_url")), BrokerClient(stage), settings)
     listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
     if not settings.api_key and not is_loopback(listener.getsockname()[0]):
         logger.warning("Listening on %s with no --api-key: whoever can reach it can use it.", settings.host)
@@ -60,7 +60,7 @@ async def serve(stage: Stage) -> None:
         report_refusals(desk.store),
     ]
     if port := grpc_port(settings):
-        from gateway.triton.grpc_service import serve_grpc
+        from gateway.api.kserve.grpc_service import serve_grpc
 
         work.append(serve_grpc(triton, callers, settings.host, port))
     # If any of these stops, streams would hang, so the process goes with it.

@@ -9,35 +9,35 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from gateway.api.kserve.http_routes import triton_routes
+from gateway.api.kserve.inference import Inference
+from gateway.api.native.routes import native_routes
+from gateway.api.openai.routes import openai_routes
+from gateway.api.responses.routes import responses_routes
+from gateway.api.tgi.routes import tgi_routes
+from gateway.api.tokenize import token_routes
 from gateway.callers import Callers
-from gateway.desk import Desk
-from gateway.entrance import Entrance
 from gateway.health import health_routes
 from gateway.http import error_body, error_response, json_response
 from gateway.metrics import metrics_routes
-from gateway.native import native_routes
-from gateway.openai.routes import openai_routes
+from gateway.middleware.auth import AuthMiddleware
+from gateway.middleware.throttle import ThrottleMiddleware
 from gateway.openapi import describe
 from gateway.page.routes import page_routes
-from gateway.responses.routes import responses_routes
-from gateway.tgi.routes import tgi_routes
-from gateway.tokens import token_routes
-from gateway.triton.http_routes import triton_routes
-from gateway.triton.inference import Inference
-from gateway.turnstile import Turnstile
+from gateway.request_service import RequestService
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
-from tokenline.setting_values import split_list
+from tokenline.runtime.setting_values import split_list
 
 
-def create_app(desk: Desk, triton: Inference, callers: Callers) -> ASGIApp:
-    app: ASGIApp = Entrance(Turnstile(_routes(desk, triton)), callers)
+def create_app(desk: RequestService, triton: Inference, callers: Callers) -> ASGIApp:
+    app: ASGIApp = AuthMiddleware(ThrottleMiddleware(_routes(desk, triton)), callers)
     if origins := split_list(desk.settings.cors_allow_origin):
         # Outermost, since a browser's preflight carries no key.
         app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
     return app
 
 
-def _routes(desk: Desk, triton: Inference) -> FastAPI:
+def _routes(desk: RequestService, triton: Inference) -> FastAPI:
     app = FastAPI(title="Tokenline", version=version("tokenline"), openapi_url=None)
     for routes in (openai_routes, responses_routes, tgi_routes, native_routes, token_routes, health_routes):
         app.include_router(routes(desk))

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from tokenline.errors import Unauthorized
-from tokenline.tracing import Span, Tracer
+from tokenline.runtime.tracing import Span, Tracer
 
 
 class Caller(NamedTuple):

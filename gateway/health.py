@@ -6,9 +6,11 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
-from gateway.desk import Desk
 from gateway.http import json_response
-from tokenline.messages import StageStatus
+from gateway.request_service import RequestService
+from tokenline.protocol.messages import StageStatus
+
+_PUBLIC_NAMES = {"draft_tokens": "guessed_tokens", "accepted_draft_tokens": "right_guesses"}
 
 
 def _rows(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
@@ -21,14 +23,14 @@ def _rows(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
                 {"role": stage.role, "pid": stage.pid, "host": stage.host, "requests": stage.requests}
             )
             continue
-        shared = asdict(stage.worker)
+        shared = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
         shared["requests"] = stage.requests
         rows += [{"role": stage.role, "group": groups, **rank, **shared} for rank in shared.pop("ranks")]
         groups += 1
     return rows
 
 
-def health_routes(desk: Desk) -> APIRouter:
+def health_routes(desk: RequestService) -> APIRouter:
     router = APIRouter()
     release = version("tokenline")
 

@@ -10,12 +10,12 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from gateway.desk import Submission, parse_event_id
 from gateway.metrics import count_refusal
-from tokenline.bodies.reading import check_body_size, read_json
+from gateway.request_service import Submission, parse_event_id
 from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
-from tokenline.events import compact_json
-from tokenline.request import Request
+from tokenline.protocol.events import compact_json
+from tokenline.protocol.request import Request
+from tokenline.schemas.reading import check_body_size, read_json
 
 
 async def read_content(http: HttpRequest) -> dict[str, Any]:

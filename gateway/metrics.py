@@ -12,9 +12,9 @@ from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from gateway.cluster import Cluster
+from gateway.broker_client import BrokerClient
 from tokenline.errors import Cancelled, TokenlineError, Unavailable
-from tokenline.messages import ClusterStatus, Role
+from tokenline.protocol.messages import ClusterStatus, Role
 from tokenline.store.connection import AsyncStore
 from tokenline.store.operations import ENDED_STATES, Count, Totals
 
@@ -44,8 +44,8 @@ _WORKER_COUNTERS = {
     "admitted_tokens": ("cache_query_tokens", "Tokens looked up in the prefix cache"),
     "cached_tokens": ("cache_hit_tokens", "Tokens found in the prefix cache"),
     "preemptions": ("preemptions", "Sequences that gave up their cache, to be computed again"),
-    "guessed_tokens": ("guessed_tokens", "Tokens guessed by speculation"),
-    "right_guesses": ("right_guesses", "Guessed tokens that were right"),
+    "draft_tokens": ("guessed_tokens", "Draft tokens proposed by speculation"),
+    "accepted_draft_tokens": ("right_guesses", "Draft tokens that were accepted"),
 }
 
 
@@ -120,7 +120,7 @@ async def report_refusals(store: AsyncStore) -> None:
             await _count(store)
 
 
-def metrics_routes(store: AsyncStore, cluster: Cluster) -> APIRouter:
+def metrics_routes(store: AsyncStore, cluster: BrokerClient) -> APIRouter:
     router = APIRouter()
 
     @router.get("/metrics")

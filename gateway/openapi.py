@@ -7,13 +7,13 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, ConfigDict
 from pydantic.json_schema import models_json_schema
 
-from gateway.entrance import OPEN_PATHS
-from gateway.openai.bodies import ChatBody, CompletionBody
-from gateway.responses.bodies import ResponseBody
-from gateway.tgi.bodies import GenerateBody
-from gateway.tokens import DetokenizeBody, TokenizeBody
-from gateway.triton.http_routes import InferBody
-from tokenline.bodies.native import NativeBody
+from gateway.api.kserve.http_routes import InferBody
+from gateway.api.openai.bodies import ChatBody, CompletionBody
+from gateway.api.responses.bodies import ResponseBody
+from gateway.api.tgi.bodies import GenerateBody
+from gateway.api.tokenize import DetokenizeBody, TokenizeBody
+from gateway.middleware.auth import OPEN_PATHS
+from tokenline.schemas.native import NativeBody
 
 
 class TritonGenerateBody(BaseModel):

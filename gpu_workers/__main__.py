@@ -1,15 +1,15 @@
 import argparse
 
-from gpu_workers.group.launch import add_rank_flags, take_place
-from tokenline.stage import Stage, run_stage
+from gpu_workers.distributed.launch import add_rank_flags, launch_ranks
+from tokenline.runtime.stage import Stage, run_stage
 
 
 def main(stage: Stage) -> None:
-    place = take_place(stage.settings, stage.flags)
+    rank_info = launch_ranks(stage.settings, stage.flags)
     # Importing torch takes seconds, which the other ranks should spend doing the same.
     from gpu_workers.service import serve
 
-    serve(stage, place)
+    serve(stage, rank_info)
 
 
 parser = argparse.ArgumentParser()

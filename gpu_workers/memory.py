@@ -1,20 +1,74 @@
-"""How much memory this process may still take, and memory that costs nothing until touched."""
+"""How much memory this process may still take, and what to say when that is too little."""
 
-import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-HUGE_PAGE = 2 << 20
+import torch
+
+from tokenline.errors import StartupError
+from tokenline.runtime.settings import Settings
+
+_CPU_ADVICE = (
+    "Try a smaller model, fewer --workers, a higher memory limit, "
+    "or --tensor-parallel with ranks on several hosts."
+)
+_GPU_ADVICE = (
+    "Try a smaller model, --tensor-parallel over more GPUs, a lower --max-batch-tokens or --max-batch-size, "
+    "another --gpu-memory-fraction, or stopping other programs that use this GPU."
+)
+
+
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limit: str
+    usage: str
+    # The line of memory.stat for page cache that the kernel can drop.
+    reclaimable: str
+
+
+_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "inactive_file")
+
+
+def format_size(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.0f} MB"
 
 
 def available_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each enclosing cgroup still allows."""
     try:
-        machine = _fields(root / "proc/meminfo")["MemAvailable:"] * 1024
+        machine = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
     except (OSError, KeyError):
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     return max(0, min([machine, *_cgroup_headroom(root)]))
+
+
+def available_gpu_bytes(settings: Settings) -> int:
+    free, total = torch.cuda.mem_get_info()
+    kept_free = (1 - settings.gpu_memory_fraction) * total
+    return max(0, int(free - kept_free))
+
+
+def check_weights_fit(weight_bytes: int, device: torch.device, settings: Settings) -> None:
+    if device.type == "cuda":
+        available, kind, advice = available_gpu_bytes(settings), "GPU memory", _GPU_ADVICE
+    else:
+        available, kind, advice = available_bytes(), "memory", _CPU_ADVICE
+    if weight_bytes > available:
+        raise StartupError(
+            f"{settings.model} needs {format_size(weight_bytes)} for its weights, and "
+            f"{format_size(available)} of {kind} is available. {advice}"
+        )
+
+
+def out_of_gpu_memory() -> StartupError:
+    free, total = torch.cuda.mem_get_info()
+    return StartupError(
+        f"The GPU ran out of memory at start-up. Of its {format_size(total)}, this rank holds "
+        f"{format_size(torch.cuda.memory_reserved())} and {format_size(free)} is free. {_GPU_ADVICE}"
+    )
 
 
 def _cgroup_headroom(root: Path) -> list[int]:
@@ -25,30 +79,21 @@ def _cgroup_headroom(root: Path) -> list[int]:
     headroom = []
     for _, controllers, path in memberships:
         if controllers == "":
-            mount, limit, usage, cached = "", "memory.max", "memory.current", "inactive_file"
+            files = _CGROUP_V2
         elif "memory" in controllers.split(","):
-            mount, limit, usage = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-            cached = "total_inactive_file"
+            files = _CGROUP_V1
         else:
             continue
-        own = Path(path.lstrip("/"))
-        for group in (own, *own.parents):
-            folder = root / "sys/fs/cgroup" / mount / group
+        innermost = Path(path.lstrip("/"))
+        for cgroup in (innermost, *innermost.parents):
+            folder = root / "sys/fs/cgroup" / files.mount / cgroup
             # A level may be hidden by the container, or say "max".
             with suppress(OSError, ValueError):
-                used = int((folder / usage).read_text()) - _fields(folder / "memory.stat").get(cached, 0)
-                headroom.append(int((folder / limit).read_text()) - used)
+                reclaimable = _read_counters(folder / "memory.stat").get(files.reclaimable, 0)
+                used = int((folder / files.usage).read_text()) - reclaimable
+                headroom.append(int((folder / files.limit).read_text()) - used)
     return headroom
 
 
-def _fields(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
-
-
-def untouched_zeros(size: int) -> mmap.mmap:
-    """Zeroed memory, in huge pages where the system offers them."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= HUGE_PAGE:
-        with suppress(AttributeError, OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

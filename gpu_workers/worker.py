@@ -1,12 +1,11 @@
 """The engine as the rest of the pipeline sees it: messages in, messages out."""
 
 from collections import defaultdict
-from dataclasses import replace
 
-from gpu_workers.engine import Engine
-from gpu_workers.lanes import Token
+from gpu_workers.engine.engine import Engine
+from gpu_workers.engine.outputs import EngineOutput, OutputToken
 from tokenline.errors import TokenlineError
-from tokenline.messages import Abort, Addressed, Assignment, BeamStep, Failed, Message, StepOutput
+from tokenline.protocol.messages import Abort, Addressed, Assignment, BeamStep, Failed, Message, StepOutput
 
 
 class Worker:
@@ -14,8 +13,12 @@ class Worker:
         self.engine = engine
         self.steps = 0
         self.outbox: list[Addressed] = []
-        # Of each attempt held.
+        # For each attempt that the engine has, the detokenizer that its tokens go to.
         self.detokenizers: dict[str, str] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.detokenizers)
 
     def receive(self, message: Message) -> None:
         match message:
@@ -26,27 +29,43 @@ class Worker:
                     self.outbox.append((message.detokenizer, Failed(attempt, error.to_record())))
                 self.detokenizers[attempt] = message.detokenizer
                 self._forget_if_ended(attempt)
-            case Abort(attempt, lane):
-                self.engine.remove(attempt, lane)
+            case Abort(attempt, seq_group):
+                self.engine.abort(attempt, seq_group)
                 self._forget_if_ended(attempt)
 
     def step(self) -> None:
-        result = self.engine.step()
+        output = self.engine.step()
         self.steps += 1
-        outputs: defaultdict[str, tuple[list[Token], list[BeamStep]]] = defaultdict(lambda: ([], []))
-        for token in result.tokens:
-            outputs[self.detokenizers[token.owner]][0].append(token)
-        for step in result.beams:
-            outputs[self.detokenizers[step.attempt]][1].append(step)
-        for detokenizer, (rows, beams) in outputs.items():
-            self.outbox.append(
-                (detokenizer, replace(StepOutput(*zip(*rows, strict=True)), beams=tuple(beams)))
-            )
-        for attempt, error in result.failures.items():
+        self._send_tokens(output)
+        for attempt, error in output.failures.items():
             self.outbox.append((self.detokenizers[attempt], Failed(attempt, error.to_record())))
-        for attempt in result.ended:
+        for attempt in output.ended:
             del self.detokenizers[attempt]
 
+    def _send_tokens(self, output: EngineOutput) -> None:
+        """In one message for each detokenizer."""
+        tokens: defaultdict[str, list[OutputToken]] = defaultdict(list)
+        beam_steps: defaultdict[str, list[BeamStep]] = defaultdict(list)
+        for token in output.tokens:
+            tokens[self.detokenizers[token.attempt]].append(token)
+        for beam_step in output.beam_steps:
+            beam_steps[self.detokenizers[beam_step.attempt]].append(beam_step)
+        for detokenizer in tokens | beam_steps:
+            self.outbox.append((detokenizer, _step_output(tokens[detokenizer], beam_steps[detokenizer])))
+
     def _forget_if_ended(self, attempt: str) -> None:
-        if attempt not in self.engine.owners:
+        if attempt not in self.engine.attempts:
             self.detokenizers.pop(attempt, None)
+
+
+def _step_output(tokens: list[OutputToken], beam_steps: list[BeamStep]) -> StepOutput:
+    return StepOutput(
+        attempts=tuple([token.attempt for token in tokens]),
+        seq_groups=tuple([token.seq_group for token in tokens]),
+        positions=tuple([token.position for token in tokens]),
+        token_ids=tuple([token.token_id for token in tokens]),
+        logprobs=tuple([token.logprob for token in tokens]),
+        top_logprobs=tuple([tuple(token.top_logprobs) for token in tokens]),
+        finish_reasons=tuple([token.finish_reason for token in tokens]),
+        beams=tuple(beam_steps),
+    )

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import checkpoints
-from tests.support.processes import RedisServer, Server, free_port
+from tests.support.processes import GatedServer, RedisServer, free_port
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def redis_url(redis_server):
 @pytest.fixture(scope="session")
 def server(tiny_model, tmp_path_factory):
     """For tests that leave its processes alone."""
-    with Server(
+    with GatedServer(
         tmp_path_factory.mktemp("server"), model=tiny_model, pause_after=1, grpc_port=free_port()
     ) as running:
         yield running

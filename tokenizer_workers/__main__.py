@@ -2,10 +2,10 @@ import os
 import sys
 
 from tokenline.errors import TokenlineError
-from tokenline.link import Link
-from tokenline.messages import Failed, Lookup, LookupResult, Tokenize, Tokenized
-from tokenline.model_files import ModelFiles
-from tokenline.stage import Stage, run_stage
+from tokenline.protocol.messages import Failed, Tokenize, Tokenized, TokenizerCall, TokenizerResult
+from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.stage import Stage, run_stage
 
 
 def serve(stage: Stage) -> None:
@@ -14,22 +14,22 @@ def serve(stage: Stage) -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    from tokenizer_workers.preparer import Preparer
+    from tokenizer_workers.input_processor import InputProcessor
 
     files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
-    preparer = Preparer(files, stage.settings)
+    preparer = InputProcessor(files, stage.settings)
     status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
-    link = Link(stage, lambda: status)
+    link = BrokerLink(stage, lambda: status)
     while True:
         for message in link.receive(wait=True):
-            stage.progress()
-            if isinstance(message, Lookup):
+            stage.report_progress()
+            if isinstance(message, TokenizerCall):
                 try:
                     ids, text = preparer.look_up(message.prompt, message.add_special_tokens)
                     spans = preparer.spans(text, message.add_special_tokens) if message.with_spans else ()
-                    result = LookupResult(message.call, ids, text, spans)
+                    result = TokenizerResult(message.call, ids, text, spans)
                 except TokenlineError as error:
-                    result = LookupResult(message.call, error=error.to_record())
+                    result = TokenizerResult(message.call, error=error.to_record())
                 link.send(result, message.gateway)
             elif isinstance(message, Tokenize):
                 try:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from tokenline.errors import InvalidRequest, StartupError, UnsupportedParameter
-from tokenline.request import Chat, Markup
+from tokenline.protocol.request import Chat, OutputParserConfig
 
 Message = dict[str, Any]
 
@@ -58,14 +58,14 @@ class ChatRenderer:
             ) from error
         return text
 
-    def markup(self, chat: Chat, prompt: str, constrained: bool) -> Markup | None:
+    def markup(self, chat: Chat, prompt: str, constrained: bool) -> OutputParserConfig | None:
         names = tuple(tool["function"]["name"] for tool in chat.tools)
         if chat.required_tools:
-            return Markup(False, "json", names, chat.single_call)
+            return OutputParserConfig(False, "json", names, chat.single_call)
         if constrained:
             return None
         tool_format = self._tool_format(chat) if chat.tools else None
-        return Markup(prompt.rstrip().endswith("<think>"), tool_format, names, chat.single_call)
+        return OutputParserConfig(prompt.rstrip().endswith("<think>"), tool_format, names, chat.single_call)
 
     def _template(self, chat: Chat) -> str:
         if not self._tokenizer.chat_template:

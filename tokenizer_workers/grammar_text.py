@@ -5,7 +5,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from tokenline.request import Chat, Constraint
+from tokenline.protocol.request import Chat, Constraint
 
 # One fixed spacing, or a model can spend its whole budget on whitespace.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -1,175 +1,106 @@
-"""What a back end provides. Models are written against this and nothing else."""
+"""What a back end provides to the model runner. What it provides to layers is in layers/operations.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
-from gpu_workers.batch import Batch, Draw, Pick
-from gpu_workers.group.collectives import Group
+from gpu_workers.batch import Batch
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.kv_cache.spec import KVCacheSpec
+from gpu_workers.layers.operations import Operations, WeightPacker
+from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
-Activation = Literal["none", "silu", "gelu_tanh"]
 CPU = torch.device("cpu")
-Rows = TypeVar("Rows")
-Weight = TypeVar("Weight", contravariant=True)
+# A model's forward pass: from a back end's operations to logits.
+Forward = Callable[[Operations[Any]], Any]
 
 
 @dataclass(frozen=True)
-class Norm:
-    """RMS norm, or layer norm when `centred`."""
+class BatchLimits:
+    """The most that any batch will ask for. The CPU kernels read these fields by name."""
 
-    scale: torch.Tensor
-    shift: torch.Tensor | None
-    epsilon: float
-    centred: bool
-
-
-@dataclass(frozen=True)
-class Affine:
-    """`weight` is [outputs, inputs]."""
-
-    weight: torch.Tensor
-    bias: torch.Tensor | None = None
+    max_num_tokens: int
+    max_num_logits: int
+    vocab_size: int
+    max_model_len: int
+    num_blocks: int
 
 
 @dataclass(frozen=True)
-class Projection:
-    """activation(affine(norm(x))), times multiplier(norm(x)) when there is one."""
-
-    affine: Affine
-    norm: Norm | None = None
-    activation: Activation = "none"
-    multiplier: Affine | None = None
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One layer's attention, over rows that hold all query, then key, then value heads."""
-
-    layer: int
-    query_heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    # How many tokens a token sees, itself included. 0 for all.
-    window: int
-    # [position, cosines then sines]. Dimension i pairs with i plus half the table's width.
-    rotary: torch.Tensor | None
-    query_norm: Norm | None
-    key_norm: Norm | None
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_size: int
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """The most that any step will ask for."""
-
-    rows: int
-    output_rows: int
-    vocabulary: int
-    positions: int
-    blocks: int
-
-
-@dataclass(frozen=True)
-class Pace:
+class StepBudget:
     """How much work suits one step on this hardware."""
 
-    # Multiply-adds in the longest step, and the bounds on its rows.
-    step_work: float
-    least_rows: int
-    most_rows: int
+    # The longest step has this much arithmetic, within these bounds on its tokens.
+    multiply_adds: float
+    min_tokens: int
+    max_tokens: int
     # Prompt tokens that a step can take on without holding its streams up for long.
-    prefill_rows: int
-    # Up to this many rows cost little more than one, since reading the weights takes the time.
-    spare_rows: int
+    max_prefill_tokens: int
+    # Up to this many tokens cost little more than one, since reading the weights takes the time.
+    max_speculative_batch_tokens: int
 
     @classmethod
-    def of_processor(cls, threads: int, spare_rows: int = 8) -> "Pace":
+    def for_cpu(cls, threads: int, max_speculative_batch_tokens: int = 8) -> "StepBudget":
         """The longest step takes a second or two."""
-        return cls(80e9 * threads, 32, 512, max(32, min(128, 16 * threads)), spare_rows)
+        return cls(
+            multiply_adds=80e9 * threads,
+            min_tokens=32,
+            max_tokens=512,
+            max_prefill_tokens=max(32, min(128, 16 * threads)),
+            max_speculative_batch_tokens=max_speculative_batch_tokens,
+        )
 
-    def step_rows(self, work_per_token: int) -> int:
-        return max(self.least_rows, min(self.most_rows, int(self.step_work / work_per_token)))
-
-
-class Operations(Protocol[Rows, Weight]):
-    """`Rows` stands for activations, and `Weight` for what `Backend.pack` returned."""
-
-    def embed(
-        self, table: Weight, held: range, by_position: bool = False, residual: Rows | None = None
-    ) -> Rows:
-        """The table has the entries `held`, and gives zeros for any other."""
-
-    def columns(self, rows: Rows, wanted: range, residual: Rows | None = None) -> Rows: ...
-
-    def gather(self, rows: Rows, shares: list[range]) -> Rows:
-        """Every rank's columns, side by side."""
-
-    def linear(self, rows: Rows, weight: Weight, residual: Rows | None = None) -> Rows: ...
-
-    def attention(self, rows: Rows, attention: Attention) -> Rows:
-        """Writes the batch's keys and values to the cache, then attends from the cache."""
-
-    def select_outputs(self, rows: Rows) -> Rows:
-        """Keeps only the batch's output rows."""
-
-
-Forward = Callable[[Operations[Any, Any]], Any]
+    def tokens_per_step(self, multiply_adds_per_token: int) -> int:
+        affordable = int(self.multiply_adds / multiply_adds_per_token)
+        return max(self.min_tokens, min(self.max_tokens, affordable))
 
 
 class Executor(Protocol):
-    """A model with its cache and buffers."""
+    """A model with its KV cache and buffers, on one rank."""
 
     def forward(self, batch: Batch) -> None: ...
 
     def logits(self) -> torch.Tensor:
-        """Of the last batch's output rows."""
+        """Of the last batch."""
 
-    def sample(self, draws: list[Draw]) -> list[Pick]: ...
+    def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]: ...
 
 
-class Backend(Protocol):
+class Backend(WeightPacker, Protocol):
     name: str
     # Whether a row's bits are independent of everything else in the step.
     deterministic: bool
-    device: torch.device
-    # Of the weights.
-    dtype: torch.dtype
-    pace: Pace
+    step_budget: StepBudget
+    # Of all that has been packed.
     weight_bytes: int
 
-    def pack(self, projection: Projection) -> Any: ...
+    def block_bytes(self, spec: KVCacheSpec) -> int: ...
 
-    def block_bytes(self, shape: CacheShape) -> int: ...
-
-    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
+    def warm_up(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> None:
         """Takes whatever memory steps will need, before the cache is sized from the rest."""
 
-    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> Executor: ...
+    def make_executor(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> Executor: ...
 
 
 @dataclass(frozen=True)
-class Weights:
-    """One rank's share of a model, in memory and waiting for a cache."""
+class LoadedWeights:
+    """One rank's shard of a model, in memory and waiting for a KV cache."""
 
     backend: str
     deterministic: bool
     dtype: torch.dtype
-    pace: Pace
+    step_budget: StepBudget
     weight_bytes: int
     block_bytes: int
-    vocabulary: int
-    context: int
-    # Multiply-adds.
-    work_per_token: int
-    prepare: Callable[[Capacity], Executor]
-    warm_up: Callable[[Capacity], None] = lambda capacity: None
+    vocab_size: int
+    max_model_len: int
+    multiply_adds_per_token: int
+    make_executor: Callable[[BatchLimits], Executor]
+    warm_up: Callable[[BatchLimits], None] = lambda limits: None
     device: torch.device = CPU

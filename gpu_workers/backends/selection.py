@@ -10,7 +10,7 @@ from gpu_workers.backends.interface import CPU, Backend
 from gpu_workers.backends.reference import ReferenceBackend
 from gpu_workers.models.architecture import Architecture
 from tokenline.errors import StartupError
-from tokenline.settings import Settings
+from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,13 @@ def select_backend(settings: Settings, architecture: Architecture, gpu: int) -> 
     for_any_device = settings.backend in ("auto", "reference")
     if settings.device == "cuda" and not for_any_device:
         raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
-    if settings.device == "cuda" or (
-        settings.device == "auto" and for_any_device and torch.cuda.is_available()
-    ):
-        return _on_gpu(settings, architecture, gpu)
-    return _on_processor(settings)
+    auto_takes_gpu = settings.device == "auto" and for_any_device and torch.cuda.is_available()
+    if settings.device == "cuda" or auto_takes_gpu:
+        return _gpu_backend(settings, architecture, gpu)
+    return _cpu_backend(settings)
 
 
-def _on_processor(settings: Settings) -> Backend:
+def _cpu_backend(settings: Settings) -> Backend:
     name, threads = settings.backend, settings.threads_per_rank
     if settings.dtype == "float16":
         raise StartupError("--dtype float16 needs CUDA; on a CPU, weights are held in bfloat16.")
@@ -49,7 +48,7 @@ def _on_processor(settings: Settings) -> Backend:
     return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize == "int8")
 
 
-def _on_gpu(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
+def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
     if settings.quantize:
         raise StartupError("--quantize is not available on CUDA. Remove it, or pass --device cpu.")
     device = _claim_gpu(gpu)
@@ -59,13 +58,14 @@ def _on_gpu(settings: Settings, architecture: Architecture, gpu: int) -> Backend
     try:
         from gpu_workers.backends.cuda import backend, self_check
 
-        verdict = self_check.check(device, dtype, architecture)
-        problem = verdict.wrong and f"gave wrong results ({', '.join(sorted(verdict.wrong))})"
+        result = self_check.run(device, dtype, architecture)
+        problem = result.wrong_kernels and f"gave wrong results ({', '.join(sorted(result.wrong_kernels))})"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         logger.debug("The self-check could not run", exc_info=True)
-        problem = f"cannot run ({type(error).__name__}: {' '.join(str(error).split())[-300:]})"
+        one_line = " ".join(str(error).split())
+        problem = f"cannot run ({type(error).__name__}: {one_line[-300:]})"
     if problem:
         logger.error(
             "THE CUDA KERNELS FAILED THEIR SELF-CHECK: they %s. Falling back to the reference back end on "
@@ -74,8 +74,8 @@ def _on_gpu(settings: Settings, architecture: Architecture, gpu: int) -> Backend
         )
         return ReferenceBackend(settings.threads_per_rank, device)
     chosen = backend.CudaBackend(device, dtype)
-    if not verdict.invariant:
-        logger.error("On this GPU a row's bits change with its batch, so promise 2 is off.")
+    if not result.batch_invariant:
+        logger.error("On this GPU a row's bits change with its batch, so replies are not deterministic.")
         chosen.deterministic = False
     return chosen
 

@@ -1,6 +1,7 @@
 """GPT-2: learned positions, layer norm, and weights stored transposed."""
 
-from gpu_workers.models.architecture import Architecture, Config, Layout, Stored, activation_named
+from gpu_workers.models.architecture import Architecture, Config, WeightNames, activation_named
+from gpu_workers.weights.checkpoint import WeightName
 
 
 def describe(config: Config) -> Architecture:
@@ -8,32 +9,32 @@ def describe(config: Config) -> Architecture:
     scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
     by_depth = config.get("scale_attn_by_inverse_layer_idx", False)
     return Architecture(
-        layout=Layout(
-            embedding=Stored("wte"),
-            positions=Stored("wpe"),
-            attention_norm=Stored("h.{}.ln_1"),
-            query=Stored("h.{}.attn.c_attn", transposed=True),
-            key=Stored("h.{}.attn.c_attn", transposed=True, offset=hidden),
-            value=Stored("h.{}.attn.c_attn", transposed=True, offset=2 * hidden),
-            attention_output=Stored("h.{}.attn.c_proj", transposed=True),
-            mlp_norm=Stored("h.{}.ln_2"),
-            activated=Stored("h.{}.mlp.c_fc", transposed=True),
-            multiplier=None,
-            mlp_output=Stored("h.{}.mlp.c_proj", transposed=True),
-            final_norm=Stored("ln_f"),
+        weight_names=WeightNames(
+            embed_tokens=WeightName("wte"),
+            embed_positions=WeightName("wpe"),
+            input_layernorm=WeightName("h.{}.ln_1"),
+            q_proj=WeightName("h.{}.attn.c_attn", transposed=True),
+            k_proj=WeightName("h.{}.attn.c_attn", transposed=True, offset=hidden),
+            v_proj=WeightName("h.{}.attn.c_attn", transposed=True, offset=2 * hidden),
+            o_proj=WeightName("h.{}.attn.c_proj", transposed=True),
+            post_attention_layernorm=WeightName("h.{}.ln_2"),
+            gate_proj=None,
+            up_proj=WeightName("h.{}.mlp.c_fc", transposed=True),
+            down_proj=WeightName("h.{}.mlp.c_proj", transposed=True),
+            final_norm=WeightName("ln_f"),
         ),
-        vocabulary=config["vocab_size"],
-        context=config["n_positions"],
+        vocab_size=config["vocab_size"],
+        max_model_len=config["n_positions"],
         hidden_size=hidden,
-        mlp_size=config.get("n_inner") or 4 * hidden,
-        query_heads=heads,
-        kv_heads=heads,
-        head_size=hidden // heads,
-        windows=(0,) * layers,
-        scales=tuple(scale / (layer + 1) if by_depth else scale for layer in range(layers)),
+        intermediate_size=config.get("n_inner") or 4 * hidden,
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_dim=hidden // heads,
+        sliding_windows=(0,) * layers,
+        attention_scales=tuple(scale / (layer + 1) if by_depth else scale for layer in range(layers)),
         activation=activation_named(config.get("activation_function", "gelu_new")),
-        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        centred_norm=True,
+        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        uses_layer_norm=True,
         rotary=None,
-        tied=config.get("tie_word_embeddings", True),
+        tie_word_embeddings=config.get("tie_word_embeddings", True),
     )

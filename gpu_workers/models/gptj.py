@@ -1,40 +1,43 @@
 """GPT-J: attention and the MLP side by side, with interleaved rotary on part of each head."""
 
-from gpu_workers.models.architecture import Architecture, Config, Layout, Stored, activation_named
-from gpu_workers.models.rotary import Rotary
+from gpu_workers.layers.rotary import RotaryEmbedding
+from gpu_workers.models.architecture import Architecture, Config, WeightNames, activation_named
+from gpu_workers.weights.checkpoint import WeightName
 
-LAYOUT = Layout(
-    embedding=Stored("wte"),
-    attention_norm=Stored("h.{}.ln_1"),
-    query=Stored("h.{}.attn.q_proj"),
-    key=Stored("h.{}.attn.k_proj"),
-    value=Stored("h.{}.attn.v_proj"),
-    attention_output=Stored("h.{}.attn.out_proj"),
-    mlp_norm=None,
-    activated=Stored("h.{}.mlp.fc_in"),
-    multiplier=None,
-    mlp_output=Stored("h.{}.mlp.fc_out"),
-    final_norm=Stored("ln_f"),
+WEIGHT_NAMES = WeightNames(
+    embed_tokens=WeightName("wte"),
+    input_layernorm=WeightName("h.{}.ln_1"),
+    q_proj=WeightName("h.{}.attn.q_proj"),
+    k_proj=WeightName("h.{}.attn.k_proj"),
+    v_proj=WeightName("h.{}.attn.v_proj"),
+    o_proj=WeightName("h.{}.attn.out_proj"),
+    post_attention_layernorm=None,
+    gate_proj=None,
+    up_proj=WeightName("h.{}.mlp.fc_in"),
+    down_proj=WeightName("h.{}.mlp.fc_out"),
+    final_norm=WeightName("ln_f"),
 )
 
 
 def describe(config: Config) -> Architecture:
     hidden, heads, layers = config["n_embd"], config["n_head"], config["n_layer"]
-    head_size = hidden // heads
+    head_dim = hidden // heads
     return Architecture(
-        layout=LAYOUT,
-        vocabulary=config["vocab_size"],
-        context=config["n_positions"],
+        weight_names=WEIGHT_NAMES,
+        vocab_size=config["vocab_size"],
+        max_model_len=config["n_positions"],
         hidden_size=hidden,
-        mlp_size=config.get("n_inner") or 4 * hidden,
-        query_heads=heads,
-        kv_heads=heads,
-        head_size=head_size,
-        windows=(0,) * layers,
-        scales=(head_size**-0.5,) * layers,
+        intermediate_size=config.get("n_inner") or 4 * hidden,
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_dim=head_dim,
+        sliding_windows=(0,) * layers,
+        attention_scales=(head_dim**-0.5,) * layers,
         activation=activation_named(config.get("activation_function", "gelu_new")),
-        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        centred_norm=True,
-        rotary=Rotary(config.get("rotary_dim", 64) or head_size, {"rope_theta": 10000.0}, interleaved=True),
-        tied=config.get("tie_word_embeddings", False),
+        norm_eps=config.get("layer_norm_epsilon", 1e-5),
+        uses_layer_norm=True,
+        rotary=RotaryEmbedding(
+            config.get("rotary_dim", 64) or head_dim, {"rope_theta": 10000.0}, interleaved=True
+        ),
+        tie_word_embeddings=config.get("tie_word_embeddings", False),
     )

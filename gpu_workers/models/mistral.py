@@ -8,4 +8,4 @@ from gpu_workers.models.architecture import Architecture, Config
 
 def describe(config: Config) -> Architecture:
     base = llama.describe(config)
-    return replace(base, windows=(config.get("sliding_window", 4096) or 0,) * base.layers)
+    return replace(base, sliding_windows=(config.get("sliding_window", 4096) or 0,) * base.num_layers)

@@ -5,11 +5,11 @@ import pytest
 from broker.dispatcher import Dispatcher
 from broker.peers import Peer, Peers
 from broker.records import read_record
-from broker.tickets import Ticket
+from broker.request_state import RequestState
 from tests.support.simulation import status_of
 from tokenline.errors import ModelChanged, RequestLost
-from tokenline.messages import Heartbeat, Refusal
-from tokenline.settings import Settings
+from tokenline.protocol.messages import Heartbeat, Refusal
+from tokenline.runtime.settings import Settings
 from tokenline.store.operations import Record, Summary
 
 
@@ -21,7 +21,7 @@ def two_workers():
 
 def place(peers, prompt, priority=0):
     peer = peers.worker_for(prompt, priority)
-    peer.take(Ticket(Summary("id", "", "interactive", priority, 0, 0, "", True), 0))
+    peer.take(RequestState(Summary("id", "", "interactive", priority, 0, 0, "", True), 0))
     return peer.identity
 
 

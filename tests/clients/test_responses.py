@@ -7,7 +7,8 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.processes import Server, wait_until
+from tests.support.processes import Server
+from tests.support.waiting import wait_until
 
 
 class Light(pydantic.BaseModel):

@@ -9,7 +9,7 @@ from tests.support.streams import frames
 from tokenline.cli import tgi_flags
 from tokenline.cli.main import build_parser
 from tokenline.errors import StartupError
-from tokenline.settings import read_settings
+from tokenline.runtime.settings import read_settings
 
 
 @pytest.fixture

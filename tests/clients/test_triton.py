@@ -11,11 +11,12 @@ import transformers
 from tritonclient import grpc, http
 from tritonclient.utils import InferenceServerException
 
-from gateway.triton.tensors import Tensor
+from gateway.api.kserve.tensors import Tensor
 from tests.support import checkpoints
-from tests.support.processes import Server, free_port, wait_until
+from tests.support.processes import Server, free_port
 from tests.support.streams import chunks, frames, together
 from tests.support.triton import connect, is_final, open_stream, streamed, tensors
+from tests.support.waiting import wait_until
 from tokenline.errors import InvalidRequest
 
 IDS = [checkpoints.EOS, 17250]

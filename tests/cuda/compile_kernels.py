@@ -9,11 +9,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from gpu_workers.backends.cuda.executor import idle_batch
+from gpu_workers.backends.cuda.executor import dummy_batch
 from gpu_workers.backends.cuda.inputs import InputBuffer
 from gpu_workers.backends.cuda.operations import CudaOperations
 from gpu_workers.backends.cuda.sampler import Sampler
-from gpu_workers.backends.interface import CPU, Affine, Attention, Capacity, Norm, Projection
+from gpu_workers.backends.interface import CPU, Attention, BatchLimits, FusedLinear, Linear, Norm
 
 
 def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
@@ -41,14 +41,14 @@ def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
 def launch_a_layer(rows, dtype, llama):
     """Llama's kind of layer, or one with all that it lacks."""
     width, size = 512, 128 if llama else 80
-    inputs = InputBuffer(Capacity(rows, rows, 16, 16, 1), CPU)
-    inputs.fill(idle_batch(rows, rows))
+    inputs = InputBuffer(BatchLimits(rows, rows, 16, 16, 1), CPU)
+    inputs.fill(dummy_batch(rows, rows))
     operations = CudaOperations(inputs.views(), torch.zeros(1, 2, 16, 2, size, dtype=dtype), None)
     hidden, vector = torch.zeros(rows, width), torch.zeros(width)
     norm = Norm(vector, None if llama else vector, 1e-5, not llama)
-    affine = Affine(torch.zeros(width, width, dtype=dtype), None if llama else vector)
-    operations.linear(hidden, Projection(affine, norm, "silu" if llama else "gelu_tanh", affine))
-    operations.linear(hidden, Projection(affine), hidden)
+    affine = Linear(torch.zeros(width, width, dtype=dtype), None if llama else vector)
+    operations.linear(hidden, FusedLinear(affine, norm, "silu" if llama else "gelu_tanh", affine))
+    operations.linear(hidden, FusedLinear(affine), hidden)
     if rows == 1:
         heads, head_norm, rotary = (
             8 if llama else 2,

@@ -7,7 +7,7 @@ import torch
 
 from gpu_workers.backends.cuda import self_check
 from gpu_workers.backends.interface import CPU
-from gpu_workers.models.families import describe
+from gpu_workers.models.registry import describe
 from tests.gpu_workers.test_invariance import mixed_jobs
 from tests.support import checkpoints
 from tests.support.engines import all_logits, generate, job, load, run_jobs
@@ -54,9 +54,9 @@ def test_nothing_around_a_request_changes_its_bits(tmp_path, unchecked):
     )
     model = load(tmp_path, device="cuda")
     jobs = [*mixed_jobs(311, [1, 17, 67], tokens=2), job([4, 5, 6] * 3, 4, temperature=0)]
-    alone = [generate(model, [one], guesses=0)[0][0] for one in jobs]
+    alone = [generate(model, [one], num_speculative_tokens=0)[0][0] for one in jobs]
     assert generate(model, jobs)[0] == alone
-    assert generate(model, jobs[::-1], step_tokens=29, blocks=6)[0] == alone[::-1]
+    assert generate(model, jobs[::-1], max_num_batched_tokens=29, num_blocks=6)[0] == alone[::-1]
     model.executor.graphs.clear()
     assert generate(model, jobs)[0] == alone
 
@@ -79,7 +79,7 @@ def test_nan_stays_in_its_own_request(tmp_path, unchecked):
     healthy = [job([*stem, 7], 2, temperature=0), job([5], 2, temperature=0)]
     alone = generate(model, healthy)[0]
 
-    engine = model.engine()
+    engine = model.make_engine()
     engine.add("other", job([1, 2, 3], 1))
     engine.add("broken", job([*stem, 300, 9], 4))
     assert list(engine.step().failures) == ["broken"]

@@ -8,12 +8,12 @@ import torch
 from gpu_workers import loading, sizing
 from gpu_workers.backends import selection
 from gpu_workers.backends.cuda import operations, sampler
-from gpu_workers.group.collectives import Group
+from gpu_workers.distributed.group import TensorParallelGroup
 from tests.support import checkpoints
 from tests.support.engines import load
 from tests.support.processes import Server
 from tokenline.errors import StartupError
-from tokenline.settings import Settings
+from tokenline.runtime.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,10 @@ def test_the_cache_takes_what_the_warm_up_step_leaves(folder, monkeypatch):
         block_bytes=10**7,
         warm_up=lambda capacity: free.insert(0, 50e9),
     )
-    assert sizing.choose_limits(weights, Settings(gpu_memory_fraction=0.75), Group()).blocks == 3000
+    assert (
+        sizing.choose_limits(weights, Settings(gpu_memory_fraction=0.75), TensorParallelGroup()).blocks
+        == 3000
+    )
     with pytest.raises(StartupError, match=r"needs 70\.0 GB .* 42\.0 GB of GPU memory .* --tensor-parallel"):
         sizing.check_weights_fit(70e9, weights.device, Settings())
 

@@ -8,10 +8,11 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.processes import clean_environment, free_port, wait_until
+from tests.support.processes import clean_environment, free_port
 from tests.support.programs import program
+from tests.support.waiting import wait_until
 from tokenline import Client
-from tokenline.supervisor.child import die_with_parent
+from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor.private_redis import find_server
 
 SCALED = ("tokenizer", "worker", "detokenizer")

@@ -10,13 +10,15 @@ from contextlib import ExitStack, suppress
 import pytest
 import zmq
 
-from tests.support.processes import RedisServer, Stages, tokenline, wait_until
+from tests.support.processes import RedisServer, Stages, tokenline
 from tests.support.programs import program, require
 from tests.support.streams import Streams
-from tokenline import Client, codec
-from tokenline.messages import Heartbeat, StageStatus
-from tokenline.settings import Settings
-from tokenline.sockets import _Keys, connect_to_broker
+from tests.support.waiting import wait_until
+from tokenline import Client
+from tokenline.protocol import codec
+from tokenline.protocol.messages import Heartbeat, StageStatus
+from tokenline.runtime.settings import Settings
+from tokenline.runtime.sockets import _Keys, connect_to_broker
 
 SECRET = "correct horse battery staple"
 BROKER = "tcp://10.77.0.1:5555"

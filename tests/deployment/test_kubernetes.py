@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from tests.support.programs import program
-from tokenline.settings import add_flags, read_settings
-from tokenline.sockets import check_broker_address
+from tokenline.runtime.settings import add_flags, read_settings
+from tokenline.runtime.sockets import check_broker_address
 
 ROOT = Path(__file__).parents[2]
 SECRET = {"TOKENLINE_CLUSTER_SECRET": "s" * 32, "TOKENLINE_API_KEY": "key"}

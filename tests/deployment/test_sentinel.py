@@ -6,12 +6,13 @@ from contextlib import ExitStack, suppress
 import pytest
 import redis
 
-from tests.support.processes import Stages, free_port, wait_until
+from tests.support.processes import Stages, free_port
 from tests.support.programs import program
 from tests.support.streams import Streams
+from tests.support.waiting import wait_until
 from tokenline.errors import StartupError, Unavailable
+from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.store.connection import Store
-from tokenline.supervisor.child import die_with_parent
 from tokenline.supervisor.private_redis import find_server
 
 

@@ -7,8 +7,8 @@ from detokenizer.choice import ChoiceWriter
 from detokenizer.text import TextStream
 from detokenizer.vocabulary import Vocabulary
 from tests.support import checkpoints
-from tokenline.model_files import ModelFiles
-from tokenline.request import Job, Sampling
+from tokenline.protocol.request import Job, SamplingParams
+from tokenline.runtime.model_files import ModelFiles
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def gpt2_path():
 
 
 def texts(vocabulary, tokens, logged=(), **sampling):
-    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), Sampling(**sampling)), vocabulary, logged)
+    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), SamplingParams(**sampling)), vocabulary, logged)
     reasons = [None] * (len(tokens) - 1) + ["length"]
     return [
         writer.write(token, 0.0, (), reason)["text"] for token, reason in zip(tokens, reasons, strict=True)

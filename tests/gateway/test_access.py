@@ -12,8 +12,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tritonclient.utils import InferenceServerException
 
 from tests.support import triton
-from tests.support.processes import Server, Stages, free_port, tokenline, wait_until
+from tests.support.processes import Server, Stages, free_port, tokenline
 from tests.support.programs import program, require
+from tests.support.waiting import wait_until
 from tokenline import Client, errors
 
 ONE, TWO, THREE = "key-number-one", "key-number-two", "key-number-three"

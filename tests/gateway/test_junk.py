@@ -2,11 +2,11 @@ import json
 import random
 from collections import Counter
 
-from gateway.openai.bodies import ChatBody, CompletionBody
-from gateway.responses.bodies import ResponseBody
-from gateway.tgi.bodies import Parameters
+from gateway.api.openai.bodies import ChatBody, CompletionBody
+from gateway.api.responses.bodies import ResponseBody
+from gateway.api.tgi.bodies import Parameters
 from tests.support.processes import Server
-from tokenline.bodies.native import NativeBody
+from tokenline.schemas.native import NativeBody
 
 JUNK = [None, True, 0, 1, -1, 3, 1.5, 1e308, 2**70, "", "a", "\0", [], [1], ["a"], [[1]], [None], [{}], {}]
 JUNK += [{"1": 1}, {"type": "x"}, {"type": "regex", "value": 3}, [{"type": "function"}]]

@@ -9,7 +9,8 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import triton
 from tests.support.checkpoints import BROKEN_TOKEN
-from tests.support.processes import Server, free_port, wait_until
+from tests.support.processes import Server, free_port
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 

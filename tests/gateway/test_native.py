@@ -6,8 +6,9 @@ from itertools import islice
 import pytest
 
 from tests.support.checkpoints import BROKEN_TOKEN
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port
 from tests.support.streams import frames, together
+from tests.support.waiting import wait_until
 from tokenline import AsyncClient, Client, errors
 
 SHORT = {"prompt": "Hi", "max_tokens": 6, "seed": 3, "ignore_eos": True}

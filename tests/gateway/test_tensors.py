@@ -3,9 +3,9 @@ from contextlib import suppress
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from gateway.triton.inputs import Call, rows_of
-from gateway.triton.models import Models
-from gateway.triton.tensors import Tensor
+from gateway.api.kserve.inputs import Call, rows_of
+from gateway.api.kserve.models import Models
+from gateway.api.kserve.tensors import Tensor
 from tokenline.errors import InvalidRequest
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)

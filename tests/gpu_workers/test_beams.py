@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from tests.support.engines import CPU_BACKENDS, drain, generate, job, load
+from tests.support.engines import CPU_BACKENDS, generate, job, load, run_to_end
 
 PROMPT = list(range(20, 33))
 
@@ -35,9 +35,9 @@ def test_beams_equal_transformers(models, width, length_penalty, eos, repetition
         output_scores=True,
         **options,
     )
-    engine = model.engine()
+    engine = model.make_engine()
     engine.add("r", job(PROMPT, 10, n=n, beam_width=width, stop_token_ids=eos, min_tokens=minimum, **options))
-    choices = drain(engine)
+    choices = run_to_end(engine)
     for index, row in enumerate(expected.sequences[:, len(PROMPT) :].tolist()):
         assert [token.token_id for token in choices["r", index]] == [token for token in row if token >= 0]
         assert choices["r", index][-1].score == pytest.approx(
@@ -54,9 +54,11 @@ def test_beams_and_scores_keep_their_bits_and_match_the_reference(models, backen
         job(PROMPT * 12, 3, echo=True, temperature=0, top_logprobs=2),
     ]
     alone = [generate(model, [one])[0][0] for one in jobs]
-    assert generate(model, jobs, step_tokens=7, sequences=3, blocks=11)[0] == alone
+    assert generate(model, jobs, max_num_batched_tokens=7, max_num_seqs=3, num_blocks=11)[0] == alone
     expected = generate(reference, [job(PROMPT, 2, beam_width=4, repetition_penalty=1.2), jobs[1]])[0]
     short = generate(model, [job(PROMPT, 2, beam_width=4, repetition_penalty=1.2)])[0][0]
     for ours, theirs in [(short, expected[0]), (alone[1][1:156], expected[1][1:156])]:
-        assert [pick[0] for pick in ours] == [pick[0] for pick in theirs]
-        assert [pick[1] for pick in ours] == pytest.approx([pick[1] for pick in theirs], abs=0.05)
+        assert [token for token, _, _ in ours] == [token for token, _, _ in theirs]
+        assert [logprob for _, logprob, _ in ours] == pytest.approx(
+            [logprob for _, logprob, _ in theirs], abs=0.05
+        )

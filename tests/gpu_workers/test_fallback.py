@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from gpu_workers.fallback.executors import BatchedExecutor, SerialExecutor
+from gpu_workers.backends.fallback.executors import BatchedExecutor, SerialExecutor
 from tests.support import checkpoints
 from tests.support.engines import all_logits, generate, job, load
 from tokenline.errors import StartupError
@@ -36,12 +36,16 @@ def test_other_architectures_match_transformers(family, sizes, kind, tmp_path, c
     oracle = checkpoints.random_model(family, sizes)
     oracle.set_attn_implementation("eager")
     model = load(checkpoints.save(tmp_path, oracle))
-    assert isinstance(model.executor, kind) and not model.weights.deterministic and "promise 2" in caplog.text
+    assert (
+        isinstance(model.executor, kind)
+        and not model.weights.deterministic
+        and "not deterministic" in caplog.text
+    )
     with torch.no_grad():
         assert (all_logits(model, TOKENS) - oracle(torch.tensor([TOKENS])).logits[0]).abs().max() < 1e-4
 
     jobs = [job(TOKENS[:40], 6, temperature=0), job(TOKENS[:21], 6, beam_width=2)]
-    for one, output in zip(jobs, generate(model, jobs, step_tokens=30)[0], strict=True):
+    for one, output in zip(jobs, generate(model, jobs, max_num_batched_tokens=30)[0], strict=True):
         options = {"num_beams": one.sampling.beam_width, "max_new_tokens": 6, "eos_token_id": None}
         assert [token for token, _, _ in output] == oracle.generate(torch.tensor(one.prompts), **options)[
             0, -6:

@@ -8,15 +8,15 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from torch import distributed
 
-from gpu_workers.group.collectives import Group
-from gpu_workers.group.launch import Place
-from gpu_workers.group.shares import divide
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.distributed.launch import RankInfo
+from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.loading import load_model
 from tests.support import checkpoints
 from tests.support.engines import CPU_BACKENDS, generate, job, load
 from tests.support.processes import free_port
-from tokenline.model_files import ModelFiles
-from tokenline.settings import Settings
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings
 
 JOBS = [
     job(range(3, 80), 8, seed=1, top_logprobs=3),
@@ -24,25 +24,25 @@ JOBS = [
     job(range(200, 220), 8, beam_width=3),
     job(range(100, 120), 1, echo=True),
 ]
-share_memory = Group.share_memory
+share_memory = TensorParallelGroup.share_memory
 
 
 def run_rank(model, rank, size, port, backend, shared, options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    Group.share_memory = share_memory if shared else lambda *_: None
+    TensorParallelGroup.share_memory = share_memory if shared else lambda *_: None
     listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
     settings = Settings(
         model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend, **options
     )
-    loaded = load_model(ModelFiles(model), settings, Place(rank, ("127.0.0.1", port), listener))
-    assert (loaded.group.exchange is not None) == (shared and backend != "reference")
+    loaded = load_model(ModelFiles(model), settings, RankInfo(rank, ("127.0.0.1", port), listener))
+    assert (loaded.group.shm_communicator is not None) == (shared and backend != "reference")
     outputs = None
     if rank == 0:
-        outputs = generate(loaded, JOBS, step_tokens=50)[0]
-        loaded.forward(None)
-    while rank and loaded.forward(None):
+        outputs = generate(loaded, JOBS, max_num_batched_tokens=50)[0]
+        loaded.ping_ranks()
+    while rank and loaded.follow_rank_zero():
         pass
-    loaded.group.collect(None)
+    loaded.group.all_gather_json(None)
     distributed.destroy_process_group()
     return outputs, loaded.ranks
 
@@ -62,9 +62,9 @@ def run_group():
         yield run
 
 
-def test_shares_cover_everything_once():
-    assert divide(3, 4) == [range(1), range(1, 2), range(2, 3), range(0)]
-    assert divide(50257, 2, 64, extras_last=True) == [range(25152), range(25152, 50257)]
+def test_shards_cover_everything_once():
+    assert split_evenly(3, 4) == [range(1), range(1, 2), range(2, 3), range(0)]
+    assert split_evenly(50257, 2, 64, extras_last=True) == [range(25152), range(25152, 50257)]
 
 
 @pytest.mark.parametrize("variant", ["llama", "llama3", "qwen3", "gpt2", "gptj"])
@@ -81,7 +81,9 @@ def test_groups_work_on_the_other_back_ends(run_group, backend, tmp_path):
     checkpoints.variant(tmp_path, "gpt2")
     alone, split = generate(load(tmp_path, backend=backend), JOBS)[0], run_group(tmp_path, 4, backend)[0]
     if backend == "reference":
-        alone, split = ([[pick[0] for pick in output] for output in outputs] for outputs in (alone, split))
+        alone, split = (
+            [[token for token, _, _ in output] for output in outputs] for outputs in (alone, split)
+        )
     assert split == alone
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from gpu_workers.backends.quantization import as_held
+from gpu_workers.weights.quantization import round_trip
 from tests.support import checkpoints
 from tests.support.engines import CPU_BACKENDS, all_logits, generate, job, load
 from tokenline.errors import StartupError
@@ -18,7 +18,7 @@ def test_the_kernels_match_transformers_on_the_rounded_weights(variant, tmp_path
     with torch.no_grad():
         for weight in model.float().parameters():
             if weight.dim() == 2:
-                weight.copy_(as_held(weight, torch.int8))
+                weight.copy_(round_trip(weight, torch.int8))
         expected = model(torch.tensor([tokens])).logits[0]
     for backend in CPU_BACKENDS:
         assert (

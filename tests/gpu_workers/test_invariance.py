@@ -1,4 +1,4 @@
-"""Promise 2, to the bit, on every CPU path that this machine can run."""
+"""Batch invariance, to the bit, on every CPU path that this machine can run."""
 
 import random
 
@@ -45,17 +45,17 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     alone = [generate(model, [one])[0][0] for one in jobs]
 
     for size in range(2, len(jobs) + 1):
-        assert generate(model, jobs, sequences=size)[0] == alone
+        assert generate(model, jobs, max_num_seqs=size)[0] == alone
     for chunk in (1, 3, 16, 29):
-        assert generate(model, jobs[::-1], step_tokens=chunk)[0] == alone[::-1]
+        assert generate(model, jobs[::-1], max_num_batched_tokens=chunk)[0] == alone[::-1]
 
-    squeezed, scheduler = generate(model, jobs[:7], blocks=8)
-    assert squeezed == alone[:7] and scheduler.preemptions > 0
+    squeezed, stats = generate(model, jobs[:7], num_blocks=8)
+    assert squeezed == alone[:7] and stats.preemptions > 0
 
-    engine = model.engine()
+    engine = model.make_engine()
     run_jobs(engine, jobs)
-    cold = engine.scheduler.cached_tokens
-    assert run_jobs(engine, jobs) == alone and engine.scheduler.cached_tokens > 2 * cold
+    cold = engine.scheduler.stats.cached_tokens
+    assert run_jobs(engine, jobs) == alone and engine.scheduler.stats.cached_tokens > 2 * cold
 
     for threads in (2, 3):
         assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone
@@ -65,7 +65,7 @@ def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
     model = load(checkpoints.SMOL, threads=2)
     jobs = mixed_jobs(49152, [5, 30, 45, 130], tokens=12)
     alone = [generate(model, [one])[0][0] for one in jobs]
-    assert generate(model, jobs, step_tokens=37, blocks=12)[0] == alone
+    assert generate(model, jobs, max_num_batched_tokens=37, num_blocks=12)[0] == alone
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -76,7 +76,7 @@ def test_nan_stays_in_its_own_request(backend, quantize, tiny_model):
     healthy = [job([*stem, 7], 4, temperature=0), job([5], 4, temperature=0)]
     alone = generate(model, healthy)[0]
 
-    engine = model.engine()
+    engine = model.make_engine()
     engine.add("broken", job([*stem, 9, checkpoints.BROKEN_TOKEN, 9], 4))
     result = engine.step()
     assert not result.tokens and isinstance(result.failures["broken"], GenerationFailed)

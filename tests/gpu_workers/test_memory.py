@@ -5,7 +5,7 @@ from gpu_workers.backends import selection
 from gpu_workers.memory import available_bytes
 from tests.support.engines import generate, job, load
 from tokenline.errors import StartupError
-from tokenline.settings import Settings
+from tokenline.runtime.settings import Settings
 
 
 @pytest.mark.parametrize(

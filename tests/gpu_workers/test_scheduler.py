@@ -4,19 +4,21 @@ from itertools import count
 
 import pytest
 
-from gpu_workers.engine import Engine
-from gpu_workers.scheduler import SchedulerLimits
+from gpu_workers.engine.engine import Engine
+from gpu_workers.engine.scheduler import SchedulerConfig
 from gpu_workers.worker import Worker
-from tests.support.engines import drain, job
+from tests.support.engines import job, run_to_end
 from tests.support.toy_model import ToyRunner, expected_tokens
 from tokenline.errors import ContextLengthExceeded
-from tokenline.messages import Assignment
-from tokenline.request import Job, Sampling
+from tokenline.protocol.messages import Assignment
+from tokenline.protocol.request import Job, SamplingParams
 
 
-def toy_engine(blocks=64, step_tokens=64, sequences=8):
+def toy_engine(num_blocks=64, max_num_batched_tokens=64, max_num_seqs=8):
     runner = ToyRunner()
-    return Engine(SchedulerLimits(blocks, 1000, step_tokens, sequences), runner, None), runner
+    return Engine(
+        SchedulerConfig(num_blocks, 1000, max_num_batched_tokens, max_num_seqs), runner, None
+    ), runner
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -26,46 +28,46 @@ def test_any_schedule_gives_each_request_its_solo_tokens(seed):
     engine, runner = toy_engine(rng.randint(7, 24), budget, rng.randint(1, min(8, budget)))
     stems = [[rng.randrange(50) for _ in range(60)] for _ in range(2)]
     jobs, outputs, removed = {}, {}, set()
-    while len(jobs) < 12 or engine.owners:
+    while len(jobs) < 12 or engine.attempts:
         if len(jobs) < 12 and rng.random() < 0.3:
             prompt = rng.choice(stems)[: rng.randint(1, 60)] + [rng.randrange(50)] * rng.randint(0, 9)
-            owner = str(len(jobs))
-            jobs[owner] = job(prompt, rng.randint(1, 40), seed=rng.randrange(3), n=rng.randint(1, 2))
-            engine.add(owner, jobs[owner], priority=rng.randrange(3))
-        if engine.owners and rng.random() < 0.02:
-            removed.add(owner := rng.choice(list(engine.owners)))
-            engine.remove(owner)
-        before, busy = runner.rows, bool(engine.owners)
+            attempt = str(len(jobs))
+            jobs[attempt] = job(prompt, rng.randint(1, 40), seed=rng.randrange(3), n=rng.randint(1, 2))
+            engine.add(attempt, jobs[attempt], priority=rng.randrange(3))
+        if engine.attempts and rng.random() < 0.02:
+            removed.add(attempt := rng.choice(list(engine.attempts)))
+            engine.abort(attempt)
+        before, busy = runner.rows, bool(engine.attempts)
         for token in engine.step().tokens:
-            outputs.setdefault((token.owner, token.lane), []).append(token.token_id)
+            outputs.setdefault((token.attempt, token.seq_group), []).append(token.token_id)
         assert busy <= runner.rows - before <= budget
-    assert engine.scheduler.pool.used == 0
-    for owner, one in jobs.items():
+    assert engine.scheduler.block_pool.num_used_blocks == 0
+    for attempt, one in jobs.items():
         for choice in range(one.choices):
             expected = expected_tokens(one.prompts[0], one.max_tokens[0], one.sampling, choice)
-            got = outputs.get((owner, choice), [])
-            assert got == (expected[: len(got)] if owner in removed else expected)
+            got = outputs.get((attempt, choice), [])
+            assert got == (expected[: len(got)] if attempt in removed else expected)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    engine, runner = toy_engine(step_tokens=200)
+    engine, runner = toy_engine(max_num_batched_tokens=200)
     for index in range(4):
         engine.add(str(index), job([7] * 64 + [index], 1))
-    drain(engine)
+    run_to_end(engine)
     assert runner.rows == 64 + 4
 
 
 def test_a_long_prefill_does_not_stop_decoding():
-    engine, _ = toy_engine(step_tokens=16)
+    engine, _ = toy_engine(max_num_batched_tokens=16)
     engine.add("short", job([1], 50))
     engine.step()
     engine.add("long", job([2] * 300, 1))
-    assert all([token.owner for token in engine.step().tokens] == ["short"] for _ in range(19))
+    assert all([token.attempt for token in engine.step().tokens] == ["short"] for _ in range(19))
 
 
 def test_prompts_take_only_a_little_of_a_step_that_streams_wait_for():
     runner = ToyRunner()
-    engine = Engine(SchedulerLimits(64, 1000, 200, 8, prefill_tokens=10), runner, None)
+    engine = Engine(SchedulerConfig(64, 1000, 200, 8, max_prefill_tokens=10), runner, None)
     engine.add("first", job([1] * 150, 50))
     engine.step()
     engine.add("second", job([2] * 300, 1))
@@ -95,27 +97,27 @@ def test_a_step_does_the_same_work_however_long_the_queue():
 
 
 def test_urgent_work_takes_the_place_of_background_work():
-    engine, _ = toy_engine(sequences=2)
-    for owner in "ab":
-        engine.add(owner, job([1], 100), priority=10)
+    engine, _ = toy_engine(max_num_seqs=2)
+    for attempt in "ab":
+        engine.add(attempt, job([1], 100), priority=10)
     engine.step()
     engine.add("urgent", job([2], 1), priority=0)
-    assert {token.owner for token in engine.step().tokens} == {"a", "urgent"}
+    assert {token.attempt for token in engine.step().tokens} == {"a", "urgent"}
 
 
-def test_a_prompt_in_a_list_draws_as_it_would_alone_but_repeats_differ():
+def test_a_prompt_in_a_list_samples_as_it_would_alone_but_repeats_differ():
     engine, _ = toy_engine()
-    engine.add("list", Job(((1,), (2,), (1,)), (20, 20, 20), Sampling(seed=5)))
-    tokens = [[token.token_id for token in choice] for choice in drain(engine).values()]
-    assert tokens[1] == expected_tokens([2], 20, Sampling(seed=5))
+    engine.add("list", Job(((1,), (2,), (1,)), (20, 20, 20), SamplingParams(seed=5)))
+    tokens = [[token.token_id for token in choice] for choice in run_to_end(engine).values()]
+    assert tokens[1] == expected_tokens([2], 20, SamplingParams(seed=5))
     assert tokens[0] != tokens[2]
 
 
 def test_a_job_that_can_never_fit_is_refused_whole():
-    engine, _ = toy_engine(blocks=2)
+    engine, _ = toy_engine(num_blocks=2)
     with pytest.raises(ContextLengthExceeded, match=r"33 .* 32"):
-        engine.add("big", Job(((1,), (1, 2)), (31, 31), Sampling()))
-    assert not engine.owners and engine.scheduler.waiting == 0
+        engine.add("big", Job(((1,), (1, 2)), (31, 31), SamplingParams()))
+    assert not engine.attempts and engine.scheduler.num_waiting == 0
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -129,7 +131,7 @@ def test_beams_and_scoring_are_the_same_in_any_amount_of_room(seed):
     def run(engine):
         for index, one in enumerate(jobs):
             engine.add(str(index), one, priority=index % 2)
-        return drain(engine)
+        return run_to_end(engine)
 
     budget = rng.randint(1, 30)
     cramped = toy_engine(rng.randint(5, 12), budget, rng.randint(1, min(8, budget)))[0]
@@ -139,22 +141,22 @@ def test_beams_and_scoring_are_the_same_in_any_amount_of_room(seed):
 def test_beams_share_their_blocks_and_compute_one_row_each():
     engine, runner = toy_engine()
     engine.add("beams", job([1] * 165, 9, beam_width=4))
-    while engine.owners:
+    while engine.attempts:
         engine.step()
-        assert engine.scheduler.pool.used <= 10 + 4
+        assert engine.scheduler.block_pool.num_used_blocks <= 10 + 4
     assert runner.rows == 165 + 4 * 8
 
 
 def test_choices_share_one_prefill():
-    engine, runner = toy_engine(step_tokens=500)
+    engine, runner = toy_engine(max_num_batched_tokens=500)
     engine.add("many", job([1] * 161, 1, n=8))
-    drain(engine)
+    run_to_end(engine)
     assert runner.rows == 160 + 8
 
 
 def test_scoring_a_long_prompt_asks_for_few_logits_at_a_time():
-    engine, _ = toy_engine(step_tokens=900)
+    engine, _ = toy_engine(max_num_batched_tokens=900)
     engine.add("score", job([1] * 900, 0, echo=True))
-    assert len(engine.step().tokens) <= engine.scheduler.limits.output_rows < 200
-    last = drain(engine)["score", 0][-1]
+    assert len(engine.step().tokens) <= engine.scheduler.config.max_num_logits < 200
+    last = run_to_end(engine)["score", 0][-1]
     assert (last.position, last.finish_reason) == (899, "length")

@@ -3,7 +3,8 @@ import signal
 import subprocess
 import sys
 
-from tests.support.processes import free_port, tokenline, wait_until
+from tests.support.processes import free_port, tokenline
+from tests.support.waiting import wait_until
 
 
 def test_chat_tail_cancel_and_status(server):

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from tests.support.processes import Server, clean_environment, free_port
-from tokenline.settings import Settings
+from tokenline.runtime.settings import Settings
 from tokenline.supervisor.private_redis import find_server
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -8,9 +8,10 @@ from itertools import islice
 import psutil
 import pytest
 
-from tests.support.processes import Server, clean_environment, flags, free_port, is_gone, wait_until
+from tests.support.processes import Server, clean_environment, flags, free_port, is_gone
 from tests.support.streams import together
-from tokenline.supervisor.child import die_with_parent
+from tests.support.waiting import wait_until
+from tokenline.runtime.subprocesses import die_with_parent
 
 LONG_PREFILL = {"prompt": list(range(100, 12100)), "max_tokens": 4, "seed": 1, "ignore_eos": True}
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.processes import wait_until
+from tests.support.waiting import wait_until
 
 BODY = {"prompt": "Hi", "max_tokens": 3, "seed": 1, "ignore_eos": True}
 

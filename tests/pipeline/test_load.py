@@ -8,7 +8,8 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.support.processes import Server, wait_until
+from tests.support.processes import Server
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support.processes import Server, wait_until
+from tests.support.processes import Server
 from tests.support.streams import together
+from tests.support.waiting import wait_until
 
 LIST = {"type": "array", "items": {"enum": ["é🙂", 12]}, "minItems": 150, "maxItems": 150}
 TOOL = {

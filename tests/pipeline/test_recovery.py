@@ -5,7 +5,8 @@ import signal
 import psutil
 import pytest
 
-from tests.support.processes import RedisServer, Server, is_gone, wait_until
+from tests.support.processes import RedisServer, Server, is_gone
+from tests.support.waiting import wait_until
 from tokenline import errors
 
 

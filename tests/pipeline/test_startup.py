@@ -6,15 +6,8 @@ import socket
 
 import pytest
 
-from tests.support.processes import (
-    Server,
-    clean_environment,
-    flags,
-    free_port,
-    is_gone,
-    tokenline,
-    wait_until,
-)
+from tests.support.processes import Server, clean_environment, flags, free_port, is_gone, tokenline
+from tests.support.waiting import wait_until
 from tokenline.errors import StartupError
 from tokenline.supervisor import private_redis
 

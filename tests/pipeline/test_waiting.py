@@ -13,8 +13,9 @@ import pytest
 import zmq
 
 from tests.support import checkpoints
-from tests.support.processes import RedisServer, Server, clean_environment, flags, wait_until
+from tests.support.processes import RedisServer, Server, clean_environment, flags
 from tests.support.streams import frames, together
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ import pytest
 
 from tests.release import redis_dump
 from tests.support import hashed_models
-from tests.support.processes import RedisServer, Server, wait_until
+from tests.support.processes import RedisServer, Server
+from tests.support.waiting import wait_until
 
 FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text())
 REQUESTS = FIXTURE["requests"]
@@ -70,8 +71,8 @@ def test_a_stored_response_can_be_continued(upgraded):
 
 
 def test_requests_are_still_stored_under_the_same_names():
-    from tokenline import codec
-    from tokenline.request import Job, Request
+    from tokenline.protocol import codec
+    from tokenline.protocol.request import Job, Request
 
     records = [key["value"] for name, key in FIXTURE["keys"].items() if name.startswith("tokenline:request:")]
     stored = [(Request, record["request"]) for record in records if "request" in record]

@@ -6,24 +6,21 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from contextlib import suppress
+from pathlib import Path
 
 import httpx2
 import psutil
 import redis
 
+from tests.support import hashed_models, step_gate
+from tests.support.waiting import wait_until
 from tokenline import Client
+from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor import private_redis
-from tokenline.supervisor.child import die_with_parent
 
-
-def wait_until(condition, timeout=60, what=""):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.02)
-    return result
+ROOT = Path(__file__).parents[2]
+TOY_WORKER, GATED_WORKER = "tests.support.toy_worker", "tests.support.gated_worker"
 
 
 def free_port():
@@ -40,6 +37,11 @@ def is_gone(process):
 
 def clean_environment(**extra):
     return {name: value for name, value in os.environ.items() if not name.startswith("TOKENLINE_")} | extra
+
+
+def gated_environment(gate):
+    """For processes that may run a worker from this folder."""
+    return clean_environment(PYTHONPATH=str(ROOT), **{step_gate.VARIABLE: str(gate.path)})
 
 
 def flags(**settings):
@@ -86,6 +88,7 @@ class Stages:
     def __init__(self, folder, **settings):
         self.folder, self.settings, self.processes = folder, settings, {}
         self.url = f"http://127.0.0.1:{settings['port']}"
+        self.steps = step_gate.StepGate(folder / "steps")
 
     def start(self, module, name=None, prefix=(), cwd=None, **own):
         command = [*prefix, sys.executable, "-m", module, *flags(**self.settings | own)]
@@ -94,7 +97,7 @@ class Stages:
                 command,
                 stdout=log,
                 stderr=log,
-                env=clean_environment(),
+                env=gated_environment(self.steps),
                 cwd=cwd,
                 preexec_fn=die_with_parent(),
             )
@@ -120,6 +123,8 @@ class Stages:
 
 
 class Server:
+    """`tokenline serve`, as it is."""
+
     def __init__(self, folder, **settings):
         self.folder = folder
         self.settings = {
@@ -134,6 +139,7 @@ class Server:
         self.http = httpx2.Client(base_url=self.url, timeout=90)
         self.client = Client(self.url, api_key=self.settings.get("api_key", "").partition(",")[0])
         self.program = [sys.executable, "-m", "tokenline"]
+        self.environment = clean_environment()
 
     def launch(self):
         with (self.folder / "server.log").open("w") as log:
@@ -141,7 +147,7 @@ class Server:
                 [*self.program, "serve", *flags(**self.settings)],
                 stdout=log,
                 stderr=log,
-                env=clean_environment(),
+                env=self.environment,
                 preexec_fn=die_with_parent(),
             )
         return self
@@ -202,3 +208,33 @@ class Server:
             return not any(w["running"] or w["waiting"] or w["kv_tokens_used"] for w in self.stages("worker"))
 
         wait_until(idle, what="the workers to be idle")
+
+    def wait_for_sequences(self, count):
+        """Until the workers have this many between them, running or waiting."""
+
+        def held():
+            leaders = [worker for worker in self.stages("worker") if worker["rank"] == 0]
+            return sum(worker["running"] + worker["waiting"] for worker in leaders)
+
+        wait_until(lambda: held() == count, what=f"the workers to have {count} sequences")
+
+
+class GatedServer(Server):
+    """With real workers, whose steps a test can hold through `steps`."""
+
+    worker_module = GATED_WORKER
+
+    def __init__(self, folder, **settings):
+        super().__init__(folder, **settings)
+        self.steps = step_gate.StepGate(folder / "steps")
+        self.program = [sys.executable, "-m", "tests.support.serve", self.worker_module]
+        self.environment = gated_environment(self.steps)
+
+
+class ToyServer(GatedServer):
+    """With toy workers, which start at once. For tests of everything but the model."""
+
+    worker_module = TOY_WORKER
+
+    def __init__(self, folder, **settings):
+        super().__init__(folder, model=hashed_models.write_model(folder / "toy-model", "llama"), **settings)

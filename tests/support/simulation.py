@@ -14,17 +14,17 @@ from itertools import count
 from pathlib import Path
 
 from broker.dispatcher import Dispatcher
-from detokenizer.assembler import Assembler
-from gpu_workers.engine import Engine
-from gpu_workers.scheduler import SchedulerLimits
+from detokenizer.output_processor import OutputProcessor
+from gpu_workers.engine.engine import Engine
+from gpu_workers.engine.scheduler import SchedulerConfig
 from gpu_workers.worker import Worker
 from tests.support.processes import RedisServer
 from tests.support.toy_model import POISON, Crash, ToyRunner, ToyVocabulary
-from tokenline import codec
-from tokenline import messages as wire
 from tokenline.errors import Unavailable
-from tokenline.request import Job, Request, Sampling
-from tokenline.settings import Settings
+from tokenline.protocol import codec
+from tokenline.protocol import messages as wire
+from tokenline.protocol.request import Job, Request, SamplingParams
+from tokenline.runtime.settings import Settings
 from tokenline.store import operations as op
 from tokenline.store.connection import Store
 
@@ -44,14 +44,14 @@ class Process:
     def __init__(self, world, role):
         self.world, self.role = world, role
         self.identity = f"{role}-{next(world.serials)}"
-        self.mail, self.stamp, self.beat_at = [], 0, 0
+        self.mail, self.epoch, self.beat_at = [], 0, 0
         self.asleep_until = world.now + world.rng.random() * world.chaos
         self.held = {}
         if role == "worker":
-            self.logic = Worker(Engine(SchedulerLimits(7, 100, 24, 4), ToyRunner(), None))
+            self.logic = Worker(Engine(SchedulerConfig(7, 100, 24, 4), ToyRunner(), None))
             self.held = self.logic.detokenizers
         elif role == "detokenizer":
-            self.logic = Assembler(ToyVocabulary())
+            self.logic = OutputProcessor(ToyVocabulary())
             self.held = self.logic.streams
 
     def send(self, to, message):
@@ -60,11 +60,11 @@ class Process:
     def turn(self):
         if self.world.now >= self.beat_at:
             self.beat_at = self.world.now + wire.HEARTBEAT_SECONDS
-            self.send(wire.BROKER, wire.Heartbeat(status_of(self.role), tuple(self.held), self.stamp))
+            self.send(wire.BROKER, wire.Heartbeat(status_of(self.role), tuple(self.held), self.epoch))
         mail, self.mail = self.mail, []
         for _, message in mail:
             if isinstance(message, wire.Welcome):
-                self.stamp = message.stamp
+                self.epoch = message.epoch
             elif isinstance(message, wire.Tokenize):
                 request = message.request
                 job = Job(request.prompts, (request.max_tokens,) * len(request.prompts), request.sampling)
@@ -193,7 +193,7 @@ def random_requests(rng):
     def sampling():
         stops = {"stop": rng.choice([(), ("abb", "🙂")]), "stop_token_ids": rng.choice([(), (0,)])}
         mode = rng.choice([{}, {}, {}, {"echo": True}, {"best_of": 4}, {"beam_width": 3}])
-        return Sampling(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops, **mode)
+        return SamplingParams(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops, **mode)
 
     return {
         f"r{index}": Request(

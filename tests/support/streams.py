@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
-from tests.support.processes import wait_until
+from tests.support.waiting import wait_until
 
 
 def frames(response):

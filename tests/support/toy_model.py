@@ -3,8 +3,9 @@
 import zlib
 from typing import ClassVar
 
-from gpu_workers.batch import uniform
-from gpu_workers.block_pool import BLOCK_TOKENS
+from gpu_workers.kv_cache.spec import BLOCK_SIZE
+from gpu_workers.sampling.interface import NO_TOKEN, SamplerOutput
+from gpu_workers.sampling.rng import uniform
 
 POISON = 99
 
@@ -46,12 +47,13 @@ def expected_tokens(prompt, max_tokens, sampling, stream=0):
     return tokens
 
 
-def pick(context, draw):
-    if draw.candidates:
+def sample(context, params):
+    if params.num_beam_candidates:
         scored = [(token, next_token([*context, token], 0)[1]) for token in range(len(ToyVocabulary.pieces))]
-        return 0, 0.0, sorted(scored, key=lambda candidate: -candidate[1])[: draw.candidates]
-    token, logprob = next_token(context, draw.uniform)
-    return token if draw.forced < 0 else draw.forced, logprob, []
+        scored.sort(key=lambda candidate: -candidate[1])
+        return SamplerOutput(0, 0.0, scored[: params.num_beam_candidates])
+    token, logprob = next_token(context, params.uniform)
+    return SamplerOutput(token if params.forced_token == NO_TOKEN else params.forced_token, logprob, [])
 
 
 class ToyRunner:
@@ -59,21 +61,21 @@ class ToyRunner:
         self.cache = {}
         self.rows = 0
 
-    def __call__(self, batch, draws):
-        if POISON in batch.tokens:
+    def __call__(self, batch, sampler_inputs):
+        if POISON in batch.input_ids:
             raise Crash
-        self.rows += len(batch.tokens)
-        for source, target in batch.block_copies():
-            self.cache |= {(target, slot): self.cache.get((source, slot)) for slot in range(BLOCK_TOKENS)}
+        self.rows += len(batch.input_ids)
+        for source, target in batch.blocks_to_copy():
+            self.cache |= {(target, slot): self.cache.get((source, slot)) for slot in range(BLOCK_SIZE)}
         slots_by_row = {}
-        for index in range(0, len(batch.chunks), 4):
-            first_row, rows, start, table = batch.chunks[index : index + 4]
+        for chunk in batch.chunks():
             slots = [
-                (batch.block_tables[table + position // BLOCK_TOKENS], position % BLOCK_TOKENS)
-                for position in range(start + rows)
+                (batch.block_tables[chunk.block_table_start + position // BLOCK_SIZE], position % BLOCK_SIZE)
+                for position in range(chunk.first_position + chunk.num_rows)
             ]
-            for offset in range(rows):
-                self.cache[slots[start + offset]] = batch.tokens[first_row + offset]
-                slots_by_row[first_row + offset] = slots[: start + offset + 1]
-        contexts = [[self.cache[slot] for slot in slots_by_row[row]] for row in batch.output_rows]
-        return [pick(contexts[draw.row], draw) for draw in draws]
+            for offset in range(chunk.num_rows):
+                row, position = chunk.first_row + offset, chunk.first_position + offset
+                self.cache[slots[position]] = batch.input_ids[row]
+                slots_by_row[row] = slots[: position + 1]
+        contexts = [[self.cache[slot] for slot in slots_by_row[row]] for row in batch.logits_indices]
+        return [sample(contexts[params.row], params) for params in sampler_inputs]

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from tokenline import codec
-from tokenline import messages as wire
-from tokenline.request import Chat, Job, Request, Sampling
+from tokenline.protocol import codec
+from tokenline.protocol import messages as wire
+from tokenline.protocol.request import Chat, Job, Request, SamplingParams
 
-SAMPLING = Sampling(seed=2**64 - 1, temperature=0.1, logit_bias=((3, -1.5),), stop=("é",))
+SAMPLING = SamplingParams(seed=2**64 - 1, temperature=0.1, logit_bias=((3, -1.5),), stop=("é",))
 REQUEST = Request(("text", (1, 2), Chat(({"role": "user", "content": "a"},))), SAMPLING)
 MESSAGES = [
     wire.Heartbeat(wire.StageStatus("tokenizer", 1, "host"), ("a",), 3),
@@ -36,8 +36,8 @@ def test_stored_requests_round_trip():
     [
         b"",
         pickle.dumps({"a": 1}),
-        msgpack.packb([1, "Nope", {}]),
-        msgpack.packb([1, "Abort", {"attempt": 5}]),
+        msgpack.packb([wire.PROTOCOL_VERSION, "Nope", {}]),
+        msgpack.packb([wire.PROTOCOL_VERSION, "Abort", {"attempt": 5}]),
         codec.encode(wire.StepOutput(("a",), (), (), (), (), (), ())),
     ],
 )
@@ -47,7 +47,7 @@ def test_garbage_is_refused(payload):
 
 
 def test_another_protocol_is_refused_by_name():
-    with pytest.raises(codec.ProtocolMismatch, match=r"protocol 99.* 1"):
+    with pytest.raises(codec.ProtocolMismatch, match=rf"protocol 99.* {wire.PROTOCOL_VERSION}"):
         codec.decode(msgpack.packb([99, "Anything", {}]))
 
 

@@ -4,8 +4,9 @@ import pickle
 
 import pytest
 
-from tokenline import codec, errors
-from tokenline.messages import Failed
+from tokenline import errors
+from tokenline.protocol import codec
+from tokenline.protocol.messages import Failed
 
 KINDS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)]
 

@@ -5,7 +5,7 @@ import pytest
 
 from tokenline.cli.main import build_parser
 from tokenline.errors import StartupError
-from tokenline.settings import read_settings
+from tokenline.runtime.settings import read_settings
 from tokenline.supervisor.child import restart_delay
 
 
@@ -45,7 +45,7 @@ def test_restarts_back_off():
     ("modules", "absent"),
     [
         (
-            "gateway.app, broker.service, detokenizer.assembler, tokenline.supervisor.serve",
+            "gateway.app, broker.service, detokenizer.output_processor, tokenline.supervisor.serve",
             "torch transformers",
         ),
         ("gpu_workers.loading", "zmq pydantic redis fastapi transformers"),

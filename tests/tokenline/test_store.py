@@ -14,8 +14,8 @@ class Fixture:
         self.run = Store(url, lambda: self.now).run
         self.redis = client
 
-    def create(self, id="r", lane="interactive", timeout=None, **more):
-        return self.run(op.Create(id, b"{}", lane, 0, timeout, 3_600_000, 10_000, 2, **more))
+    def create(self, id="r", queue_class="interactive", timeout=None, **more):
+        return self.run(op.Create(id, b"{}", queue_class, 0, timeout, 3_600_000, 10_000, 2, **more))
 
     def start(self, **options):
         self.create(**options)
@@ -74,14 +74,14 @@ def test_no_reader_pauses_and_a_reader_resumes(store):
 
 
 def test_background_work_never_pauses_but_keeps_its_deadline(store):
-    store.start(lane="background", timeout=60_000)
+    store.start(queue_class="background", timeout=60_000)
     assert store.state_after(59_999) == "running"
     assert store.state_after(1) == "failed"
 
 
 def test_each_lane_has_its_own_limit_and_a_retry_is_not_new(store):
     assert store.create("a", idempotency_key="key", digest="body") and store.create("b")
-    assert store.create("c") == "lane" and store.create("d", lane="background")
+    assert store.create("c") == "queue_class" and store.create("d", queue_class="background")
     assert store.create("e", idempotency_key="key", digest="body") == ("a", True)
     assert store.create("e", idempotency_key="key", digest="other") == ("a", False)
     assert store.run(op.Erase("a"))

@@ -18,7 +18,7 @@ from tokenline.bench.figures import Figures, figures_of, medians, table
 from tokenline.bench.workloads import WARM_UP, WORKLOADS, Prose, Workload
 from tokenline.client.calls import default_url
 from tokenline.errors import InvalidRequest, StartupError
-from tokenline.model_files import ModelFiles
+from tokenline.runtime.model_files import ModelFiles
 
 
 def run(flags: argparse.Namespace) -> int:

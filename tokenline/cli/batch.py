@@ -14,7 +14,7 @@ from tokenline.client.calls import (
     LIMITS,
     TIMEOUT,
     TRANSIENT,
-    Patience,
+    RetryPolicy,
     call_options,
     content_of,
     default_url,
@@ -22,7 +22,7 @@ from tokenline.client.calls import (
 )
 from tokenline.client.clients import Client
 from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
-from tokenline.request import BACKGROUND_PRIORITY
+from tokenline.protocol.request import BACKGROUND_PRIORITY
 
 _PATIENCE_SECONDS = 60.0
 
@@ -93,7 +93,7 @@ class Runner:
         options = call_options(
             "POST", line.route, body | {"idempotency_key": f"{self._results.run_key}-{line.key}"}
         )
-        patience = Patience(_PATIENCE_SECONDS, self._url)
+        patience = RetryPolicy(_PATIENCE_SECONDS, self._url)
         while True:
             try:
                 try:

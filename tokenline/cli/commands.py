@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenline.client.clients import Client
 from tokenline.errors import Cancelled, InvalidRequest
-from tokenline.events import Event, Transcript
+from tokenline.protocol.events import Event, Transcript
 
 
 def _connect(flags: argparse.Namespace) -> tuple[Client, dict[str, Any]]:

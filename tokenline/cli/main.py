@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from tokenline.cli import batch, commands, tgi_flags
 from tokenline.errors import TokenlineError
-from tokenline.logs import configure_logging
-from tokenline.settings import URL_VARIABLE, add_flags, read_settings
+from tokenline.runtime.logs import configure_logging
+from tokenline.runtime.settings import URL_VARIABLE, add_flags, read_settings
 
 
 def _serve(flags: argparse.Namespace) -> int:

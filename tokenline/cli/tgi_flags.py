@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 
 from tokenline.errors import StartupError
-from tokenline.settings import flag_for
+from tokenline.runtime.settings import flag_for
 
 # TGI's name, and the setting that it means.
 _HONOURED = {

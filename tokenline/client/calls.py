@@ -10,9 +10,9 @@ from urllib.parse import quote
 import httpx2
 
 from tokenline.errors import Overloaded, TokenlineError, Unavailable
-from tokenline.events import error_of
-from tokenline.setting_values import split_list
-from tokenline.settings import URL_VARIABLE
+from tokenline.protocol.events import error_of
+from tokenline.runtime.setting_values import split_list
+from tokenline.runtime.settings import URL_VARIABLE
 
 # A live stream has keep-alives far more often than this.
 TIMEOUT = httpx2.Timeout(30.0, connect=5.0, pool=None)
@@ -55,7 +55,7 @@ def content_of(response: httpx2.Response) -> dict[str, Any]:
     raise error
 
 
-class Patience:
+class RetryPolicy:
     """Decides whether to try again after a failure, and how soon."""
 
     def __init__(self, seconds: float, url: str) -> None:

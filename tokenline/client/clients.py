@@ -11,7 +11,7 @@ from tokenline.client.calls import (
     LIMITS,
     TIMEOUT,
     TRANSIENT,
-    Patience,
+    RetryPolicy,
     call_options,
     content_of,
     default_url,
@@ -20,7 +20,7 @@ from tokenline.client.calls import (
 )
 from tokenline.client.cursor import Cursor
 from tokenline.errors import Cancelled, Unavailable
-from tokenline.events import Event
+from tokenline.protocol.events import Event
 
 
 def _completed(result: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class Client:
 
     def events(self, request_id: str, after: int = 0) -> Iterator[Event]:
         """Each event once, in order and with its `number`, up to `done`. A failure is raised."""
-        patience = Patience(self._patience, self.url)
+        patience = RetryPolicy(self._patience, self.url)
         cursor = Cursor(request_id, after, patience)
         while not cursor.ended:
             try:
@@ -96,7 +96,7 @@ class Client:
         return self._call(call_options("GET", "/v1/status"))
 
     def _call(self, options: dict[str, Any]) -> dict[str, Any]:
-        patience = Patience(self._patience, self.url)
+        patience = RetryPolicy(self._patience, self.url)
         while True:
             try:
                 return content_of(self._http.request(**options))
@@ -127,7 +127,7 @@ class AsyncClient:
         return str((await self._call(call_options("POST", "/v1/requests", body)))["id"])
 
     async def events(self, request_id: str, after: int = 0) -> AsyncIterator[Event]:
-        patience = Patience(self._patience, self.url)
+        patience = RetryPolicy(self._patience, self.url)
         cursor = Cursor(request_id, after, patience)
         while not cursor.ended:
             try:
@@ -170,7 +170,7 @@ class AsyncClient:
         return await self._call(call_options("GET", "/v1/status"))
 
     async def _call(self, options: dict[str, Any]) -> dict[str, Any]:
-        patience = Patience(self._patience, self.url)
+        patience = RetryPolicy(self._patience, self.url)
         while True:
             try:
                 return content_of(await self._http.request(**options))

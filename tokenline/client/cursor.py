@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from tokenline.client.calls import Patience, request_path
+from tokenline.client.calls import RetryPolicy, request_path
 from tokenline.errors import TokenlineError
-from tokenline.events import Event, error_of
+from tokenline.protocol.events import Event, error_of
 
 
 class Cursor:
-    def __init__(self, request_id: str, after: int, patience: Patience) -> None:
+    def __init__(self, request_id: str, after: int, patience: RetryPolicy) -> None:
         self.ended = False
         self._request_id = request_id
         self._after = after

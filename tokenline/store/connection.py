@@ -17,7 +17,7 @@ from tokenline.store.addresses import TIMEOUT_SECONDS, open_pool
 from tokenline.store.operations import Operation, Result
 
 # A request id, the number of the first event, and the events.
-Announcement = tuple[bytes, int, list[bytes]]
+PublishedEvents = tuple[bytes, int, list[bytes]]
 
 _SCRIPT = files("tokenline.store").joinpath("script.lua").read_text()
 _CALLS_AT_ONCE = 7
@@ -87,7 +87,7 @@ class AsyncStore:
                 self._places.release()
         return operation.parse(msgpack.unpackb(reply, raw=True))
 
-    async def announcements(self) -> AsyncIterator[list[Announcement]]:
+    async def published_events(self) -> AsyncIterator[list[PublishedEvents]]:
         """Events as they are logged. The first batch is empty, and marks when listening began."""
         with _as_unavailable():
             async with self._redis.pubsub() as subscription:

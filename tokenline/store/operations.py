@@ -10,8 +10,8 @@ STORED_FORMAT = "1"
 ENDED_STATES = ("completed", "failed", "cancelled")
 
 Result = TypeVar("Result")
-# Each lane has its own queue limit, and only the first ever pauses.
-Lane = Literal["interactive", "background", "inbox"]
+# Each queue_class has its own queue limit, and only the first ever pauses.
+QueueClass = Literal["interactive", "background", "inbox"]
 
 
 def milliseconds(seconds: float) -> int:
@@ -30,7 +30,7 @@ class Summary(NamedTuple):
 
     id: str
     attempt: str
-    lane: str
+    queue_class: str
     priority: int
     created: int
     # Crashes since it last made progress, and the role that crashed last.
@@ -57,12 +57,12 @@ class Created(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Create(Operation[Created | Literal["lane", "tenant"]]):
+class Create(Operation[Created | Literal["queue_class", "tenant"]]):
     """Gives which limit was reached, if one was."""
 
     id: str
     request: bytes
-    lane: Lane
+    queue_class: QueueClass
     priority: int
     timeout: int | None
     retention: int
@@ -71,13 +71,13 @@ class Create(Operation[Created | Literal["lane", "tenant"]]):
     digest: str = ""
     idempotency_key: str | None = None
     # What a dialect needs in order to render the request later.
-    note: str = ""
+    dialect_state: str = ""
     tenant: str = ""
     max_tenant_requests: int = 0
 
-    def parse(self, reply: Any) -> Created | Literal["lane", "tenant"]:
+    def parse(self, reply: Any) -> Created | Literal["queue_class", "tenant"]:
         if isinstance(reply, bytes):
-            return "lane" if reply == b"lane" else "tenant"
+            return "queue_class" if reply == b"queue_class" else "tenant"
         return Created(reply[0].decode(), reply[1])
 
 
@@ -107,7 +107,7 @@ class Ingest(Summarising):
     request: bytes | None = None
     priority: int = 0
     timeout: int | None = None
-    lane: Lane = "inbox"
+    queue_class: QueueClass = "inbox"
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ class Page(NamedTuple):
     event_count: int
     events: list[bytes]
     # Only with the first page.
-    note: bytes
+    dialect_state: bytes
 
 
 @dataclass(frozen=True)

@@ -109,11 +109,11 @@ end
 
 local function insert(id, given, created)
   if call('XLEN', log(id)) > 0 then call('DEL', log(id)) end
-  set(id, 'format', FORMAT, 'state', 'queued', 'attempt', '', 'events', 0, 'lane', given.lane,
+  set(id, 'format', FORMAT, 'state', 'queued', 'attempt', '', 'events', 0, 'lane', given.queue_class,
     'request', given.request or '', 'digest', given.digest or '', 'fingerprint', '', 'created', created,
     'priority', given.priority, 'crashes', 0, 'suspect', '', 'prompt_tokens', 0, 'completion_tokens', 0,
-    'pause_after', given.pause_after or 0, 'retention', given.retention, 'note', given.note or '')
-  call('ZADD', active(given.lane), created, id)
+    'pause_after', given.pause_after or 0, 'retention', given.retention, 'note', given.dialect_state or '')
+  call('ZADD', active(given.queue_class), created, id)
   if given.timeout then call('ZADD', DEADLINES, now + given.timeout, id) end
   renew(id)
 end
@@ -133,7 +133,7 @@ function operations.Create(given)
   local alias = given.idempotency_key and 'tokenline:idempotency:' .. given.idempotency_key
   local first = alias and call('GET', alias)
   if first and get(first, 'state') then return {first, get(first, 'digest') == given.digest} end
-  if call('ZCARD', active(given.lane)) >= given.max_queue then return 'lane' end
+  if call('ZCARD', active(given.queue_class)) >= given.max_queue then return 'queue_class' end
   if given.tenant ~= '' then
     -- A request whose record was evicted could otherwise count for ever.
     local sample = call('SRANDMEMBER', owned(given.tenant))

@@ -1,18 +1,16 @@
 """One supervised process, and when to kill or restart it."""
 
-import ctypes
 import logging
-import os
 import signal
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from tokenline.runtime.subprocesses import die_with_parent
+
 logger = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
 # A run this long counts as a success, and the next restart is immediate.
 _STEADY_SECONDS = 5.0
 _LONGEST_DELAY_SECONDS = 10.0
@@ -21,20 +19,6 @@ _LONGEST_DELAY_SECONDS = 10.0
 def restart_delay(failures: int) -> float:
     """`failures` counts the short runs in a row."""
     return 0.0 if failures <= 1 else min(_LONGEST_DELAY_SECONDS, 0.25 * 2.0 ** min(failures - 2, 10))
-
-
-def die_with_parent() -> Callable[[], None] | None:
-    """For Popen's preexec_fn. The kernel does the killing, so it works however the parent dies."""
-    if sys.platform != "linux":
-        return None
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
-
-    def arrange() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
-            os._exit(1)
-
-    return arrange
 
 
 def touched(path: Path) -> Callable[[], bool]:
@@ -108,7 +92,3 @@ def stop_all(children: Sequence[Child], patience: float) -> None:
             process.wait(patience)
         process.kill()
         process.wait()
-
-
-def exit_text(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

@@ -20,15 +20,16 @@ from urllib.parse import quote
 
 from tokenline.client.calls import key_headers
 from tokenline.errors import StartupError, Unavailable
-from tokenline.listening import grpc_port, listen
-from tokenline.model_files import ModelFiles
-from tokenline.settings import Settings
-from tokenline.sockets import check_broker_address
-from tokenline.stage import STARTUP_EXIT_CODE, signal_pipe
+from tokenline.runtime.listening import grpc_port, listen
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings
+from tokenline.runtime.sockets import check_broker_address
+from tokenline.runtime.stage import STAGE_MODULES, STARTUP_EXIT_CODE, signal_pipe
+from tokenline.runtime.subprocesses import exit_text
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store
 from tokenline.supervisor import private_redis
-from tokenline.supervisor.child import Child, exit_text, stop_all, touched
+from tokenline.supervisor.child import Child, stop_all, touched
 
 logger = logging.getLogger(__name__)
 
@@ -125,17 +126,17 @@ class Supervisor:
         settings = self._settings
         environment = os.environ | settings.to_environment()
         children = []
-        for role, module, count in [
-            ("worker", "gpu_workers", settings.workers),
-            ("broker", "broker", 1),
-            ("tokenizer", "tokenizer_workers", settings.tokenizers),
-            ("detokenizer", "detokenizer", settings.detokenizers),
-            ("gateway", "gateway", settings.gateways),
+        for role, count in [
+            ("worker", settings.workers),
+            ("broker", 1),
+            ("tokenizer", settings.tokenizers),
+            ("detokenizer", settings.detokenizers),
+            ("gateway", settings.gateways),
         ]:
             for index in range(count):
                 alive = self._sockets / f"{role}-{index}.alive"
                 # -P: a folder called gateway or broker in the current directory must not stand in.
-                command = [sys.executable, "-P", "-m", module, "--alive-file", str(alive)]
+                command = [sys.executable, "-P", "-m", STAGE_MODULES[role], "--alive-file", str(alive)]
                 # The port stays open while a gateway restarts, so clients wait and are not refused.
                 shared = [self._listener.fileno()] if role == "gateway" else []
                 command += [f"--listen-fd={descriptor}" for descriptor in shared]

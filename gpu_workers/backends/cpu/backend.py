@@ -5,28 +5,33 @@ from typing import Any
 
 import torch
 
-from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, PackedProjection, Packer, round_up
-from gpu_workers.backends.cpu.recorder import Buffer, Recorder, zeros
-from gpu_workers.backends.interface import CPU, CacheShape, Capacity, Forward, Pace, Projection
-from gpu_workers.batch import Batch, Draw, Pick
-from gpu_workers.block_pool import BLOCK_TOKENS, blocks_for
-from gpu_workers.group.collectives import Group
+from gpu_workers.backends.cpu.allocation import lazy_zeros
+from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, CpuLinear, Packer, round_up
+from gpu_workers.backends.cpu.recorder import Buffer, Recorder
+from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
+from gpu_workers.batch import Batch
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec, blocks_for
+from gpu_workers.layers.operations import FusedLinear
+from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
-_BLOCKS_PER_GROUP = 16
+# As kBlocksPerSlab in native/attention.h, which describes the cache's layout.
+_BLOCKS_PER_SLAB = 16
 
 
-def kernels(path: str) -> Any:
+def load_kernels(path: str) -> Any:
+    """A path is one instruction set's build of the kernels."""
     return import_module(f"gpu_workers.backends.cpu._{path}")
 
 
 def available_paths() -> list[str]:
     """The paths that were built and that this processor can run, fastest first."""
     try:
-        paths: list[str] = kernels("portable").supported_paths()
+        paths: list[str] = load_kernels("portable").supported_paths()
     except ImportError:
         return []
     try:
-        kernels("avx512_emulated")
+        load_kernels("avx512_emulated")
     except ImportError:
         return paths
     return [*paths, "avx512_emulated"]
@@ -41,66 +46,83 @@ class CpuBackend:
         torch.set_num_threads(1)
         self.name = f"cpu-{path}"
         self.dtype = torch.int8 if int8 else torch.bfloat16
-        self.pace = Pace.of_processor(threads, spare_rows=24 if path == "avx512" else 12)
+        self.step_budget = StepBudget.for_cpu(threads, 24 if path == "avx512" else 12)
         self.weight_bytes = 0
-        self._kernels = kernels(path)
+        self._kernels = load_kernels(path)
         self._pool = self._kernels.ThreadPool(threads)
         self._packer = Packer(self.dtype)
         self._widest_input = 0
 
-    def pack(self, projection: Projection) -> PackedProjection:
-        packed = self._packer.pack(projection)
+    def pack(self, linear: FusedLinear) -> CpuLinear:
+        packed = self._packer.pack(linear)
         self.weight_bytes += packed.words.nbytes + (0 if packed.scales is None else packed.scales.nbytes)
-        self._widest_input = max(self._widest_input, packed.inputs)
+        self._widest_input = max(self._widest_input, packed.num_inputs)
         return packed
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        head_size = round_up(shape.head_size, STRIP_COLUMNS)
-        return 2 * shape.layers * shape.kv_heads * head_size * BLOCK_TOKENS * torch.bfloat16.itemsize
+    def block_bytes(self, spec: KVCacheSpec) -> int:
+        return spec.num_layers * spec.num_kv_heads * _words_per_head(spec) * torch.int32.itemsize
 
-    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
-        """Activations are small beside the half of memory that the cache leaves."""
+    def warm_up(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> None:
+        """Nothing to reserve: activations are small beside the half of memory that the cache leaves."""
 
-    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> "CpuExecutor":
-        if group.size > 1 and (memory := group.share_memory(self._exchange_bytes(capacity, group))):
-            group.exchange = self._kernels.Exchange(memoryview(memory), group.size, group.step_timeout)
-        groups = round_up(capacity.blocks, _BLOCKS_PER_GROUP) // _BLOCKS_PER_GROUP
-        head_words = round_up(shape.head_size, STRIP_COLUMNS) * BLOCK_TOKENS
-        cache = zeros((groups, shape.layers, shape.kv_heads, _BLOCKS_PER_GROUP, head_words), torch.int32)
-        recorder = Recorder(self._kernels, self._pool, cache.flatten(2), capacity, group)
-        return CpuExecutor(self._kernels, self._pool, cache, recorder, forward(recorder))
+    def make_executor(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> "CpuExecutor":
+        if group.size > 1 and (memory := group.share_memory(self._shared_bytes(limits, group))):
+            group.shm_communicator = self._kernels.ShmCommunicator(
+                memoryview(memory), group.size, group.step_timeout
+            )
+        num_slabs = round_up(limits.num_blocks, _BLOCKS_PER_SLAB) // _BLOCKS_PER_SLAB
+        shape = num_slabs, spec.num_layers, spec.num_kv_heads, _BLOCKS_PER_SLAB, _words_per_head(spec)
+        kv_cache = lazy_zeros(shape, torch.int32)
+        recorder = Recorder(self._kernels, self._pool, kv_cache.flatten(2), limits, group)
+        logits = forward(recorder)
+        return CpuExecutor(self._kernels, self._pool, kv_cache, recorder, logits)
 
-    def _exchange_bytes(self, capacity: Capacity, group: Group) -> int:
-        """Twice the largest gather or batch. Like the cache, it costs only what is used."""
-        activations = capacity.rows * self._widest_input * group.size
-        batch = capacity.rows * (blocks_for(capacity.positions) + 16)
-        return 2 * 4 * (max(activations, capacity.output_rows * capacity.vocabulary, batch) + 1024)
+    def _shared_bytes(self, limits: BatchLimits, group: TensorParallelGroup) -> int:
+        """Two buffers for the largest all-gather or batch. Like the cache, they cost only what is used."""
+        activation_words = limits.max_num_tokens * self._widest_input * group.size
+        logits_words = limits.max_num_logits * limits.vocab_size
+        # A block table for each row, and a few more numbers.
+        batch_words = limits.max_num_tokens * (blocks_for(limits.max_model_len) + 16)
+        buffer_words = max(activation_words, logits_words, batch_words) + 1024
+        return 2 * buffer_words * torch.int32.itemsize
+
+
+def _words_per_head(spec: KVCacheSpec) -> int:
+    """In one block. A word is two bf16 values, so there is one for each dimension of a key and its value."""
+    return round_up(spec.head_dim, STRIP_COLUMNS) * BLOCK_SIZE
 
 
 class CpuExecutor:
     def __init__(
-        self, native: Any, pool: Any, cache: torch.Tensor, recorder: Recorder, logits: Buffer
+        self, kernels: Any, pool: Any, kv_cache: torch.Tensor, recorder: Recorder, logits: Buffer
     ) -> None:
-        self._native = native
+        self._kernels = kernels
         self._pool = pool
-        self._cache = cache.numpy()
+        self._kv_cache = kv_cache.numpy()
         self._recorder = recorder
         self._logits = logits
-        self._output_rows = 0
+        self._num_logits = 0
 
     def forward(self, batch: Batch) -> None:
-        for source, target in batch.block_copies():
+        for source, target in batch.blocks_to_copy():
             self._block(target)[:] = self._block(source)
         for segment in self._recorder.segments:
             segment(batch)
-        self._output_rows = len(batch.output_rows)
+        self._num_logits = len(batch.logits_indices)
 
     def _block(self, block: int) -> Any:
-        return self._cache[block // _BLOCKS_PER_GROUP, :, :, block % _BLOCKS_PER_GROUP]
+        slab, within_slab = divmod(block, _BLOCKS_PER_SLAB)
+        return self._kv_cache[slab, :, :, within_slab]
 
     def logits(self) -> torch.Tensor:
-        return self._logits.values[: self._output_rows, : self._logits.width]
+        return self._logits.values[: self._num_logits, : self._logits.width]
 
-    def sample(self, draws: list[Draw]) -> list[Pick]:
-        picks: list[Pick] = self._native.sample(self._pool, self._logits.native, draws)
-        return picks
+    def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]:
+        outputs: list[SamplerOutput] = self._kernels.sample(
+            self._pool, self._logits.matrix, inputs, SamplerOutput
+        )
+        return outputs

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from gpu_workers.backends.interface import Activation, Norm, Projection
-from gpu_workers.backends.quantization import to_int8
-from gpu_workers.memory import untouched_zeros
+from gpu_workers.backends.cpu.allocation import lazy_zeros
+from gpu_workers.layers.operations import Activation, FusedLinear, Linear, Norm
+from gpu_workers.weights.quantization import to_int8
 
 STRIP_COLUMNS = 16
 PANEL_COLUMNS = 64
@@ -21,21 +21,23 @@ def round_up(value: int, step: int) -> int:
 def pad_rows(tensor: torch.Tensor, step: int) -> torch.Tensor:
     """Adds rows of zeros, up to a multiple of `step`."""
     missing = -len(tensor) % step
-    return functional.pad(tensor, [0, 0] * (tensor.dim() - 1) + [0, missing]) if missing else tensor
+    if not missing:
+        return tensor
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
 
 
 @dataclass(frozen=True)
-class PackedProjection:
+class CpuLinear:
     # [strip, cache line, word]. Within a strip the order is pair of inputs, then column.
     words: torch.Tensor
-    # Of each column, when the weights are int8.
+    # One for each column, when the weights are int8.
     scales: torch.Tensor | None
     bias: torch.Tensor | None
     norm: Norm | None
     activation: Activation
     gated: bool
-    inputs: int
-    outputs: int
+    num_inputs: int
+    num_outputs: int
 
 
 class Packer:
@@ -43,43 +45,59 @@ class Packer:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._room = torch.empty(0, dtype=dtype)
+        self._arena = torch.empty(0, dtype=dtype)
 
-    def pack(self, projection: Projection) -> PackedProjection:
-        affines = [affine for affine in (projection.affine, projection.multiplier) if affine]
-        outputs, inputs = projection.affine.weight.shape
-        weight = _share_panels([affine.weight for affine in affines])
-        weight, scales = to_int8(weight) if self._dtype == torch.int8 else (weight.to(self._dtype), None)
-        per_line = 4 // self._dtype.itemsize
-        if inputs % per_line:
-            weight = functional.pad(weight, [0, -inputs % per_line])
-        strips, pairs = len(weight) // STRIP_COLUMNS, weight.shape[1] // 2
-        room = self._allocate(weight.numel())
-        if outputs:
-            pair = torch.int16 if self._dtype == torch.int8 else torch.int32
-            by_column = weight.contiguous().view(pair).view(strips, STRIP_COLUMNS, pairs)
-            room.view(pair).view(strips, pairs, STRIP_COLUMNS).copy_(by_column.transpose(1, 2))
-        words = room.view(torch.int32).view(strips, weight.shape[1] // per_line, STRIP_COLUMNS)
-        bias = None
-        if any(affine.bias is not None for affine in affines):
-            bias = _share_panels([torch.zeros(outputs) if a.bias is None else a.bias for a in affines])
-        gated = projection.multiplier is not None
-        return PackedProjection(
-            words, scales, bias, projection.norm, projection.activation, gated, inputs, outputs
+    def pack(self, linear: FusedLinear) -> CpuLinear:
+        parts = [linear.proj, linear.up_proj] if linear.up_proj else [linear.proj]
+        num_outputs, num_inputs = linear.proj.weight.shape
+        weight, scales = _interleave_panels([part.weight for part in parts]), None
+        if self._dtype == torch.int8:
+            weight, scales = to_int8(weight)
+        return CpuLinear(
+            words=self._to_strips(weight.to(self._dtype)),
+            scales=scales,
+            bias=_pack_bias(parts),
+            norm=linear.norm,
+            activation=linear.activation,
+            gated=linear.up_proj is not None,
+            num_inputs=num_inputs,
+            num_outputs=num_outputs,
         )
 
+    def _to_strips(self, weight: torch.Tensor) -> torch.Tensor:
+        inputs_per_line = 4 // self._dtype.itemsize
+        if missing := -weight.shape[1] % inputs_per_line:
+            weight = functional.pad(weight, [0, missing])
+        num_strips, num_inputs = len(weight) // STRIP_COLUMNS, weight.shape[1]
+        packed = self._allocate(weight.numel())
+        if num_strips:
+            # Viewed as integers of twice the size, each pair of inputs moves as one.
+            pair_type = torch.int16 if self._dtype == torch.int8 else torch.int32
+            pairs = weight.contiguous().view(pair_type).view(num_strips, STRIP_COLUMNS, num_inputs // 2)
+            packed.view(pair_type).view(num_strips, num_inputs // 2, STRIP_COLUMNS).copy_(
+                pairs.transpose(1, 2)
+            )
+        return packed.view(torch.int32).view(num_strips, num_inputs // inputs_per_line, STRIP_COLUMNS)
+
     def _allocate(self, count: int) -> torch.Tensor:
-        if count > len(self._room):
-            memory = untouched_zeros(max(_ARENA_BYTES, count * self._dtype.itemsize))
-            self._room = torch.frombuffer(memory, dtype=self._dtype)
-        taken, self._room = self._room[:count], self._room[count:]
-        return taken
+        if count > len(self._arena):
+            self._arena = lazy_zeros((max(_ARENA_BYTES // self._dtype.itemsize, count),), self._dtype)
+        allocated, self._arena = self._arena[:count], self._arena[count:]
+        return allocated
 
 
-def _share_panels(parts: list[torch.Tensor]) -> torch.Tensor:
-    """Gives each part an equal run of columns in every panel."""
+def _pack_bias(parts: list[Linear]) -> torch.Tensor | None:
+    if all(part.bias is None for part in parts):
+        return None
+    biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
+    return _interleave_panels(biases)
+
+
+def _interleave_panels(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Gives each part an equal run of columns in every panel, so that a gate lies beside what it gates."""
     run = PANEL_COLUMNS // len(parts)
     if len(parts) == 1:
         return pad_rows(parts[0], run)
-    panels = round_up(len(parts[0]), run) // run
-    return torch.stack([pad_rows(part, run).unflatten(0, (panels, run)) for part in parts], 1).flatten(0, 2)
+    num_panels = round_up(len(parts[0]), run) // run
+    by_panel = [pad_rows(part, run).unflatten(0, (num_panels, run)) for part in parts]
+    return torch.stack(by_panel, dim=1).flatten(0, 2)

@@ -8,22 +8,12 @@ from typing import Any
 
 import torch
 
-from gpu_workers.backends.cpu.packing import (
-    PANEL_COLUMNS,
-    STRIP_COLUMNS,
-    PackedProjection,
-    pad_rows,
-    round_up,
-)
-from gpu_workers.backends.interface import Attention, Capacity, Norm
+from gpu_workers.backends.cpu.allocation import lazy_zeros
+from gpu_workers.backends.cpu.packing import PANEL_COLUMNS, STRIP_COLUMNS, CpuLinear, pad_rows, round_up
+from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
-from gpu_workers.group.collectives import Group
-from gpu_workers.memory import untouched_zeros
-
-
-def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    count = torch.Size(shape).numel()
-    return torch.frombuffer(untouched_zeros(max(count, 1) * dtype.itemsize), dtype=dtype)[:count].view(shape)
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.layers.operations import AttentionSpec, Norm
 
 
 @dataclass(eq=False)
@@ -32,122 +22,139 @@ class Buffer:
 
     values: torch.Tensor
     width: int
-    outputs_only: bool
-    native: Any
+    # It has a row for each of the batch's `logits_indices`, and not for each token.
+    logits_rows_only: bool
+    # The kernels' view of it.
+    matrix: Any
 
 
 class Recorder:
-    """`segments` is the recording: one native call, unless gathers have to go over the network."""
+    """`segments` is the recording: one native call, unless all-gathers have to go over the network."""
 
-    def __init__(self, native: Any, pool: Any, cache: torch.Tensor, capacity: Capacity, group: Group) -> None:
+    def __init__(
+        self, kernels: Any, pool: Any, kv_cache: torch.Tensor, limits: BatchLimits, group: TensorParallelGroup
+    ) -> None:
         self.segments: list[Callable[[Batch], None]] = []
-        self._native = native
+        self._kernels = kernels
         self._pool = pool
-        self._cache = cache
-        self._capacity = capacity
+        self._kv_cache = kv_cache
+        self._limits = limits
         self._group = group
         self._open_program: Any = None
-        self._spare: defaultdict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
+        self._free_buffers: defaultdict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
         # Programs hold bare addresses into these.
-        self._kept: list[object] = []
-
-    def _program(self) -> Any:
-        if self._open_program is None:
-            most = self._capacity
-            program = self._open_program = self._native.Program(
-                self._pool, most.rows, most.output_rows, most.vocabulary, most.positions, most.blocks
-            )
-            self.segments.append(lambda b: program.run(b.tokens, b.chunks, b.block_tables, b.output_rows))
-        return self._open_program
+        self._kept_alive: list[object] = []
 
     def embed(
-        self, table: PackedProjection, held: range, by_position: bool = False, residual: Buffer | None = None
+        self, table: CpuLinear, shard: range, by_position: bool = False, residual: Buffer | None = None
     ) -> Buffer:
-        output = self._buffer(table.inputs, outputs_only=False)
-        added = residual and residual.native
+        output = self._new_buffer(table.num_inputs, logits_rows_only=False)
         self._program().embed(
-            table.words, table.scales, held.start, len(held), by_position, added, output.native
+            table=table.words,
+            scales=table.scales,
+            first=shard.start,
+            count=len(shard),
+            by_position=by_position,
+            residual=residual and residual.matrix,
+            output=output.matrix,
         )
-        self._kept.append(table)
+        self._kept_alive.append(table)
         return output
 
-    def columns(self, rows: Buffer, wanted: range, residual: Buffer | None = None) -> Buffer:
-        output = self._buffer(len(wanted), rows.outputs_only)
-        self._program().columns(rows.native, wanted.start, residual and residual.native, output.native)
+    def linear(self, rows: Buffer, weight: CpuLinear, residual: Buffer | None = None) -> Buffer:
+        output = self._new_buffer(weight.num_outputs, rows.logits_rows_only)
+        self._program().linear(
+            input=rows.matrix,
+            norm=self._norm(weight.norm),
+            weight=weight.words,
+            scales=weight.scales,
+            bias=weight.bias,
+            activation=self._kernels.Activation[weight.activation],
+            gated=weight.gated,
+            residual=residual and residual.matrix,
+            output=output.matrix,
+        )
+        self._kept_alive.append(weight)
         return output
 
-    def gather(self, rows: Buffer, shares: list[range]) -> Buffer:
-        output, group = self._buffer(shares[-1].stop, rows.outputs_only), self._group
-        if group.exchange is not None:
-            self._program().gather(group.exchange, rows.native, shares[group.rank].start, output.native)
+    def attention(self, qkv: Buffer, spec: AttentionSpec) -> Buffer:
+        output = self._new_buffer(spec.num_heads * spec.head_dim, logits_rows_only=False)
+        self._program().attention(
+            input=qkv.matrix,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            sliding_window=spec.sliding_window,
+            scale=spec.scale,
+            q_norm=self._norm(spec.q_norm),
+            k_norm=self._norm(spec.k_norm),
+            rotary_table=spec.rotary_table,
+            kv_cache=self._kv_cache,
+            layer_index=spec.layer_index,
+            output=output.matrix,
+        )
+        self._kept_alive.append(spec)
+        return output
+
+    def slice_columns(self, rows: Buffer, columns: range, residual: Buffer | None = None) -> Buffer:
+        output = self._new_buffer(len(columns), rows.logits_rows_only)
+        self._program().slice_columns(
+            input=rows.matrix,
+            first=columns.start,
+            residual=residual and residual.matrix,
+            output=output.matrix,
+        )
+        return output
+
+    def all_gather(self, rows: Buffer, shards: list[range]) -> Buffer:
+        group, logits_rows_only = self._group, rows.logits_rows_only
+        output = self._new_buffer(shards[-1].stop, logits_rows_only)
+        if group.shm_communicator is not None:
+            self._program().all_gather(
+                group.shm_communicator, rows.matrix, shards[group.rank].start, output.matrix
+            )
             return output
+        # The closure must not hold the buffers themselves, or their memory would never be used again.
         source, target = rows.values[:, : rows.width], output.values[:, : output.width]
-        outputs_only = rows.outputs_only
 
-        def over_the_network(batch: Batch) -> None:
-            count = len(batch.output_rows if outputs_only else batch.tokens)
-            target[:count] = group.gather(source[:count], shares)
+        def gather_over_gloo(batch: Batch) -> None:
+            num_rows = len(batch.logits_indices if logits_rows_only else batch.input_ids)
+            target[:num_rows] = group.all_gather(source[:num_rows], shards)
 
-        self.segments.append(over_the_network)
+        self.segments.append(gather_over_gloo)
         self._open_program = None
         return output
 
-    def linear(self, rows: Buffer, weight: PackedProjection, residual: Buffer | None = None) -> Buffer:
-        output = self._buffer(weight.outputs, rows.outputs_only)
-        self._program().linear(
-            rows.native,
-            self._norm(weight.norm),
-            weight.words,
-            weight.scales,
-            weight.bias,
-            self._native.Activation[weight.activation],
-            weight.gated,
-            residual and residual.native,
-            output.native,
-        )
-        self._kept.append(weight)
+    def select_logits_rows(self, rows: Buffer) -> Buffer:
+        output = self._new_buffer(rows.width, logits_rows_only=True)
+        self._program().select_logits_rows(rows.matrix, output.matrix)
         return output
 
-    def attention(self, rows: Buffer, attention: Attention) -> Buffer:
-        output = self._buffer(attention.query_heads * attention.head_size, outputs_only=False)
-        self._program().attention(
-            rows.native,
-            attention.query_heads,
-            attention.kv_heads,
-            attention.head_size,
-            attention.window,
-            attention.scale,
-            self._norm(attention.query_norm),
-            self._norm(attention.key_norm),
-            attention.rotary,
-            self._cache,
-            attention.layer,
-            output.native,
-        )
-        self._kept.append(attention)
-        return output
-
-    def select_outputs(self, rows: Buffer) -> Buffer:
-        output = self._buffer(rows.width, outputs_only=True)
-        self._program().select_outputs(rows.native, output.native)
-        return output
+    def _program(self) -> Any:
+        if self._open_program is None:
+            self._open_program = self._kernels.Program(self._pool, self._limits)
+            self.segments.append(self._open_program.run)
+        return self._open_program
 
     def _norm(self, norm: Norm | None) -> Any:
         if norm is None:
             return None
-        scale = pad_rows(norm.scale, STRIP_COLUMNS)
-        shift = None if norm.shift is None else pad_rows(norm.shift, STRIP_COLUMNS)
-        self._kept += [scale, shift]
-        return self._native.Norm(scale, shift, norm.epsilon, norm.centred)
+        weight = pad_rows(norm.weight, STRIP_COLUMNS)
+        bias = None if norm.bias is None else pad_rows(norm.bias, STRIP_COLUMNS)
+        self._kept_alive += [weight, bias]
+        return self._kernels.Norm(weight=weight, bias=bias, eps=norm.eps, is_layer_norm=norm.is_layer_norm)
 
-    def _buffer(self, width: int, outputs_only: bool) -> Buffer:
-        spare = self._spare[width, outputs_only]
-        if not spare:
-            rows = self._capacity.output_rows if outputs_only else self._capacity.rows
+    def _new_buffer(self, width: int, logits_rows_only: bool) -> Buffer:
+        free = self._free_buffers[width, logits_rows_only]
+        if free:
+            values = free.pop()
+        else:
+            num_rows = self._limits.max_num_logits if logits_rows_only else self._limits.max_num_tokens
             # The extra line lets a vector be read from any column, and spreads rows over cache sets.
-            spare.append(zeros((rows, round_up(width, PANEL_COLUMNS) + STRIP_COLUMNS), torch.float32))
-            self._kept.append(spare[0])
-        values = spare.pop()
-        buffer = Buffer(values, width, outputs_only, self._native.Matrix(values, width, outputs_only))
-        weakref.finalize(buffer, spare.append, values)
+            values = lazy_zeros((num_rows, round_up(width, PANEL_COLUMNS) + STRIP_COLUMNS), torch.float32)
+            self._kept_alive.append(values)
+        buffer = Buffer(
+            values, width, logits_rows_only, self._kernels.Matrix(values, width, logits_rows_only)
+        )
+        weakref.finalize(buffer, free.append, values)
         return buffer

@@ -1,34 +1,51 @@
-"""Holds weights and the cache on one GPU, or in ordinary memory under Triton's interpreter."""
+"""Holds weights and the KV cache on one GPU, or in ordinary memory under Triton's interpreter."""
 
 import torch
 
-from gpu_workers.backends.cuda.executor import CudaExecutor, idle_batch
-from gpu_workers.backends.interface import CacheShape, Capacity, Forward, Pace
-from gpu_workers.backends.paging import TensorBackend
-from gpu_workers.batch import Draw
-from gpu_workers.group.collectives import Group
+from gpu_workers.backends.cuda.executor import CudaExecutor, dummy_batch
+from gpu_workers.backends.interface import BatchLimits, Forward, StepBudget
+from gpu_workers.backends.torch_base import TorchBackend
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.kv_cache.spec import KVCacheSpec
+from gpu_workers.sampling.interface import SamplerInput
 
 
-class CudaBackend(TensorBackend):
-    pace = Pace(step_work=16e12, least_rows=512, most_rows=4096, prefill_rows=512, spare_rows=64)
+class CudaBackend(TorchBackend):
+    step_budget = StepBudget(
+        multiply_adds=16e12,
+        min_tokens=512,
+        max_tokens=4096,
+        max_prefill_tokens=512,
+        max_speculative_batch_tokens=64,
+    )
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.name = "cuda" if device.type == "cuda" else "cuda-interpreted"
         self.deterministic = True
 
-    def warm_up(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> None:
-        """Runs the hungriest step, whose memory PyTorch then keeps in reserve."""
+    def warm_up(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> None:
+        """Runs the step that needs the most memory, which PyTorch then keeps in reserve."""
         if self.device.type != "cuda":
             return
         if group.size > 1:
-            group.gather_over_nccl()
-        executor = CudaExecutor(forward, self.new_cache(shape, 1), capacity, group)
-        executor.forward(idle_batch(capacity.rows, capacity.output_rows))
-        draw = Draw(0, 1.0, 0, 0.9, 0.0, 0.5, 1, (), 1.0, 0.0, 0.0, None, 0, typical_p=0.9)
-        executor.sample([draw._replace(row=row) for row in range(capacity.output_rows)])
+            group.use_nccl()
+        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, 1), limits, group)
+        executor.forward(dummy_batch(limits.max_num_tokens, limits.max_num_logits))
+        executor.sample(
+            [
+                SamplerInput(
+                    row=row, temperature=1.0, uniform=0.5, top_p=0.9, typical_p=0.9, num_top_logprobs=1
+                )
+                for row in range(limits.max_num_logits)
+            ]
+        )
 
-    def prepare(self, forward: Forward, shape: CacheShape, capacity: Capacity, group: Group) -> CudaExecutor:
-        executor = CudaExecutor(forward, self.new_cache(shape, capacity.blocks), capacity, group)
+    def make_executor(
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+    ) -> CudaExecutor:
+        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), limits, group)
         executor.capture_graphs()
         return executor

@@ -1,6 +1,6 @@
 """Launches the kernels. Nothing here waits for the device, so a step can be captured as a graph.
 
-The residual stream is float32. What only a product will read is rounded as it is written.
+The residual stream is float32. What only a matmul will read is rounded as it is written.
 """
 
 import math
@@ -8,130 +8,138 @@ import math
 import torch
 from triton import cdiv, next_power_of_2
 
-from gpu_workers.backends.cuda.attention import SPAN_ROWS, attend, rotate_and_store
-from gpu_workers.backends.cuda.inputs import Inputs
-from gpu_workers.backends.cuda.product import multiply, normalise, tiling
-from gpu_workers.backends.interface import Attention, Projection
-from gpu_workers.group.collectives import Group
+from gpu_workers.backends.cuda.attention import MAX_SPAN_ROWS, paged_attention, rotate_and_cache
+from gpu_workers.backends.cuda.inputs import DeviceBatch
+from gpu_workers.backends.cuda.matmul import choose_tiling, fused_matmul, normalise
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Norm
 
 _NO_WINDOW = 1 << 30
 
 
 class CudaOperations:
-    def __init__(self, inputs: Inputs, cache: torch.Tensor, group: Group) -> None:
-        self._inputs = inputs
-        self._cache = cache
+    def __init__(self, batch: DeviceBatch, kv_cache: torch.Tensor, group: TensorParallelGroup) -> None:
+        self._batch = batch
+        self._kv_cache = kv_cache
         self._group = group
 
     def embed(
-        self, table: Projection, held: range, by_position: bool = False, residual: torch.Tensor | None = None
+        self,
+        table: FusedLinear,
+        shard: range,
+        by_position: bool = False,
+        residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        index = (self._inputs.positions if by_position else self._inputs.tokens) - held.start
-        weight = table.affine.weight
-        if held:
-            known = index.clamp(0, len(held) - 1)
-            rows = weight.index_select(0, known).float().masked_fill_((known != index)[:, None], 0)
+        index = (self._batch.positions if by_position else self._batch.input_ids) - shard.start
+        weight = table.proj.weight
+        if shard:
+            clamped = index.clamp(0, len(shard) - 1)
+            rows = weight.index_select(0, clamped).float().masked_fill_((clamped != index)[:, None], 0)
         else:
             rows = weight.new_zeros(len(index), weight.shape[1], dtype=torch.float32)
         return rows if residual is None else rows + residual
 
-    def columns(
-        self, rows: torch.Tensor, wanted: range, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        rows = rows[:, wanted.start : wanted.stop]
-        return rows.clone(memory_format=torch.contiguous_format) if residual is None else rows + residual
-
-    def gather(self, rows: torch.Tensor, shares: list[range]) -> torch.Tensor:
-        return self._group.gather(rows, shares)
-
-    def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.index_select(0, self._inputs.output_rows)
-
     def linear(
-        self, rows: torch.Tensor, weight: Projection, residual: torch.Tensor | None = None
+        self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        affine, multiplier, norm = weight.affine, weight.multiplier, weight.norm
-        (outputs, inputs), narrow = affine.weight.shape, affine.weight.dtype
+        proj, up_proj = weight.proj, weight.up_proj
+        num_outputs, num_inputs = proj.weight.shape
+        dtype = proj.weight.dtype
         output = rows.new_empty(
-            len(rows), outputs, dtype=torch.float32 if weight.activation == "none" else narrow
+            len(rows), num_outputs, dtype=torch.float32 if weight.activation == "none" else dtype
         )
         if not output.numel():
             return output
-        if norm:
-            source, rows = rows, torch.empty_like(rows, dtype=narrow)
-            normalise[(len(rows),)](
-                source,
-                norm.scale,
-                norm.shift,
-                rows,
-                inputs,
-                norm.epsilon,
-                norm.centred,
-                next_power_of_2(inputs),
-                num_warps=8,
-            )
-        tile = tiling(len(rows), gated=multiplier is not None)
-        multiply[cdiv(len(rows), tile["tile_rows"]), cdiv(outputs, tile["tile_columns"])](
-            rows.to(narrow),
-            affine.weight,
-            affine.bias,
-            multiplier and multiplier.weight,
-            multiplier and multiplier.bias,
-            residual,
-            output,
-            len(rows),
-            inputs,
-            outputs,
-            weight.activation,
+        rows = _normalise(rows, weight.norm, dtype) if weight.norm else rows.to(dtype)
+        tiling = choose_tiling(len(rows), gated=up_proj is not None)
+        grid = cdiv(len(rows), tiling["tile_rows"]), cdiv(num_outputs, tiling["tile_columns"])
+        fused_matmul[grid](
+            source=rows,
+            weight=proj.weight,
+            bias=proj.bias,
+            up_weight=up_proj and up_proj.weight,
+            up_bias=up_proj and up_proj.bias,
+            residual=residual,
+            output=output,
+            num_rows=len(rows),
+            num_inputs=num_inputs,
+            num_outputs=num_outputs,
+            activation=weight.activation,
             # Left free, the compiler may fuse a multiply and an add in one tiling and not in another.
             enable_fp_fusion=False,
-            **tile,
+            **tiling,
         )
         return output
 
-    def attention(self, rows: torch.Tensor, attention: Attention) -> torch.Tensor:
-        inputs, size, kv_heads = self._inputs, attention.head_size, attention.kv_heads
-        queries = self._cache.new_empty(len(rows), attention.query_heads * size)
-        if kv_heads == 0:
+    def attention(self, qkv: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        batch = self._batch
+        queries = self._kv_cache.new_empty(len(qkv), spec.num_heads * spec.head_dim)
+        if spec.num_kv_heads == 0:
             return queries
-        keys, values = self._cache[attention.layer]
-        group, padded_size = attention.query_heads // kv_heads, max(16, next_power_of_2(size))
-        query_norm, key_norm = attention.query_norm, attention.key_norm
-        rotate_and_store[len(rows), kv_heads](
-            rows,
-            query_norm and query_norm.scale,
-            key_norm and key_norm.scale,
-            attention.rotary,
-            inputs.positions,
-            inputs.slots,
-            queries,
-            keys,
-            values,
-            query_norm.epsilon if query_norm else 0.0,
-            kv_heads,
-            group,
-            next_power_of_2(group),
-            size,
-            padded_size,
-            0 if attention.rotary is None else attention.rotary.shape[1] // 2,
-            enable_fp_fusion=False,
+        key_cache, value_cache = self._kv_cache[spec.layer_index]
+        queries_per_kv = spec.num_heads // spec.num_kv_heads
+        common = {
+            "queries": queries,
+            "key_cache": key_cache,
+            "value_cache": value_cache,
+            "num_kv_heads": spec.num_kv_heads,
+            "queries_per_kv": queries_per_kv,
+            "head_dim": spec.head_dim,
+            "padded_head_dim": max(16, next_power_of_2(spec.head_dim)),
+            "enable_fp_fusion": False,
+        }
+        rotate_and_cache[len(qkv), spec.num_kv_heads](
+            qkv=qkv,
+            q_norm_weight=spec.q_norm and spec.q_norm.weight,
+            k_norm_weight=spec.k_norm and spec.k_norm.weight,
+            rotary_table=spec.rotary_table,
+            positions=batch.positions,
+            slot_mapping=batch.slot_mapping,
+            eps=spec.q_norm.eps if spec.q_norm else 0.0,
+            padded_queries_per_kv=next_power_of_2(queries_per_kv),
+            half_rotary_dim=0 if spec.rotary_table is None else spec.rotary_table.shape[1] // 2,
+            **common,
         )
         output = torch.empty_like(queries)
-        attend[len(inputs.spans), kv_heads](
-            queries,
-            keys,
-            values,
-            inputs.spans,
-            inputs.tables,
-            output,
-            attention.scale * math.log2(math.e),
-            attention.window or _NO_WINDOW,
-            kv_heads,
-            group,
-            max(16, next_power_of_2(SPAN_ROWS * group)),
-            size,
-            padded_size,
+        paged_attention[len(batch.span_first_rows), spec.num_kv_heads](
+            span_first_rows=batch.span_first_rows,
+            span_num_rows=batch.span_num_rows,
+            span_first_positions=batch.span_first_positions,
+            span_block_table_starts=batch.span_block_table_starts,
+            block_tables=batch.block_tables,
+            output=output,
+            log2_scale=spec.scale * math.log2(math.e),
+            sliding_window=spec.sliding_window or _NO_WINDOW,
+            padded_queries=max(16, next_power_of_2(MAX_SPAN_ROWS * queries_per_kv)),
             num_stages=2,
-            enable_fp_fusion=False,
+            **common,
         )
         return output
+
+    def slice_columns(
+        self, rows: torch.Tensor, columns: range, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows = rows[:, columns.start : columns.stop]
+        return rows.clone(memory_format=torch.contiguous_format) if residual is None else rows + residual
+
+    def all_gather(self, rows: torch.Tensor, shards: list[range]) -> torch.Tensor:
+        return self._group.all_gather(rows, shards)
+
+    def select_logits_rows(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.index_select(0, self._batch.logits_indices)
+
+
+def _normalise(rows: torch.Tensor, norm: Norm, dtype: torch.dtype) -> torch.Tensor:
+    output, width = torch.empty_like(rows, dtype=dtype), rows.shape[1]
+    normalise[(len(rows),)](
+        source=rows,
+        weight=norm.weight,
+        bias=norm.bias,
+        output=output,
+        width=width,
+        eps=norm.eps,
+        is_layer_norm=norm.is_layer_norm,
+        padded_width=next_power_of_2(width),
+        num_warps=8,
+    )
+    return output

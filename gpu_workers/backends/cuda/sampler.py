@@ -1,197 +1,173 @@
 """Sampling on the device, with one copy back to the host.
 
-One kernel picks a token. Rarer options first edit the logits with PyTorch. Their sums are of
-integers, which no order can change.
+One kernel samples a token. Rarer options first edit the logits with PyTorch, in `logits_processing.py`.
 """
 
 import math
 
-import numpy
 import torch
 import triton
 import triton.language as tl
 
-from gpu_workers.batch import NO_TOKEN, Draw, Pick
+from gpu_workers.backends.cuda.logits_processing import (
+    MASS_SCALE,
+    apply_biases_and_penalties,
+    apply_filters,
+    has_filters,
+    inverse_temperature,
+)
+from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
 
-_TOKENS_PER_STEP = tl.constexpr(4096)
-# What the likeliest token weighs, as an integer.
-_FULL_MASS = 2.0**40
-_KERNEL_FULL_MASS = tl.constexpr(_FULL_MASS)
-_LARGEST = 1e30
-# Filtering takes some 60 bytes for each logit, which the cache would otherwise have.
-_FILTERED_AT_ONCE = 64
+_TILE = tl.constexpr(4096)
+_MASS_SCALE = tl.constexpr(MASS_SCALE)
+# Filtering takes some 60 bytes for each logit, which the KV cache would otherwise have.
+_ROWS_FILTERED_AT_ONCE = 64
+# A row of the kernel's results. A row's top tokens and their logprobs are put after these.
+_TOKEN, _LOGPROB, _LOG_NORMALISER, _NUM_RESULTS = range(4)
 
 
 @triton.jit
 def _masses(
-    logits: tl.tensor, tokens: tl.tensor, size: tl.tensor, peak: tl.tensor, factor: tl.tensor
+    logits: tl.tensor, tokens: tl.tensor, vocab_size: tl.tensor, max_logit: tl.tensor, factor: tl.tensor
 ) -> tl.tensor:
-    below = tl.load(logits + tokens, tokens < size, float("-inf")) - peak
-    return (tl.exp(below * factor) * _KERNEL_FULL_MASS).to(tl.int64)
+    below_max = tl.load(logits + tokens, tokens < vocab_size, float("-inf")) - max_logit
+    return (tl.exp(below_max * factor) * _MASS_SCALE).to(tl.int64)
 
 
 @triton.jit
-def pick(
-    logits: tl.tensor, adjusted: tl.tensor, settings: tl.tensor, results: tl.tensor, size: tl.tensor
+def sample_tokens(
+    logits: tl.tensor, processed: tl.tensor, params: tl.tensor, results: tl.tensor, vocab_size: tl.tensor
 ) -> None:
-    """One program a row.
+    """One program a row. It samples from `processed`, and takes logprobs from `logits`.
 
-    Its settings are inverse temperature (0 is greedy), uniform and forced token. Its results are token,
-    logprob, and what to take from a logit to get its logprob.
+    A row of `params` is inverse temperature (0 is greedy), uniform and forced token. A row of `results`
+    is token, logprob and log-normaliser, which is NaN if a logit is not finite.
     """
-    row, lanes = tl.program_id(0), tl.arange(0, _TOKENS_PER_STEP)
-    logits, adjusted = logits + row * size, adjusted + row * size
-    factor = tl.load(settings + 3 * row).to(tl.float32)
-    forced = tl.load(settings + 3 * row + 2).to(tl.int32)
+    row, offsets = tl.program_id(0), tl.arange(0, _TILE)
+    logits, processed = logits + row * vocab_size, processed + row * vocab_size
+    factor = tl.load(params + 3 * row).to(tl.float32)
+    uniform = tl.load(params + 3 * row + 1)
+    forced_token = tl.load(params + 3 * row + 2).to(tl.int32)
 
-    peaks = tl.full((_TOKENS_PER_STEP,), float("-inf"), tl.float32)
-    best, best_tokens, broken = peaks, lanes, lanes < 0
-    for start in range(0, size, _TOKENS_PER_STEP):
-        inside = start + lanes < size
-        raw = tl.load(logits + start + lanes, inside, float("-inf"))
-        own = tl.load(adjusted + start + lanes, inside, float("-inf"))
-        peaks, broken = tl.maximum(peaks, raw), broken | (inside & ~(tl.abs(raw) < float("inf")))
-        best, best_tokens = tl.maximum(best, own), tl.where(own > best, start + lanes, best_tokens)
-    peak, top = tl.max(peaks), tl.max(best)
-    token = tl.min(tl.where(best == top, best_tokens, size))
-    failed = (tl.max(broken.to(tl.int32)) > 0) | (top == float("-inf"))
+    max_logits = tl.full((_TILE,), float("-inf"), tl.float32)
+    best_scores, best_tokens, not_finite = max_logits, offsets, offsets < 0
+    for start in range(0, vocab_size, _TILE):
+        mask = start + offsets < vocab_size
+        raw = tl.load(logits + start + offsets, mask, float("-inf"))
+        scores = tl.load(processed + start + offsets, mask, float("-inf"))
+        max_logits = tl.maximum(max_logits, raw)
+        not_finite |= mask & ~(tl.abs(raw) < float("inf"))
+        best_tokens = tl.where(scores > best_scores, start + offsets, best_tokens)
+        best_scores = tl.maximum(best_scores, scores)
+    max_logit, best_score = tl.max(max_logits), tl.max(best_scores)
+    token = tl.min(tl.where(best_scores == best_score, best_tokens, vocab_size))
+    any_not_finite = tl.max(not_finite.to(tl.int32)) > 0
+    failed = any_not_finite | (best_score == float("-inf"))
 
-    totals = tl.zeros((_TOKENS_PER_STEP,), tl.float32)
-    for start in range(0, size, _TOKENS_PER_STEP):
-        totals += tl.exp(tl.load(logits + start + lanes, start + lanes < size, float("-inf")) - peak)
-    log_total = tl.log(tl.sum(totals))
+    exp_sums = tl.zeros((_TILE,), tl.float32)
+    for start in range(0, vocab_size, _TILE):
+        raw = tl.load(logits + start + offsets, start + offsets < vocab_size, float("-inf"))
+        exp_sums += tl.exp(raw - max_logit)
+    log_exp_sum = tl.log(tl.sum(exp_sums))
 
     if (factor > 0) & ~failed:
-        masses = tl.zeros((_TOKENS_PER_STEP,), tl.int64)
-        for start in range(0, size, _TOKENS_PER_STEP):
-            masses += _masses(adjusted, start + lanes, size, top, factor)
+        masses = tl.zeros((_TILE,), tl.int64)
+        for start in range(0, vocab_size, _TILE):
+            masses += _masses(processed, start + offsets, vocab_size, best_score, factor)
         mass = tl.sum(masses)
-        remaining = tl.minimum((tl.load(settings + 3 * row + 1) * mass.to(tl.float64)).to(tl.int64), mass - 1)
-        for start in range(0, size, _TOKENS_PER_STEP):
+        remaining = tl.minimum((uniform * mass.to(tl.float64)).to(tl.int64), mass - 1)
+        for start in range(0, vocab_size, _TILE):
             if remaining >= 0:
-                masses = _masses(adjusted, start + lanes, size, top, factor)
+                masses = _masses(processed, start + offsets, vocab_size, best_score, factor)
                 mass = tl.sum(masses)
                 if remaining < mass:
                     token = start + tl.sum((tl.cumsum(masses) <= remaining).to(tl.int32))
                 remaining -= mass
 
-    token = tl.where(failed, -1, tl.where(forced >= 0, forced, token))
+    token = tl.where(failed, -1, tl.where(forced_token >= 0, forced_token, token))
     tl.store(results + 3 * row, token.to(tl.float32))
-    tl.store(results + 3 * row + 1, tl.load(logits + token, token >= 0, 0.0) - peak - log_total)
-    tl.store(results + 3 * row + 2, tl.where(tl.max(broken.to(tl.int32)) > 0, float("nan"), peak + log_total))
+    tl.store(results + 3 * row + 1, tl.load(logits + token, token >= 0, 0.0) - max_logit - log_exp_sum)
+    tl.store(results + 3 * row + 2, tl.where(any_not_finite, float("nan"), max_logit + log_exp_sum))
 
 
-class Sampler:
-    def __init__(self, most_draws: int, device: torch.device) -> None:
-        self._host = torch.zeros(most_draws, 3, dtype=torch.float64, pin_memory=device.type == "cuda")
-        self._settings = torch.zeros_like(self._host, device=device)
+class CudaSampler:
+    def __init__(self, max_rows: int, device: torch.device) -> None:
+        self._host_params = torch.zeros(max_rows, 3, dtype=torch.float64, pin_memory=device.type == "cuda")
+        self._device_params = torch.zeros_like(self._host_params, device=device)
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
-        if not draws:
+    def sample(self, logits: torch.Tensor, inputs: list[SamplerInput]) -> list[SamplerOutput]:
+        if not inputs:
             return []
-        count = len(draws)
-        if (rows := [draw.row for draw in draws]) != list(range(len(logits))):
+        rows = [params.row for params in inputs]
+        if rows != list(range(len(logits))):
             logits = logits[rows]
-        self._host.numpy()[:count] = [(_coldness(draw), draw.uniform, draw.forced) for draw in draws]
-        self._settings[:count].copy_(self._host[:count], non_blocking=True)
+        self._host_params.numpy()[: len(inputs)] = [
+            (inverse_temperature(params), params.uniform, params.forced_token) for params in inputs
+        ]
+        self._device_params[: len(inputs)].copy_(self._host_params[: len(inputs)], non_blocking=True)
 
-        adjusted = logits
-        searching = [index for index, draw in enumerate(draws) if draw.candidates]
-        filtered = [index for index, draw in enumerate(draws) if _is_filtered(draw)]
-        if searching or filtered or any(d.biases or d.history or d.allowed for d in draws):
-            adjusted = logits.clone()
-            if searching:
-                adjusted[searching] -= self._pick(logits, logits)[searching, 2:]
-            _adjust(adjusted, draws)
-            for start in range(0, len(filtered), _FILTERED_AT_ONCE):
-                some = filtered[start : start + _FILTERED_AT_ONCE]
-                adjusted[some] = _filter(adjusted[some], [draws[index] for index in some])
-        results = self._pick(logits, adjusted)
+        beam_rows = [row for row, params in enumerate(inputs) if params.num_beam_candidates]
+        processed = self._process_logits(logits, inputs, beam_rows)
+        results = self._launch(logits, processed)
+        num_top = min(logits.shape[1], max(map(_num_listed, inputs)))
+        if num_top:
+            listing_rows = [row for row, params in enumerate(inputs) if _num_listed(params)]
+            logprobs = logits - results[:, _LOG_NORMALISER, None]
+            logprobs[beam_rows] = processed[beam_rows]
+            values, tokens = logprobs[listing_rows].sort(descending=True, stable=True)
+            results = torch.cat([results, results.new_zeros(len(inputs), 2 * num_top)], 1)
+            results[listing_rows, _NUM_RESULTS:] = torch.cat(
+                [tokens[:, :num_top].float(), values[:, :num_top]], 1
+            )
+        return [
+            _to_output(row, params, num_top) for row, params in zip(results.tolist(), inputs, strict=True)
+        ]
 
-        most = min(logits.shape[1], max(draw.candidates or draw.top_logprobs for draw in draws))
-        if most:
-            listed = [index for index, draw in enumerate(draws) if draw.candidates or draw.top_logprobs]
-            ranked = logits - results[:, 2:]
-            ranked[searching] = adjusted[searching]
-            values, tokens = ranked[listed].sort(descending=True, stable=True)
-            results = torch.cat([results, results.new_zeros(count, 2 * most)], 1)
-            results[listed, 3:] = torch.cat([tokens[:, :most].float(), values[:, :most]], 1)
-        return [_read(numbers, draw, most) for numbers, draw in zip(results.tolist(), draws, strict=True)]
+    def _process_logits(
+        self, logits: torch.Tensor, inputs: list[SamplerInput], beam_rows: list[int]
+    ) -> torch.Tensor:
+        filtered_rows = [row for row, params in enumerate(inputs) if has_filters(params)]
+        has_edits = any(params.logit_bias or params.history or params.grammar_bitmask for params in inputs)
+        if not (beam_rows or filtered_rows or has_edits):
+            return logits
+        processed = logits.clone()
+        if beam_rows:
+            # Beam search applies biases and penalties to logprobs.
+            processed[beam_rows] -= self._launch(logits, logits)[beam_rows, _LOG_NORMALISER, None]
+        apply_biases_and_penalties(processed, inputs)
+        for start in range(0, len(filtered_rows), _ROWS_FILTERED_AT_ONCE):
+            rows = filtered_rows[start : start + _ROWS_FILTERED_AT_ONCE]
+            processed[rows] = apply_filters(processed[rows], [inputs[row] for row in rows])
+        return processed
 
-    def _pick(self, logits: torch.Tensor, adjusted: torch.Tensor) -> torch.Tensor:
-        results = logits.new_empty(len(logits), 3)
-        pick[(len(logits),)](logits, adjusted, self._settings, results, logits.shape[1], num_warps=16)
+    def _launch(self, logits: torch.Tensor, processed: torch.Tensor) -> torch.Tensor:
+        results = logits.new_empty(len(logits), _NUM_RESULTS)
+        sample_tokens[(len(logits),)](
+            logits=logits,
+            processed=processed,
+            params=self._device_params,
+            results=results,
+            vocab_size=logits.shape[1],
+            num_warps=16,
+        )
         return results
 
 
-def _coldness(draw: Draw) -> float:
-    return min(1 / draw.temperature, _LARGEST) if draw.temperature else 0
+def _num_listed(params: SamplerInput) -> int:
+    return params.num_beam_candidates or params.num_top_logprobs
 
 
-def _is_filtered(draw: Draw) -> bool:
-    return bool(draw.temperature and (draw.top_k or draw.min_p or min(draw.top_p, draw.typical_p) < 1))
-
-
-def _read(numbers: list[float], draw: Draw, most: int) -> Pick:
-    token, logprob, log_total = numbers[:3]
-    if math.isnan(log_total) or (token < 0 and not draw.candidates):
-        return NO_TOKEN, 0.0, []
-    ranked = zip(map(int, numbers[3 : 3 + most]), numbers[3 + most :], strict=True)
-    best = [pair for pair in ranked if pair[1] > -math.inf][: draw.candidates or draw.top_logprobs]
-    return (0, 0.0, best) if draw.candidates else (int(token), logprob, best)
-
-
-def _adjust(logits: torch.Tensor, draws: list[Draw]) -> None:
-    """Applies grammars, biases and penalties in place, each to all draws at once."""
-    size, flat, device = logits.shape[1], logits.view(-1), logits.device
-    if masks := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed}:
-        packed = torch.frombuffer(bytearray(b"".join(masks.values())), dtype=torch.uint8).to(device)
-        bits = packed.view(len(masks), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=device) & 1
-        logits[list(masks)] = logits[list(masks)].masked_fill(bits.flatten(1)[:, :size] == 0, -math.inf)
-
-    biases: dict[int, float] = {}
-    places, amounts = [], []
-    for row, draw in enumerate(draws):
-        for token, bias in draw.biases:
-            biases[row * size + token] = biases.get(row * size + token, 0) + bias
-        if draw.history:
-            seen, order = numpy.unique(numpy.asarray(draw.history), return_inverse=True)
-            counts = numpy.bincount(order[draw.prompt_length :], minlength=len(seen))
-            subtracted = draw.frequency_penalty * counts + draw.presence_penalty * (counts > 0)
-            places.append(row * size + seen.astype(numpy.int64))
-            amounts.append(numpy.stack([numpy.full(len(seen), draw.repetition_penalty), subtracted]))
-    if biases:
-        flat[list(biases)] += logits.new_tensor(list(biases.values()))
-    if places:
-        index = torch.from_numpy(numpy.concatenate(places)).to(device)
-        penalty, less = torch.from_numpy(numpy.concatenate(amounts, axis=1)).to(device, torch.float32)
-        before = flat[index]
-        after = torch.where(before > 0, before / penalty, before * penalty).clamp(-_LARGEST, _LARGEST) - less
-        flat[index] = torch.where(before == -math.inf, before, after)
-
-
-def _filter(logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
-    """Sets to minus infinity what top-k, top-p, min-p and typical-p drop."""
-    size = logits.shape[1]
-    columns = [(_coldness(d), min(d.top_k or size, size), d.top_p, d.min_p, d.typical_p) for d in draws]
-    coldness, top_k, top_p, min_p, typical_p = logits.new_tensor(columns, dtype=torch.float64).T[..., None]
-    ranked, order = logits.sort(descending=True, stable=True)
-    below = ranked - ranked[:, :1]
-    weights = (below * coldness.float()).exp().nan_to_num_(0)
-    masses = (weights * _FULL_MASS).long() * (torch.arange(size, device=logits.device) < top_k)
-    masses *= _within(masses, top_p) & (weights >= min_p)
-    if any(draw.typical_p < 1 for draw in draws):
-        moments = (below.nan_to_num(0, 0, 0) * masses / 256).long()
-        expected = (256 * moments.sum(1, keepdim=True).double() / masses.sum(1, keepdim=True)).float()
-        nearest = (below - expected).abs().argsort(stable=True)
-        masses *= torch.empty_like(masses, dtype=torch.bool).scatter_(
-            1, nearest, _within(masses.gather(1, nearest), typical_p)
-        )
-    return logits.scatter(1, order, ranked.masked_fill(masses == 0, -math.inf))
-
-
-def _within(masses: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
-    """Marks each token up to the one at which the running total reaches `share` of all."""
-    totals = masses.cumsum(1)
-    before = totals - masses
-    return (before < share * totals[:, -1:]) | (before == 0) | (share >= 1)
+def _to_output(result: list[float], params: SamplerInput, num_top: int) -> SamplerOutput:
+    token, is_beam = int(result[_TOKEN]), params.num_beam_candidates > 0
+    if math.isnan(result[_LOG_NORMALISER]) or (token == NO_TOKEN and not is_beam):
+        return SamplerOutput(NO_TOKEN, 0.0, [])
+    top_tokens, top_values = result[_NUM_RESULTS : _NUM_RESULTS + num_top], result[_NUM_RESULTS + num_top :]
+    allowed = [
+        (int(other), value) for other, value in zip(top_tokens, top_values, strict=True) if value > -math.inf
+    ]
+    top_logprobs = allowed[: _num_listed(params)]
+    return (
+        SamplerOutput(0, 0.0, top_logprobs)
+        if is_beam
+        else SamplerOutput(token, result[_LOGPROB], top_logprobs)
+    )

@@ -5,37 +5,104 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from gpu_workers.backends import reference_sampler
 from gpu_workers.backends.cuda.backend import CudaBackend
 from gpu_workers.backends.cuda.executor import CudaExecutor
-from gpu_workers.backends.cuda.inputs import InputBuffer, Inputs
+from gpu_workers.backends.cuda.inputs import DeviceBatch, InputBuffer
+from gpu_workers.backends.cuda.matmul import MEDIUM_TILING_ROWS, SMALL_TILING_ROWS
 from gpu_workers.backends.cuda.operations import CudaOperations
-from gpu_workers.backends.cuda.product import FEW_ROWS, SOME_ROWS
-from gpu_workers.backends.cuda.sampler import Sampler
-from gpu_workers.backends.interface import Affine, Attention, Capacity, Projection
-from gpu_workers.backends.paging import Paging
+from gpu_workers.backends.cuda.sampler import CudaSampler
+from gpu_workers.backends.interface import BatchLimits
+from gpu_workers.backends.paged_attention import AttentionMetadata
 from gpu_workers.backends.reference import ReferenceBackend, ReferenceOperations
-from gpu_workers.batch import Batch, Draw
-from gpu_workers.block_pool import blocks_for
-from gpu_workers.group.collectives import Group
-from gpu_workers.models.architecture import Architecture, Stored
-from gpu_workers.models.checkpoint import Checkpoint
+from gpu_workers.batch import Batch
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.kv_cache.spec import blocks_for
+from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Linear
+from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.decoder_loader import DecoderLoader
+from gpu_workers.sampling import sampler as reference_sampler
+from gpu_workers.sampling.interface import SamplerInput
+from gpu_workers.weights.checkpoint import Checkpoint, WeightName
 
 # Enough rows for the largest tiling; then the middle one, and a row alone.
-_ROWS = (SOME_ROWS + 6, FEW_ROWS + 6, 1)
-_VOCABULARY = 272
-# Of the largest value. Rounding to bf16 costs a few thousandths.
+_BATCH_SIZES = (MEDIUM_TILING_ROWS + 6, SMALL_TILING_ROWS + 6, 1)
+_LENGTH = _BATCH_SIZES[0]
+_VOCAB_SIZE = 272
+# As a fraction of the largest value. Rounding to bf16 costs a few thousandths.
 _TOLERANCE = 0.03
 
 
 @dataclass
-class Verdict:
-    wrong: set[str] = field(default_factory=set)
-    invariant: bool = True
+class SelfCheckResult:
+    wrong_kernels: set[str] = field(default_factory=set)
+    batch_invariant: bool = True
 
 
-class _RandomWeights(Checkpoint):
+def run(device: torch.device, dtype: torch.dtype, real_model: Architecture) -> SelfCheckResult:
+    backend, result = CudaBackend(device, dtype), SelfCheckResult()
+    decoder = DecoderLoader(
+        _small_model(real_model), _RandomCheckpoint(), backend, rank=0, num_ranks=1
+    ).load()
+    limits = BatchLimits(
+        max_num_tokens=_LENGTH,
+        max_num_logits=_LENGTH,
+        vocab_size=_VOCAB_SIZE,
+        max_model_len=_LENGTH,
+        num_blocks=blocks_for(_LENGTH),
+    )
+    kv_cache = backend.allocate_kv_cache(decoder.kv_cache_spec, limits.num_blocks)
+
+    inputs, whole = InputBuffer(limits, device), _last_tokens(_LENGTH)
+    inputs.fill(whole)
+    logits = decoder.forward(_ComparingOperations(inputs.device_batch(), kv_cache, whole, result))
+    if not _sampler_agrees(logits):
+        result.wrong_kernels.add("sampling")
+
+    executor, by_size = CudaExecutor(decoder.forward, kv_cache, limits, TensorParallelGroup()), []
+    for size in _BATCH_SIZES:
+        executor.forward(_last_tokens(size))
+        by_size.append(executor.logits().clone())
+    result.batch_invariant = all(torch.equal(part, by_size[0][-len(part) :]) for part in by_size)
+    return result
+
+
+def _small_model(real: Architecture) -> Architecture:
+    return replace(
+        real,
+        vocab_size=_VOCAB_SIZE,
+        max_model_len=_LENGTH,
+        hidden_size=144,
+        intermediate_size=208,
+        num_heads=real.num_heads // real.num_kv_heads,
+        num_kv_heads=1,
+        sliding_windows=(_LENGTH // 3 if any(real.sliding_windows) else 0,),
+        attention_scales=real.attention_scales[:1],
+    )
+
+
+def _last_tokens(count: int) -> Batch:
+    """The end of the one test sequence, whose blocks lie in reverse order."""
+    batch, start = Batch(), _LENGTH - count
+    batch.add_chunk(range(start, _LENGTH), start, reversed(range(blocks_for(_LENGTH))), num_logits=count)
+    return batch
+
+
+def _sampler_agrees(logits: torch.Tensor) -> bool:
+    plain = SamplerInput(row=0, temperature=1.0, uniform=0.37, num_top_logprobs=2)
+    inputs = [
+        plain,
+        replace(plain, row=1, temperature=0),
+        replace(plain, row=2, top_k=40, top_p=0.8, repetition_penalty=1.3, history=array("i", range(99))),
+    ]
+    outputs = CudaSampler(len(inputs), logits.device).sample(logits, inputs)
+    for params, output in zip(inputs, outputs, strict=True):
+        expected = reference_sampler.sample(logits[params.row].cpu(), params)
+        if output.token_id != expected.token_id or abs(output.logprob - expected.logprob) > 1e-3:
+            return False
+    return True
+
+
+class _RandomCheckpoint(Checkpoint):
     def __init__(self) -> None:
         super().__init__([])
         self._generator = torch.Generator().manual_seed(0)
@@ -43,78 +110,41 @@ class _RandomWeights(Checkpoint):
     def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator)
 
-    def affine(self, stored: Stored, layer: int, outputs: range, inputs: int) -> Affine:
-        weight = self._random(len(outputs), inputs) / inputs**0.5
-        return Affine(weight.bfloat16(), self._random(len(outputs)) / 10)
+    def read_linear(self, name: WeightName, layer: int, outputs: range, num_inputs: int) -> Linear:
+        weight = self._random(len(outputs), num_inputs) / num_inputs**0.5
+        return Linear(weight.bfloat16(), self._random(len(outputs)) / 10)
 
-    def norm_weights(self, stored: Stored, layer: int, width: int) -> tuple[torch.Tensor, None]:
+    def read_norm(self, name: WeightName, layer: int, width: int) -> tuple[torch.Tensor, None]:
         return 1 + self._random(width) / 10, None
 
 
-class _Lockstep(CudaOperations):
-    """Gives each kernel's inputs to the reference too."""
+class _ComparingOperations(CudaOperations):
+    """Gives each kernel's inputs to the reference too, and goes on from the reference's result."""
 
-    def __init__(self, inputs: Inputs, cache: torch.Tensor, batch: Batch, verdict: Verdict) -> None:
-        super().__init__(inputs, cache, Group())
-        self._verdict = verdict
-        self._widen = ReferenceBackend(torch.get_num_threads(), cache.device).pack
-        with cache.device:
-            self._reference = ReferenceOperations(Paging(batch), cache.float(), Group())
+    def __init__(
+        self, device_batch: DeviceBatch, kv_cache: torch.Tensor, batch: Batch, result: SelfCheckResult
+    ) -> None:
+        super().__init__(device_batch, kv_cache, TensorParallelGroup())
+        self._result = result
+        self._to_float32 = ReferenceBackend(torch.get_num_threads(), kv_cache.device).pack
+        with kv_cache.device:
+            self._reference = ReferenceOperations(
+                AttentionMetadata(batch), kv_cache.float(), TensorParallelGroup()
+            )
 
     def linear(
-        self, rows: torch.Tensor, weight: Projection, residual: torch.Tensor | None = None
+        self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        expected = self._reference.linear(rows.float(), self._widen(weight), residual)
-        return self._compare("product", super().linear(rows, weight, residual), expected)
+        expected = self._reference.linear(rows.float(), self._to_float32(weight), residual)
+        return self._compare("matmul", super().linear(rows, weight, residual), expected)
 
-    def attention(self, rows: torch.Tensor, attention: Attention) -> torch.Tensor:
-        with rows.device:
-            expected = self._reference.attention(rows, attention)
-        return self._compare("attention", super().attention(rows, attention), expected)
+    def attention(self, qkv: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        with qkv.device:
+            expected = self._reference.attention(qkv, spec)
+        return self._compare("attention", super().attention(qkv, spec), expected)
 
-    def _compare(self, kernel: str, got: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-        if not (got - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-            self._verdict.wrong.add(kernel)
-        return expected.to(got.dtype).contiguous()
-
-
-def check(device: torch.device, dtype: torch.dtype, real: Architecture) -> Verdict:
-    length, group = _ROWS[0], real.query_heads // real.kv_heads
-    sizes = replace(real, vocabulary=_VOCABULARY, context=length, hidden_size=144, mlp_size=208)
-    window = length // 3 * any(real.windows)
-    model = replace(sizes, query_heads=group, kv_heads=1, windows=(window,), scales=real.scales[:1])
-    backend, verdict = CudaBackend(device, dtype), Verdict()
-    decoder = DecoderLoader(model, _RandomWeights(), backend, 0, 1).load(lambda done, total: None)
-    capacity = Capacity(length, length, _VOCABULARY, length, blocks_for(length))
-    cache = backend.new_cache(decoder.cache_shape, capacity.blocks)
-
-    def ending(rows: int) -> Batch:
-        tokens, table = array("i", range(length - rows, length)), array("i", range(capacity.blocks))[::-1]
-        return Batch(tokens, array("i", [0, rows, length - rows, 0]), table, array("i", range(rows)))
-
-    inputs = InputBuffer(capacity, device)
-    inputs.fill(ending(length))
-    logits = decoder.forward(_Lockstep(inputs.views(), cache, ending(length), verdict))
-    if not _samples_rightly(logits):
-        verdict.wrong.add("sampling")
-
-    executor, results = CudaExecutor(decoder.forward, cache, capacity, Group()), []
-    for rows in _ROWS:
-        executor.forward(ending(rows))
-        results.append(executor.logits().clone())
-    verdict.invariant = all(torch.equal(part, results[0][-len(part) :]) for part in results)
-    return verdict
-
-
-def _samples_rightly(logits: torch.Tensor) -> bool:
-    plain = Draw(0, 1.0, 0, 1.0, 0.0, 0.37, 2, (), 1.0, 0.0, 0.0, None, 0)
-    draws = [
-        plain,
-        plain._replace(row=1, temperature=0),
-        plain._replace(row=2, top_k=40, top_p=0.8, repetition_penalty=1.3, history=array("i", range(99))),
-    ]
-    for draw, (token, logprob, _) in zip(draws, Sampler(3, logits.device).sample(logits, draws), strict=True):
-        expected = reference_sampler.pick(logits[draw.row].cpu(), draw)
-        if token != expected[0] or abs(logprob - expected[1]) > 1e-3:
-            return False
-    return True
+    def _compare(self, kernel: str, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+        # Written so that NaN fails.
+        if not (actual - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+            self._result.wrong_kernels.add(kernel)
+        return expected.to(actual.dtype).contiguous()

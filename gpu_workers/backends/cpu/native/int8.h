@@ -1,4 +1,4 @@
-// The product with int8 weights: rows become 16-bit integers, and sums are exact 32-bit ones.
+// The matmul with int8 weights: rows become 16-bit integers, and sums are exact 32-bit ones.
 //
 // Eight bits would not do for rows, whose outliers are thousands of times their other values.
 // Strips are as in tile.h, but a cache line holds two pairs of inner positions.
@@ -8,25 +8,25 @@
 
 namespace PATH_NAMESPACE {
 
-// Writes whole vectors. Returns what one unit of `target` is worth, which is NaN if any value is not finite.
+// Writes whole vectors. Returns the row's scale, which is NaN if any value is not finite.
 inline float quantize_row(const float* source, int width, int16_t* target) {
-  Vector peaks{}, totals{};
+  Vector maxima{}, totals{};
   for (int column = 0; column < width; column += kLanes) {
     const Vector size = (Vector)(load<Words>(source + column) & 0x7fffffffu);
-    peaks = maximum(peaks, size);
+    maxima = maximum(maxima, size);
     totals += size;
   }
   // With weights up to 127, a row whose sizes add up to under 2^24 cannot overflow a sum.
   const float total = sum_lanes(totals);
-  const float unit = std::max({largest_lane(peaks) / 32767, total / 0x1p24f, 1e-30f});
+  const float scale = std::max({max_lane(maxima) / 32767, total / 0x1p24f, 1e-30f});
   const bool finite = total < kInfinity;
   const Vector rounder = splat(12582912.0f);  // Adding it leaves the nearest integer in the low bits.
   for (int column = 0; column < width; column += kLanes) {
-    const Vector scaled = finite ? load(source + column) * (1 / unit) : Vector{};
+    const Vector scaled = finite ? load(source + column) * (1 / scale) : Vector{};
     const Halves narrow = __builtin_convertvector((Words)(scaled + rounder), Halves);
     std::memcpy(target + column, &narrow, sizeof narrow);
   }
-  return finite ? unit : std::numeric_limits<float>::quiet_NaN();
+  return finite ? scale : std::numeric_limits<float>::quiet_NaN();
 }
 
 // Meanwhile asks for the memory at `ahead`, `ahead_step` bytes further on for each line.
@@ -46,7 +46,7 @@ INLINE void multiply_int8(const int16_t* left, size_t stride, const uint32_t* co
         UNROLL for (int row = 0; row < Rows; ++row) {
           const Words both = Words{} + load<uint32_t>(left + row * stride + 2 * pair);
           UNROLL for (int part = 0; part < kVectorsPerStrip; ++part)
-            add_integer_pairs(sums[row][strip * kVectorsPerStrip + part], both, right[part]);
+            accumulate_int16_pairs(sums[row][strip * kVectorsPerStrip + part], both, right[part]);
         }
         // Loading the row's pair again is free; keeping it would spill a sum.
         asm volatile("" ::: "memory");

@@ -1,4 +1,4 @@
-// Products with packed bf16 or int8 weights, fused with the norm before and the additions after.
+// Matmuls with packed bf16 or int8 weights, fused with the norm before and the additions after.
 #pragma once
 
 #include "int8.h"
@@ -22,10 +22,10 @@ struct PackedWeight {
   const uint32_t* strip(int index) const { return words + size_t(index) * lines * kStripColumns; }
 
   float at(int column, int input) const {
-    const uint32_t* own = strip(column / kStripColumns);
+    const uint32_t* its_strip = strip(column / kStripColumns);
     const int place = input / 2 * kStripColumns + column % kStripColumns;
-    if (scales) return reinterpret_cast<const int8_t*>(own)[2 * place + input % 2] * scales[column];
-    return from_bf16(own[place] >> (input % 2 * 16));
+    if (scales) return reinterpret_cast<const int8_t*>(its_strip)[2 * place + input % 2] * scales[column];
+    return from_bf16(its_strip[place] >> (input % 2 * 16));
   }
 };
 
@@ -57,12 +57,12 @@ struct Linear {
  private:
   static constexpr size_t kBandBytes = 256 << 10;
 
-  // The input, normalised and in the form that the product reads.
+  // The input, normalised and in the form that the matmul reads.
   template <class Element>
   struct Operands {
     Element* values;
     size_t stride;
-    float* units;  // Of each row, when it has been made integers.
+    float* row_scales;  // Of each row, when it has been made integers.
   };
 
   template <class Element>
@@ -70,16 +70,16 @@ struct Linear {
     const int rows = input.rows(step);
     if (rows == 0) return;
     static thread_local Scratch<Element> scratch;
-    static thread_local Scratch<float> unit_scratch;
+    static thread_local Scratch<float> scale_scratch;
     const int width = round_up(input.width, kStripColumns);
     const size_t stride = spread_stride<Element>(width);
-    const Operands<Element> operands{scratch.reserve(rows * stride), stride, unit_scratch.reserve(rows)};
+    const Operands<Element> operands{scratch.reserve(rows * stride), stride, scale_scratch.reserve(rows)};
     step.for_each_row(rows, [&](int row) {
       if constexpr (std::is_same_v<Element, int16_t>) {
         static thread_local Scratch<float> row_scratch;
         float* normalised = row_scratch.reserve(width);
         norm.apply(input.row(row), input.width, normalised);
-        operands.units[row] = quantize_row(normalised, input.width, operands.values + row * stride);
+        operands.row_scales[row] = quantize_row(normalised, input.width, operands.values + row * stride);
       } else {
         norm.apply(input.row(row), input.width, operands.values + row * stride);
       }
@@ -109,13 +109,13 @@ struct Linear {
     for (int index = 0; index < tiles; ++index) {
       // Even tiles: a last one of 1 or 2 rows would cost nearly as much as a full one.
       const int row = first + (end - first) * index / tiles, rows = first + (end - first) * (index + 1) / tiles - row;
-      for (int own = row; own < row + rows; ++own) fetch_places(own, panel);
+      for (int offset = row; offset < row + rows; ++offset) prefetch_outputs(offset, panel);
       cover_with_tiles(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
         const uint32_t* strips[Strips];
         const char* ahead[Strips];
-        UNROLL for (int own = 0; own < Strips; ++own) {
-          strips[own] = weight.strip(panel * kPanelStrips + strip + own);
-          ahead[own] = reinterpret_cast<const char*>(strips[own]) + kPanelStrips * strip_bytes + ahead_offset;
+        UNROLL for (int offset = 0; offset < Strips; ++offset) {
+          strips[offset] = weight.strip(panel * kPanelStrips + strip + offset);
+          ahead[offset] = reinterpret_cast<const char*>(strips[offset]) + kPanelStrips * strip_bytes + ahead_offset;
         }
         const Element* left = operands.values + row * operands.stride;
         float* target = sums + strip * kStripColumns;
@@ -129,13 +129,13 @@ struct Linear {
         }
       });
       ahead_offset = std::min(ahead_offset + ahead_step * weight.lines, strip_bytes - ahead_step * weight.lines);
-      for (int own = 0; own < rows; ++own)
-        finish<kInt8>(sums + own * kPanelColumns, operands.units, row + own, panel);
+      for (int offset = 0; offset < rows; ++offset)
+        epilogue<kInt8>(sums + offset * kPanelColumns, operands.row_scales, row + offset, panel);
     }
   }
 
-  // Another core may hold the lines that `finish` needs, and they can travel while the tile runs.
-  INLINE void fetch_places(int row, int panel) const {
+  // Another core may hold the lines that `epilogue` needs, and they can travel while the tile runs.
+  INLINE void prefetch_outputs(int row, int panel) const {
     const int columns = gated ? kPanelColumns / 2 : kPanelColumns;
     for (int column = panel * columns; column < (panel + 1) * columns; column += kStripColumns) {
       __builtin_prefetch(output.row(row) + column, 1);
@@ -144,11 +144,11 @@ struct Linear {
   }
 
   template <bool Scaled>
-  INLINE void finish(const float* sums, const float* units, int row, int panel) const {
+  INLINE void epilogue(const float* sums, const float* row_scales, int row, int panel) const {
     const int columns = gated ? kPanelColumns / 2 : kPanelColumns;
     const auto biased = [&](int column) {
       Vector sum = load(sums + column);
-      if constexpr (Scaled) sum *= load(weight.scales + panel * kPanelColumns + column) * units[row];
+      if constexpr (Scaled) sum *= load(weight.scales + panel * kPanelColumns + column) * row_scales[row];
       return bias ? sum + load(bias + panel * kPanelColumns + column) : sum;
     };
     for (int column = 0; column < columns; column += kLanes) {

@@ -5,23 +5,23 @@
 
 namespace PATH_NAMESPACE {
 
-// `scale` and `shift` are padded to whole vectors. With no `scale` the row is only copied.
+// `weight` and `bias` are padded to whole vectors. With no `weight` the row is only copied.
 struct Norm {
-  const float* scale = nullptr;
-  const float* shift = nullptr;
-  float epsilon = 0;
-  bool centred = false;
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  float eps = 0;
+  bool is_layer_norm = false;
 
   // Writes whole vectors, with zeros past `width`.
   template <class Element>
   void apply(const float* source, int width, Element* target) const {
-    if (!scale) {
+    if (!weight) {
       for (int column = 0; column < width; column += kLanes)
         store(target + column, load_masked(source, column, width, 0));
       return;
     }
     float mean = 0;
-    if (centred) {
+    if (is_layer_norm) {
       Vector sum{};
       for (int column = 0; column < width; column += kLanes) sum += load_masked(source, column, width, 0);
       mean = sum_lanes(sum) / width;
@@ -31,10 +31,10 @@ struct Norm {
       const Vector value = load_masked(source, column, width, mean) - mean;
       squares = multiply_add(value, value, squares);
     }
-    const float factor = 1.0f / std::sqrt(sum_lanes(squares) / width + epsilon);
+    const float factor = 1.0f / std::sqrt(sum_lanes(squares) / width + eps);
     for (int column = 0; column < width; column += kLanes) {
-      Vector value = (load_masked(source, column, width, mean) - mean) * factor * load(scale + column);
-      if (shift) value += load(shift + column);
+      Vector value = (load_masked(source, column, width, mean) - mean) * factor * load(weight + column);
+      if (bias) value += load(bias + column);
       store(target + column, value);
     }
   }

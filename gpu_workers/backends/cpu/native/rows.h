@@ -20,8 +20,8 @@ struct Embed {
   Matrix output;
 
   void run(const Step& step) const {
-    step.for_each_row(step.tokens.size(), [&](int row) {
-      const int index = (by_position ? step.position(row) : step.tokens[row]) - first;
+    step.for_each_row(step.input_ids.size(), [&](int row) {
+      const int index = (by_position ? step.position(row) : step.input_ids[row]) - first;
       float* target = output.row(row);
       if (index < 0 || index >= count) {
         std::fill_n(target, output.width, 0.0f);
@@ -33,7 +33,7 @@ struct Embed {
   }
 };
 
-struct Columns {
+struct SliceColumns {
   Matrix input;
   int first;
   Matrix residual;
@@ -47,13 +47,13 @@ struct Columns {
   }
 };
 
-struct SelectOutputs {
+struct SelectLogitsRows {
   Matrix input;
   Matrix output;
 
   void run(const Step& step) const {
-    for (size_t row = 0; row < step.output_rows.size(); ++row)
-      std::copy_n(input.row(step.output_rows[row]), input.width, output.row(row));
+    for (size_t row = 0; row < step.logits_indices.size(); ++row)
+      std::copy_n(input.row(step.logits_indices[row]), input.width, output.row(row));
   }
 };
 

@@ -8,29 +8,32 @@
 
 namespace PATH_NAMESPACE {
 
+using Int32Span = std::span<const int32_t>;
+
 // Consecutive rows of the batch that belong to one sequence.
 struct Chunk {
-  int32_t first_row, rows, first_position, first_table_entry;
+  int first_row, rows, first_position, block_table_start;
 };
 
+// A batch of batch.py, whose fields are described there.
 struct Step {
   ThreadPool& pool;
-  std::span<const int32_t> tokens;
-  std::span<const Chunk> chunks;
-  std::span<const int32_t> block_tables;
-  std::span<const int32_t> output_rows;
-  std::vector<int32_t> row_chunks;
+  Int32Span input_ids;
+  std::vector<Chunk> chunks;
+  Int32Span block_tables;
+  Int32Span logits_indices;
+  std::vector<int32_t> row_chunks;  // Each row's index in `chunks`.
 
   const Chunk& chunk_of(int row) const { return chunks[row_chunks[row]]; }
-  const int32_t* table_of(int row) const { return &block_tables[chunk_of(row).first_table_entry]; }
+  const int32_t* block_table_of(int row) const { return &block_tables[chunk_of(row).block_table_start]; }
   int position(int row) const { return chunk_of(row).first_position + row - chunk_of(row).first_row; }
 
-  // Calls work(row) for each row, in groups big enough to be worth handing to another thread.
+  // Calls work(row) for each row, in runs long enough to be worth handing to another thread.
   template <class Work>
   void for_each_row(int rows, const Work& work) const {
-    constexpr int kGroup = 8;
-    pool.run(divide_up(rows, kGroup), [&](int group) {
-      for (int row = group * kGroup; row < std::min(rows, (group + 1) * kGroup); ++row) work(row);
+    constexpr int kRowsPerItem = 8;
+    pool.run(divide_up(rows, kRowsPerItem), [&](int item) {
+      for (int row = item * kRowsPerItem; row < std::min(rows, (item + 1) * kRowsPerItem); ++row) work(row);
     });
   }
 };
@@ -40,10 +43,10 @@ struct Matrix {
   float* values;
   int width;
   size_t stride;
-  bool outputs_only;  // One row for each of the step's output rows, not for each token.
+  bool logits_rows_only;  // One row for each of the step's `logits_indices`, not for each token.
 
   float* row(int index) const { return values + index * stride; }
-  int rows(const Step& step) const { return outputs_only ? step.output_rows.size() : step.tokens.size(); }
+  int rows(const Step& step) const { return logits_rows_only ? step.logits_indices.size() : step.input_ids.size(); }
 };
 
 // Memory that starts on a cache line and only grows, so that steps do not allocate.

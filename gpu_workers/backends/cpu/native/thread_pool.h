@@ -25,17 +25,17 @@ INLINE void relax() {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : shares_(threads) {
+  explicit ThreadPool(int threads) : assignments_(threads) {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
   }
 
   ~ThreadPool() {
     stopping_ = true;
-    announce();
+    start_helpers();
     for (std::thread& helper : helpers_) helper.join();
   }
 
-  int size() const { return shares_.size(); }
+  int size() const { return assignments_.size(); }
 
   // Calls work(item) for each item below `count`. A thread takes its own run of items in
   // order, which lets it prefetch the next, and then takes from the others' runs.
@@ -48,12 +48,12 @@ class ThreadPool {
     work_ = &work;
     call_ = [](const void* erased, int item) { (*static_cast<const Work*>(erased))(item); };
     unfinished_.store(count, std::memory_order_relaxed);
-    for (uint64_t thread = 0; thread < shares_.size(); ++thread) {
+    for (uint64_t thread = 0; thread < assignments_.size(); ++thread) {
       const uint64_t first = count * thread / size(), end = count * (thread + 1) / size();
-      shares_[thread].range.store(end << 32 | first, std::memory_order_release);
+      assignments_[thread].range.store(end << 32 | first, std::memory_order_release);
     }
-    announce();
-    drain(0);
+    start_helpers();
+    take_items(0);
     const auto finished = [this] { return unfinished_.load() == 0; };
     if (!spin_until(finished)) sleep_until(finished);
   }
@@ -61,7 +61,7 @@ class ThreadPool {
  private:
   static constexpr std::chrono::microseconds kSpin{150};
 
-  struct alignas(64) Share {
+  struct alignas(64) Assignment {
     // End and next item in one word: a claim succeeds only on the run that it looked at.
     std::atomic<uint64_t> range{0};
   };
@@ -92,15 +92,15 @@ class ThreadPool {
     changed_.notify_all();
   }
 
-  void announce() {
+  void start_helpers() {
     ++generation_;
     wake();
   }
 
-  void drain(int thread) {
+  void take_items(int thread) {
     int done = 0;
     for (int offset = 0; offset < size(); ++offset) {
-      std::atomic<uint64_t>& range = shares_[(thread + offset) % size()].range;
+      std::atomic<uint64_t>& range = assignments_[(thread + offset) % size()].range;
       uint64_t seen = range.load(std::memory_order_relaxed);
       while (uint32_t(seen) < seen >> 32) {
         if (!range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
@@ -113,16 +113,16 @@ class ThreadPool {
 
   void help(int thread) {
     uint64_t seen = 0;
-    const auto announced = [&] { return generation_.load() != seen; };
+    const auto started = [&] { return generation_.load() != seen; };
     for (;;) {
-      if (!spin_until(announced)) sleep_until(announced);
+      if (!spin_until(started)) sleep_until(started);
       seen = generation_.load();
       if (stopping_) return;
-      drain(thread);
+      take_items(thread);
     }
   }
 
-  std::vector<Share> shares_;
+  std::vector<Assignment> assignments_;
   const void* work_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   alignas(64) std::atomic<uint64_t> generation_{0};

@@ -1,4 +1,4 @@
-// The one product kernel. Linear layers and both halves of attention are built from it.
+// The one matmul kernel. Linear layers and both halves of attention are built from it.
 //
 // The right-hand side comes in strips of 16 columns, a cache line for each pair of inner
 // positions. Each output is a single chain of multiply-adds in inner order, whatever the
@@ -74,7 +74,7 @@ struct Tile {
     UNROLL for (int row = 0; row < Rows; ++row) {
       const Words both = Words{} + load<uint32_t>(left + row * stride);
       UNROLL for (int column = 0; column < kColumns; ++column)
-        add_pair_products(sums[row][column], both, right[column]);
+        accumulate_bf16_pairs(sums[row][column], both, right[column]);
     }
   }
 
@@ -88,7 +88,7 @@ struct Tile {
       UNROLL for (int column = 0; column < kColumns; ++column) {
         const Vector right = widen<Half>(words(strips, pair, column));
         UNROLL for (int row = 0; row < Rows; ++row)
-          add_product(sums[row][column], held[row], right);
+          accumulate_fma(sums[row][column], held[row], right);
       }
     } else {
       Vector held[kColumns];
@@ -97,7 +97,7 @@ struct Tile {
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Vector value = splat(left[row * stride]);
         UNROLL for (int column = 0; column < kColumns; ++column)
-          add_product(sums[row][column], value, held[column]);
+          accumulate_fma(sums[row][column], value, held[column]);
       }
     }
   }

@@ -87,7 +87,7 @@ INLINE Vector widen(Words pairs) {
 
 // A tile's sums fill the register file. Left to choose the instruction's form, compilers move
 // sums between registers and spill them, which halves the speed; these two fix the form.
-INLINE void add_product(Vector& sum, Vector left, Vector right) {
+INLINE void accumulate_fma(Vector& sum, Vector left, Vector right) {
 #if defined(HAS_AVX512) || defined(PATH_AVX2)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
@@ -95,7 +95,7 @@ INLINE void add_product(Vector& sum, Vector left, Vector right) {
 #endif
 }
 
-INLINE void add_pair_products(Vector& sum, Words left, Words right) {
+INLINE void accumulate_bf16_pairs(Vector& sum, Words left, Words right) {
 #if defined(PATH_AVX512)
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
@@ -116,7 +116,7 @@ INLINE Words widen_bytes(const int8_t* source) {
 #endif
 }
 
-INLINE void add_integer_pairs(Integers& sum, Words left, Words right) {
+INLINE void accumulate_int16_pairs(Integers& sum, Words left, Words right) {
 #if defined(PATH_AVX512)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #elif defined(PATH_AVX512F) || defined(PATH_AVX2)
@@ -176,13 +176,13 @@ INLINE float sum_lanes(Vector value) {
   return sum;
 }
 
-INLINE float largest_lane(Vector value) {
+INLINE float max_lane(Vector value) {
   float largest = value[0];
   UNROLL for (int lane = 1; lane < kLanes; ++lane) largest = value[lane] > largest ? value[lane] : largest;
   return largest;
 }
 
-// 2^x for x up to 127. Exactly zero below -100, which keeps denormals out of later products.
+// 2^x for x up to 127. Exactly zero below -100, which keeps denormals out of later matmuls.
 INLINE Vector power_of_two(Vector x) {
   const Vector rounder = splat(12582912.0f + 127);  // 1.5 * 2^23, plus the exponent bias.
   Vector shifted = x + rounder;

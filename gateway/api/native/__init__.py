@@ -1,0 +1,1 @@
+"""Tokenline's own API."""

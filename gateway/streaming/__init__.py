@@ -1,0 +1,1 @@
+"""Carries each request's event log to its clients."""

@@ -1,0 +1,50 @@
+"""Paged attention in plain PyTorch, for the reference back end and the fallback."""
+
+import torch
+
+from gpu_workers.batch import Batch
+from gpu_workers.kv_cache.spec import BLOCK_SIZE
+
+
+class AttentionMetadata:
+    """A batch as tensors, with the cache slot of each of its tokens."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.input_ids = torch.tensor(batch.input_ids)
+        self.logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long)
+        block_tables = torch.tensor(batch.block_tables)
+        # For each chunk: its rows, and the slot of every position up to its end.
+        self.chunks: list[tuple[slice, torch.Tensor]] = []
+        positions, slot_mapping = [], []
+        for chunk in batch.chunks():
+            context = torch.arange(chunk.first_position + chunk.num_rows)
+            blocks = block_tables[chunk.block_table_start + context // BLOCK_SIZE]
+            slots = blocks * BLOCK_SIZE + context % BLOCK_SIZE
+            self.chunks.append((slice(chunk.first_row, chunk.first_row + chunk.num_rows), slots))
+            positions.append(context[chunk.first_position :])
+            slot_mapping.append(slots[chunk.first_position :])
+        self.positions = torch.cat(positions)
+        self.slot_mapping = torch.cat(slot_mapping)
+
+
+def paged_attention(
+    metadata: AttentionMetadata,
+    queries: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    scale: float,
+    sliding_window: int,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    """`queries` is [row, head, dimension]. Each cache is [slot, KV head, dimension]."""
+    outputs = []
+    for rows, slots in metadata.chunks:
+        distance = metadata.positions[rows, None] - torch.arange(len(slots))
+        masked = (distance < 0) | (distance >= (sliding_window or len(slots)))
+        by_kv_head = queries[rows].unflatten(1, (key_cache.shape[1], -1))
+        scores = torch.einsum("rhqd,shd->hqrs", by_kv_head, key_cache[slots]) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        probs = scores.masked_fill(masked, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqrs,shd->rhqd", probs, value_cache[slots]).flatten(1, 2))
+    return torch.cat(outputs)

@@ -1,0 +1,134 @@
+"""Collectives between the ranks of one worker. Every wait has a deadline, and nothing is pickled."""
+
+import json
+import mmap
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from tokenline.errors import StartupError
+
+
+class GroupBroken(Exception):
+    """A rank died or did not answer. The only remedy is to replace the whole group."""
+
+
+@contextmanager
+def detecting_lost_ranks() -> Iterator[None]:
+    """Gloo, NCCL and the shared-memory communicator all report a lost rank as a RuntimeError."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise GroupBroken(str(error).partition("\n")[0][:300]) from error
+
+
+class TensorParallelGroup:
+    """With more than one rank, `join` must come before any collective."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        # Set by the CPU back end when all ranks can map the same memory.
+        self.shm_communicator: Any = None
+        self.step_timeout = 0.0
+        # Process groups with a step's deadline. The default one has start-up's.
+        self._cpu_group: Any = None
+        self._device_group: Any = None
+
+    def join(
+        self,
+        address: tuple[str, int],
+        listener: socket.socket | None,
+        startup_timeout: float,
+        step_timeout: float,
+    ) -> None:
+        """Rank 0 gives the socket that it listens on."""
+        self.step_timeout = step_timeout
+        host, port = address
+        timeout = timedelta(seconds=startup_timeout)
+        with detecting_lost_ranks():
+            descriptor = listener.detach() if listener else None
+            store = distributed.TCPStore(
+                host, port, self.size, is_master=self.rank == 0, timeout=timeout, master_listen_fd=descriptor
+            )
+            distributed.init_process_group(
+                "gloo", store=store, rank=self.rank, world_size=self.size, timeout=timeout
+            )
+            self._cpu_group = distributed.new_group(timeout=timedelta(seconds=step_timeout))
+        self._device_group = self._cpu_group
+
+    def use_nccl(self) -> None:
+        # Long enough for a rank that is still compiling its kernels. Steps have their own deadline.
+        with detecting_lost_ranks():
+            self._device_group = distributed.new_group(backend="nccl", timeout=timedelta(minutes=2))
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Each rank's value. For start-up only, as it waits long."""
+        if self.size == 1:
+            return [value]
+        payload = json.dumps(value).encode()
+        return [json.loads(self._gloo_broadcast(payload, source, None)) for source in range(self.size)]
+
+    def require_same(self, **values: Any) -> None:
+        for rank, theirs in enumerate(self.all_gather_json(values)):
+            for name, value in values.items():
+                if theirs[name] != value:
+                    raise StartupError(
+                        f"Rank {rank} has the {name} {theirs[name]}, and rank {self.rank} has {value}."
+                    )
+
+    def share_memory(self, size: int) -> mmap.mmap | None:
+        """The same memory in every rank, or None if any is on another host. It leaves no file behind."""
+        name = f"tokenline-{secrets.token_hex(16)}"
+        descriptor = memory = None
+        if self.rank == 0 and hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create(name)
+            os.ftruncate(descriptor, size)
+        name, path = self.all_gather_json([name, f"/proc/{os.getpid()}/fd/{descriptor}"])[0]
+        with suppress(OSError):
+            # On another host, that path may exist and be some other process's file.
+            if name in os.readlink(path):
+                with open(path, "r+b") as file:
+                    memory = mmap.mmap(file.fileno(), size)
+        mapped_everywhere = all(self.all_gather_json(memory is not None))
+        if descriptor is not None:
+            os.close(descriptor)
+        return memory if mapped_everywhere else None
+
+    def broadcast(self, payload: bytes = b"") -> bytes:
+        """Rank 0's payload, in every rank."""
+        if self.shm_communicator is None:
+            return self._gloo_broadcast(payload, 0, self._cpu_group)
+        with detecting_lost_ranks():
+            return bytes(self.shm_communicator.broadcast(payload, self.rank == 0))
+
+    def all_gather(self, shard: torch.Tensor, shards: list[range]) -> torch.Tensor:
+        """Every rank's columns, side by side."""
+        # The collective needs parts of one size.
+        padded = shard.new_zeros(len(shard), max(map(len, shards)))
+        padded[:, : shard.shape[1]] = shard
+        parts = [torch.empty_like(padded) for _ in shards]
+        if len(shard):
+            with detecting_lost_ranks():
+                distributed.all_gather(parts, padded, self._device_group)
+        return torch.cat(
+            [part[:, : len(columns)] for part, columns in zip(parts, shards, strict=True)], dim=1
+        )
+
+    def _gloo_broadcast(self, payload: bytes, source: int, process_group: Any) -> bytes:
+        with detecting_lost_ranks():
+            length = torch.tensor([len(payload)])
+            distributed.broadcast(length, source, process_group)
+            content = bytearray(payload) if self.rank == source else bytearray(int(length))
+            if content:
+                distributed.broadcast(torch.frombuffer(content, dtype=torch.uint8), source, process_group)
+        return bytes(content)

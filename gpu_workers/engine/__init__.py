@@ -1,0 +1,1 @@
+"""Continuous batching: the scheduler, and the sequences that it schedules. No tensors and no IO."""

@@ -1,0 +1,30 @@
+"""What one step of the engine gives."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpu_workers.sampling.interface import TopLogprobs
+from tokenline.errors import TokenlineError
+from tokenline.protocol.messages import BeamStep
+
+
+class OutputToken(NamedTuple):
+    attempt: str
+    seq_group: int
+    # Among the tokens that its sequence reports, which with `echo` begin with the prompt.
+    position: int
+    token_id: int
+    # None for the first token of an echoed prompt.
+    logprob: float | None
+    top_logprobs: TopLogprobs
+    finish_reason: str | None
+
+
+@dataclass
+class EngineOutput:
+    tokens: list[OutputToken] = field(default_factory=list)
+    beam_steps: list[BeamStep] = field(default_factory=list)
+    # By attempt.
+    failures: dict[str, TokenlineError] = field(default_factory=dict)
+    # Attempts that finished or failed in this step.
+    ended: set[str] = field(default_factory=set)

@@ -1,0 +1,1 @@
+"""The paged KV cache: its blocks, its prefix cache and its size."""

@@ -1,0 +1,1 @@
+"""The layers that models are made of, written against a back end's few operations."""

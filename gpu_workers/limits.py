@@ -1,0 +1,47 @@
+"""Chooses the scheduler's limits from the settings, the hardware and what every rank can manage."""
+
+from dataclasses import replace
+
+from gpu_workers.backends.interface import BatchLimits, LoadedWeights
+from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.engine.scheduler import SchedulerConfig
+from gpu_workers.kv_cache.sizing import choose_num_blocks
+from gpu_workers.kv_cache.spec import blocks_for
+from tokenline.runtime.settings import Settings
+
+
+def choose_scheduler_config(
+    weights: LoadedWeights, settings: Settings, group: TensorParallelGroup
+) -> SchedulerConfig:
+    budget = weights.step_budget
+    max_batched_tokens = settings.max_batch_tokens or budget.tokens_per_step(weights.multiply_adds_per_token)
+    config = SchedulerConfig(
+        # The cache is sized last, from the memory that a warm-up step leaves.
+        num_blocks=1,
+        max_model_len=weights.max_model_len,
+        max_num_batched_tokens=max_batched_tokens,
+        max_num_seqs=min(settings.max_batch_size, max_batched_tokens),
+        max_prefill_tokens=settings.max_prefill_tokens or budget.max_prefill_tokens,
+        num_speculative_tokens=settings.speculate,
+        max_speculative_batch_tokens=budget.max_speculative_batch_tokens,
+    )
+    config = _lowest_of_all_ranks(config, group)
+    weights.warm_up(batch_limits(weights, config))
+    max_useful_blocks = config.max_num_seqs * blocks_for(weights.max_model_len)
+    num_blocks = choose_num_blocks(weights.block_bytes, weights.device, max_useful_blocks, settings)
+    return _lowest_of_all_ranks(replace(config, num_blocks=num_blocks), group)
+
+
+def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits:
+    return BatchLimits(
+        max_num_tokens=config.max_num_batched_tokens,
+        max_num_logits=config.max_num_logits,
+        vocab_size=weights.vocab_size,
+        max_model_len=weights.max_model_len,
+        num_blocks=config.num_blocks,
+    )
+
+
+def _lowest_of_all_ranks(config: SchedulerConfig, group: TensorParallelGroup) -> SchedulerConfig:
+    by_rank = group.all_gather_json(vars(config))
+    return SchedulerConfig(**{name: min(limits[name] for limits in by_rank) for name in vars(config)})

@@ -1,0 +1,55 @@
+"""A loaded model with its KV cache. It runs each batch on every rank of its group, and samples on rank 0."""
+
+from dataclasses import dataclass
+
+from gpu_workers.backends.interface import Executor, LoadedWeights
+from gpu_workers.batch import Batch
+from gpu_workers.distributed.group import TensorParallelGroup, detecting_lost_ranks
+from gpu_workers.engine.engine import Engine
+from gpu_workers.engine.scheduler import SchedulerConfig
+from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
+from tokenline.protocol.messages import RankStatus
+from tokenline.runtime.grammars import Grammars
+
+_PING = b""
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    weights: LoadedWeights
+    executor: Executor
+    scheduler_config: SchedulerConfig
+    group: TensorParallelGroup
+    ranks: tuple[RankStatus, ...]
+    fingerprint: str
+    grammars: Grammars
+
+    def make_engine(self) -> Engine:
+        """Engines of one runner share its cache, so use one at a time."""
+        return Engine(self.scheduler_config, self.execute_model, self.grammars.matcher)
+
+    def execute_model(self, batch: Batch, sampler_inputs: list[SamplerInput]) -> list[SamplerOutput]:
+        self.forward(batch)
+        return self.executor.sample(sampler_inputs)
+
+    def forward(self, batch: Batch) -> None:
+        if self.group.size == 1:
+            self.executor.forward(batch)
+            return
+        self.group.broadcast(batch.to_bytes())
+        with detecting_lost_ranks():
+            self.executor.forward(batch)
+
+    def ping_ranks(self) -> None:
+        """Every wait between ranks has a deadline, so an idle rank 0 must still be heard from."""
+        if self.group.size > 1:
+            self.group.broadcast(_PING)
+
+    def follow_rank_zero(self) -> bool:
+        """On the other ranks: waits for a batch and runs it. False if a ping came instead."""
+        payload = self.group.broadcast()
+        if payload == _PING:
+            return False
+        with detecting_lost_ranks():
+            self.executor.forward(Batch.from_bytes(payload))
+        return True

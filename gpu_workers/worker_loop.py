@@ -1,0 +1,60 @@
+"""Rank 0's loop: takes the broker's messages, steps the engine, and sends tokens on. It needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from gpu_workers.kv_cache.spec import BLOCK_SIZE
+from gpu_workers.worker import Worker
+from tokenline.protocol.messages import RankStatus, StageStatus, WorkerStatus
+from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.stage import Stage
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a worker's heartbeats say of its model."""
+
+    backend: str
+    deterministic: bool
+    ranks: tuple[RankStatus, ...]
+    tokenizer_fingerprint: str
+    weights_fingerprint: str
+
+
+def run_worker_loop(
+    stage: Stage, worker: Worker, model: ModelInfo, on_idle: Callable[[], object]
+) -> NoReturn:
+    link = BrokerLink(stage, lambda: _status(stage, worker, model), lambda: worker.detokenizers)
+    while True:
+        for message in link.receive(wait=not worker.has_work):
+            worker.receive(message)
+        if worker.has_work:
+            worker.step()
+        else:
+            on_idle()
+        for identity, message in worker.outbox:
+            link.send(message, identity)
+        worker.outbox.clear()
+
+
+def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
+    scheduler = worker.engine.scheduler
+    details = WorkerStatus(
+        backend=model.backend,
+        deterministic=model.deterministic,
+        ranks=model.ranks,
+        max_sequence_tokens=scheduler.config.max_sequence_tokens,
+        max_batch_size=scheduler.config.max_num_seqs,
+        kv_tokens=scheduler.config.num_blocks * BLOCK_SIZE,
+        kv_tokens_used=scheduler.block_pool.num_used_tokens,
+        running=len(scheduler.running),
+        waiting=scheduler.num_waiting,
+        steps=worker.steps,
+        **vars(scheduler.stats),
+    )
+    return stage.status(
+        tokenizer_fingerprint=model.tokenizer_fingerprint,
+        weights_fingerprint=model.weights_fingerprint,
+        worker=details,
+    )

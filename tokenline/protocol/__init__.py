@@ -1,0 +1,1 @@
+"""What stages exchange: the request, its events, the messages and their encoding."""

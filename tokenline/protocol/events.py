@@ -1,0 +1,114 @@
+"""The events of a request's log, and the result that they add up to."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import to_json
+
+from tokenline.errors import ErrorRecord, TokenlineError
+from tokenline.protocol.request import Job
+
+Event = dict[str, Any]
+
+
+def compact_json(value: object) -> str:
+    """ASCII only: some SSE clients split lines on U+2028."""
+    try:
+        # Several times faster than the json module, and every token passes here twice.
+        return to_json(value, ensure_ascii=True).decode()
+    except ValueError:
+        # Half of a surrogate pair.
+        return json.dumps(value, separators=(",", ":"))
+
+
+def accepted_event(job: Job, created_milliseconds: int) -> str:
+    sizes = {"choices": job.choices, "prompt_tokens": job.prompt_tokens, "max_tokens": min(job.max_tokens)}
+    return compact_json(
+        {"type": "accepted", "created": created_milliseconds // 1000, "seed": job.sampling.seed} | sizes
+    )
+
+
+def error_event(error: ErrorRecord) -> str:
+    return compact_json({"type": "error", "error": vars(error)})
+
+
+def error_of(event: Event) -> TokenlineError:
+    given = event["error"]
+    return ErrorRecord(given["code"], given["message"], given["param"], given["retryable"]).to_error()
+
+
+def is_terminal(data: bytes) -> bool:
+    """Tells without parsing, since `type` is always written first."""
+    return data.startswith((b'{"type":"done"', b'{"type":"error"'))
+
+
+def is_generated(event: Event) -> bool:
+    """Whether it counts as a completion token."""
+    return event["type"] == "token" and "prompt" not in event
+
+
+@dataclass
+class Choice:
+    tokens: list[Event] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join([token["text"] for token in self.tokens])
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token["token_id"] for token in self.tokens]
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.tokens[-1].get("finish_reason") if self.tokens else None
+
+    @property
+    def score(self) -> float | None:
+        return self.tokens[-1].get("score") if self.tokens else None
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(token.get("reasoning", "") for token in self.tokens)
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """Each has `index` and `arguments`, and `id` and `name` if its first piece is here."""
+        calls: dict[int, dict[str, Any]] = {}
+        for token in self.tokens:
+            for piece in token.get("tool_calls", ()):
+                calls.setdefault(piece["index"], piece | {"arguments": ""})["arguments"] += piece["arguments"]
+        return list(calls.values())
+
+
+@dataclass
+class Transcript:
+    """A log from its first event up to some point."""
+
+    choices: list[Choice] = field(default_factory=list)
+    prompt_tokens: int = 0
+    error: TokenlineError | None = None
+
+    @classmethod
+    def of(cls, events: Iterable[Event]) -> "Transcript":
+        transcript = cls()
+        for event in events:
+            if event["type"] == "token":
+                transcript.choices[event["choice"]].tokens.append(event)
+            elif event["type"] == "accepted":
+                transcript.choices = [Choice() for _ in range(event["choices"])]
+                transcript.prompt_tokens = event["prompt_tokens"]
+            elif event["type"] == "error":
+                transcript.error = error_of(event)
+        return transcript
+
+    @property
+    def usage(self) -> dict[str, int]:
+        completion = sum(is_generated(token) for choice in self.choices for token in choice.tokens)
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": completion,
+            "total_tokens": self.prompt_tokens + completion,
+        }

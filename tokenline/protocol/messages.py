@@ -1,0 +1,251 @@
+"""Everything that processes say to each other. Any message may be lost, late or repeated.
+
+Work is named by its attempt: a random token that stands for one try at one request.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenline.errors import ErrorRecord
+from tokenline.protocol.request import Job, Prompt, Request
+
+PROTOCOL_VERSION = 2
+HEARTBEAT_SECONDS = 0.25
+# The address of a message that is for the broker itself, not for it to forward.
+BROKER = ""
+
+Role = Literal["gateway", "broker", "tokenizer", "worker", "detokenizer"]
+
+
+@dataclass(frozen=True)
+class RankStatus:
+    rank: int
+    pid: int
+    host: str
+    weight_bytes: int
+    kv_bytes: int
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    backend: str
+    deterministic: bool
+    ranks: tuple[RankStatus, ...]
+    max_sequence_tokens: int
+    max_batch_size: int
+    kv_tokens: int
+    kv_tokens_used: int = 0
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    admitted_tokens: int = 0
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    role: Role
+    pid: int
+    host: str
+    # Empty where the role does not load them.
+    tokenizer_fingerprint: str = ""
+    weights_fingerprint: str = ""
+    worker: WorkerStatus | None = None
+    # How many it holds. A gateway counts its own, and the broker fills in the others.
+    requests: int = 0
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    stages: tuple[StageStatus, ...]
+    # What is needed to serve and is not there: roles, or "redis".
+    missing: tuple[str, ...]
+    queued: int
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """Also the hello. `held` is as it stood after all messages up to the Welcome with `epoch`."""
+
+    status: StageStatus
+    held: tuple[str, ...]
+    epoch: int
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The broker's own heartbeat. Only gateways are sent the cluster's status."""
+
+    epoch: int
+    cluster: ClusterStatus | None = None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The sender of a hello does not fit this cluster."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """A stage is stopping on purpose, so its requests are not to blame."""
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Saves the broker from having to find a queued request in Redis."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Tokenize:
+    attempt: str
+    request: Request
+    max_sequence_tokens: int
+    request_id: str = ""
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    attempt: str
+    job: Job
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Sent to a worker and a detokenizer alike, for a first try and a recovery alike."""
+
+    attempt: str
+    request_id: str
+    job: Job
+    priority: int
+    # The logged tokens of each sequence group that has yet to finish.
+    unfinished: dict[int, tuple[int, ...]]
+    next_event: int
+    worker: str
+    detokenizer: str
+
+
+@dataclass(frozen=True)
+class LiveBeam:
+    # Its place among the beams of the step before.
+    parent: int
+    token_id: int
+    score: float
+
+
+@dataclass(frozen=True)
+class BeamToken:
+    """A token that no hypothesis can now contradict. A choice's last one has its score."""
+
+    choice: int
+    token_id: int
+    logprob: float
+    top_logprobs: tuple[tuple[int, float], ...]
+    finish_reason: str | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class BeamStep:
+    attempt: str
+    seq_group: int
+    position: int
+    # Empty at the search's last step.
+    beams: tuple[LiveBeam, ...]
+    tokens: tuple[BeamToken, ...]
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """One step's tokens for one detokenizer, in columns."""
+
+    attempts: tuple[str, ...] = ()
+    seq_groups: tuple[int, ...] = ()
+    positions: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[float | None, ...] = ()
+    top_logprobs: tuple[tuple[tuple[int, float], ...], ...] = ()
+    finish_reasons: tuple[str | None, ...] = ()
+    beams: tuple[BeamStep, ...] = ()
+
+    @property
+    def columns(self) -> list[tuple[Any, ...]]:
+        return [column for name, column in vars(self).items() if name != "beams"]
+
+
+@dataclass(frozen=True)
+class TokenizerCall:
+    """Text or a chat to tokenize, or ids to turn into text, with no request made of it."""
+
+    call: str
+    gateway: str
+    prompt: Prompt
+    add_special_tokens: bool
+    with_spans: bool = False
+
+
+@dataclass(frozen=True)
+class TokenizerResult:
+    call: str
+    token_ids: tuple[int, ...] = ()
+    text: str = ""
+    spans: tuple[tuple[int, int], ...] = ()
+    error: ErrorRecord | None = None
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Another try would fail too. A worker sends this the way its tokens went, to keep order."""
+
+    attempt: str
+    error: ErrorRecord
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Drop an attempt, or one sequence group of it."""
+
+    attempt: str
+    seq_group: int | None = None
+
+
+@dataclass(frozen=True)
+class WorkerDone:
+    """The worker has no more to send, so a detokenizer that is still waiting has missed something."""
+
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Released:
+    """A detokenizer is done with an attempt: the request ended, or needs another."""
+
+    attempt: str
+    ended: bool
+
+
+Message = (
+    Heartbeat
+    | Welcome
+    | Refusal
+    | Goodbye
+    | Submit
+    | Tokenize
+    | Tokenized
+    | Assignment
+    | StepOutput
+    | TokenizerCall
+    | TokenizerResult
+    | Failed
+    | Abort
+    | WorkerDone
+    | Released
+)
+# A message and the identity of the process that it is for.
+Addressed = tuple[str, Message]

@@ -1,0 +1,181 @@
+"""Every setting, as a flag and as a TOKENLINE_* variable. All processes read the same ones."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from tokenline.errors import StartupError
+from tokenline.runtime import setting_values as values
+
+_PREFIX = "TOKENLINE_"
+# Read by the client commands, and so likely to be set in a shell that also starts a server.
+URL_VARIABLE = "TOKENLINE_URL"
+
+
+def _setting(default: Any, parse: Callable[[str], Any], description: str, secret: bool = False) -> Any:
+    return field(default=default, repr=not secret, metadata={"parse": parse, "help": description})
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
+    trust_remote_code: bool = _setting(False, values.switch, "run Python code that comes with the model")
+    chat_template: Path | None = _setting(
+        None, values.path, "a Jinja file to use in place of the model's template"
+    )
+    host: str = _setting("127.0.0.1", str, "address to listen on")
+    port: int = _setting(8000, values.whole(0, 65535), "HTTP port; 0 takes any free one")
+    grpc_port: int | None = _setting(
+        None, values.whole(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
+    )
+    data_dir: Path | None = _setting(
+        None, values.path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
+    )
+    redis_url: str | None = _setting(
+        None,
+        values.starting_with("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://"),
+        "use this Redis, not a private one",
+        secret=True,
+    )
+    redis_port: int | None = _setting(
+        None, values.whole(1, 65535), "also open the private Redis on this loopback port"
+    )
+    broker_address: str | None = _setting(
+        None,
+        values.starting_with("ipc://", "tcp://"),
+        "the broker's ZeroMQ address (default: a private socket)",
+    )
+    cluster_secret: str | None = _setting(
+        None,
+        values.long_secret,
+        "lets stages join over TCP, encrypted; every stage needs the same",
+        secret=True,
+    )
+    api_key: str | None = _setting(
+        None, values.keys, "keys that clients must send, separated by commas", secret=True
+    )
+    cors_allow_origin: str | None = _setting(
+        None, values.origins, "web origins that may call, separated by commas"
+    )
+    workers: int = _setting(1, values.whole(1), "workers, each with its own copy of the model")
+    tensor_parallel: int = _setting(
+        1, values.whole(1, 64), "processes that each worker's model is split among"
+    )
+    tokenizers: int = _setting(1, values.whole(1), "tokenizer processes")
+    detokenizers: int = _setting(1, values.whole(1), "detokenizer processes")
+    gateways: int = _setting(1, values.whole(1), "gateway processes, sharing the port")
+    threads: int | None = _setting(
+        None, values.whole(1, 1024), "threads of each rank (default: its share of cores)"
+    )
+    device: str = _setting(
+        "auto", values.one_of("auto", "cpu", "cuda"), "auto takes CUDA when there is a GPU"
+    )
+    dtype: str = _setting(
+        "bfloat16", values.one_of("bfloat16", "float16"), "of weights and cache; float16 needs CUDA"
+    )
+    gpu_memory_fraction: float = _setting(
+        0.9, values.fraction, "how full the cache may make the GPU's memory"
+    )
+    backend: str = _setting(
+        "auto", str, "auto, cpu, cpu-avx512, cpu-avx512f, cpu-avx2, cpu-portable or reference"
+    )
+    quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
+    speculate: int = _setting(
+        16, values.whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"
+    )
+    kv_cache_tokens: int | None = _setting(
+        None, values.whole(16), "cache size of each worker (default: from available memory)"
+    )
+    max_batch_size: int = _setting(256, values.whole(1), "sequences that a worker runs at once")
+    max_batch_tokens: int | None = _setting(
+        None, values.whole(1), "tokens in one step (default: by model size and hardware)"
+    )
+    max_prefill_tokens: int | None = _setting(
+        None, values.whole(1), "prompt tokens in a step that also decodes (default: by hardware)"
+    )
+    max_input_tokens: int | None = _setting(
+        None, values.whole(1), "longest prompt (default: the model's context)"
+    )
+    max_total_tokens: int | None = _setting(
+        None, values.whole(2), "longest prompt and reply (default: the model's context)"
+    )
+    max_queue: int = _setting(4096, values.whole(1), "unfinished requests before new ones get 429")
+    max_key_requests: int = _setting(1024, values.whole(1), "the same, for each API key")
+    keep_alive: float = _setting(4.0, values.seconds, "seconds between comment lines on a quiet stream")
+    pause_after: float = _setting(10.0, values.seconds, "seconds with no reader before a request pauses")
+    retention: float = _setting(3600.0, values.seconds, "seconds that a paused or ended request is kept")
+    stall_timeout: float = _setting(20.0, values.seconds, "seconds before a stuck process is replaced")
+    unavailable_timeout: float = _setting(
+        300.0, values.seconds, "seconds that a request waits for Redis or a missing stage"
+    )
+    log_level: str = _setting(
+        "info", values.one_of("debug", "info", "warning", "error"), "least level logged"
+    )
+    log_format: str = _setting("text", values.one_of("text", "json"), "text or json")
+    otlp_endpoint: str | None = _setting(
+        None,
+        values.starting_with("http://", "https://"),
+        "send OpenTelemetry spans to this OTLP/HTTP collector",
+    )
+
+    @property
+    def threads_per_rank(self) -> int:
+        return self.threads or max(1, _usable_cores() // (self.workers * self.tensor_parallel))
+
+    def required(self, name: str) -> str:
+        """For what `tokenline serve` fills in, and a stage started by hand must be told."""
+        if (value := getattr(self, name)) is None:
+            raise StartupError(f"A stage started on its own needs {flag_for(name)} or {_variable(name)}.")
+        return str(value)
+
+    def to_environment(self) -> dict[str, str]:
+        return {_variable(name): str(value) for name, value in vars(self).items() if value is not None}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for setting in fields(Settings):
+        default = "" if setting.default is None else f" (default: {setting.default})"
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
+        parser.add_argument(flag_for(setting.name), help=setting.metadata["help"] + default, **bare)
+
+
+def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
+    """A flag wins over its variable. An empty variable is unset."""
+    known = {_variable(setting.name) for setting in fields(Settings)} | {URL_VARIABLE}
+    for name, text in environment.items():
+        if name.startswith(_PREFIX) and text and name not in known:
+            raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
+    chosen = {}
+    for setting in fields(Settings):
+        source, given = flag_for(setting.name), getattr(flags, setting.name)
+        if given is None:
+            source, given = _variable(setting.name), environment.get(_variable(setting.name)) or None
+        if given is not None:
+            try:
+                chosen[setting.name] = setting.metadata["parse"](given)
+            except ValueError as error:
+                shown = f", not {given!r}" if setting.repr else ""
+                raise StartupError(f"{source} must be {error}{shown}.") from None
+    return Settings(**chosen)
+
+
+def flag_for(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _variable(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Under a container's CPU quota, more threads than that are only throttled.
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
