@@ -1,24 +1,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share their servers, so each file stays in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml constraints.txt CMakeLists.txt $(wildcard gpu_workers/backends/cpu/native/*)
 PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test check-cuda test-clients lint redis
+.PHONY: install serve test test-all benchmarks-build check-cuda test-clients lint redis
 
 install: $(INSTALLED) redis
 
 serve: install
 	$(BIN)/tokenline serve $(ARGS)
 
-test: install lint check-cuda
+test: install lint
+	$(PYTEST) -m 'not slow'
+
+# The rest: real checkpoints, groups, the CUDA kernels, a browser, installs and deployments.
+test-all: install
 	sh scripts/install-test-tools $(CURDIR)/.venv/tools
-	$(BIN)/pytest --ignore tests/cuda
+	$(PYTEST) -m slow
+
+# Each instruction set has lines of its own.
+benchmarks-build:
+	mkdir -p build
+	for target in haswell skylake-avx512 cooperlake native; do \
+		$(CXX) -O2 -Wall -march=$$target -pthread benchmarks/ceilings.cpp -o build/ceilings || exit 1; \
+	done
 
 # Needs no GPU: runs the kernels in Triton's interpreter, and compiles them for sm_80 and sm_90.
 check-cuda: install
-	$(BIN)/pytest tests/cuda
+	$(PYTEST) tests/cuda
 
 # These clients need environments of their own.
 test-clients: install

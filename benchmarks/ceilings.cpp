@@ -1,5 +1,5 @@
 // The two limits of a machine: reading memory, and multiplying. Build and run with:
-//   g++ -O2 -march=native -pthread benchmarks/ceilings.cpp -o build/ceilings && build/ceilings
+//   make benchmarks-build && build/ceilings
 #include <immintrin.h>
 #include <sys/mman.h>
 

@@ -18,18 +18,18 @@ from tokenline.runtime.model_files import ModelFiles
 
 def limit(model: Architecture, load: Workload, bytes_per_s: float, flops_per_s: float) -> float:
     """Tokens a second, with prefill at peak and each decode step bound by its bytes or its arithmetic."""
-    head = model.vocabulary * model.hidden_size
-    flops_per_key = 4 * model.layers * model.query_heads * model.head_size
-    bytes_per_key = 4 * model.layers * model.kv_heads * model.head_size
+    head = model.vocab_size * model.hidden_size
+    flops_per_key = 4 * model.num_layers * model.num_heads * model.head_dim
+    bytes_per_key = 4 * model.num_layers * model.num_kv_heads * model.head_dim
 
     def prefill(start: int, tokens: int) -> float:
-        return tokens * (2 * model.layer_parameters + flops_per_key * (start + tokens / 2)) / flops_per_s
+        return tokens * (2 * model.num_layer_parameters + flops_per_key * (start + tokens / 2)) / flops_per_s
 
     seconds = prefill(0, load.shared_tokens) + load.requests * prefill(load.shared_tokens, load.prompt_tokens)
-    own = load.prompt_tokens + load.reply_tokens / 2
-    weights = model.layer_parameters + head
-    reading = (2 * weights + bytes_per_key * (load.shared_tokens + load.clients * own)) / bytes_per_s
-    arithmetic = load.clients * (2 * weights + flops_per_key * (load.shared_tokens + own)) / flops_per_s
+    unshared = load.prompt_tokens + load.reply_tokens / 2
+    weights = model.num_layer_parameters + head
+    reading = (2 * weights + bytes_per_key * (load.shared_tokens + load.clients * unshared)) / bytes_per_s
+    arithmetic = load.clients * (2 * weights + flops_per_key * (load.shared_tokens + unshared)) / flops_per_s
     seconds += load.requests / load.clients * load.reply_tokens * max(reading, arithmetic)
     return load.requests * load.reply_tokens / seconds
 

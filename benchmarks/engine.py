@@ -46,7 +46,7 @@ def main() -> None:
     add_flags(parser)
     flags = parser.parse_args()
     settings = read_settings(flags)
-    engine, prose = load_model(ModelFiles(settings.model), settings).engine(), prose_for(settings.model)
+    engine, prose = load_model(ModelFiles(settings.model), settings).make_engine(), prose_for(settings.model)
     measure(engine, WARM_UP, prose)
     results = {
         name: medians([measure(engine, WORKLOADS[name], prose) for _ in range(flags.runs)])

@@ -3,9 +3,10 @@
 import random
 from dataclasses import replace
 
-from gpu_workers.batch import Batch, Draw, Pick
+from gpu_workers.batch import Batch
 from gpu_workers.loading import load_model
-from gpu_workers.service import lead
+from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
+from gpu_workers.service import serve_as_rank_zero
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage, run_stage
 
@@ -14,14 +15,15 @@ class NullExecutor:
     def forward(self, batch: Batch) -> None:
         pass
 
-    def sample(self, draws: list[Draw]) -> list[Pick]:
-        return [(token, -random.random(), []) for token in random.choices(range(300, 40000), k=len(draws))]
+    def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]:
+        tokens = random.choices(range(300, 40000), k=len(inputs))
+        return [SamplerOutput(token, -random.random(), []) for token in tokens]
 
 
 def serve(stage: Stage) -> None:
     files = ModelFiles(stage.settings.model)
-    model = replace(load_model(files, stage.settings), executor=NullExecutor())
-    lead(stage, model, files.tokenizer_fingerprint())
+    runner = replace(load_model(files, stage.settings), executor=NullExecutor())
+    serve_as_rank_zero(stage, runner, files.tokenizer_fingerprint())
 
 
 if __name__ == "__main__":

@@ -95,7 +95,10 @@ def rest() -> dict[str, Any]:
 def scheduler() -> dict[str, Any]:
     def microseconds(queue: int) -> float:
         model = NullExecutor()
-        engine = Engine(SchedulerConfig(4096, 2048, 512, 64), lambda _, draws: model.sample(draws), None)
+        config = SchedulerConfig(
+            num_blocks=4096, max_model_len=2048, max_num_batched_tokens=512, max_num_seqs=64
+        )
+        engine = Engine(config, lambda _, inputs: model.sample(inputs), None)
         times = []
         for index in range(3000):
             while engine.scheduler.num_waiting < queue:

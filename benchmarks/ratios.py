@@ -1,10 +1,10 @@
 """What one feature costs beside the plain case, through HTTP. The two take turns; medians are reported.
 
-python -m benchmarks.ratios modes     beam width 4 and a JSON grammar, against greedy
-python -m benchmarks.ratios ranks     2 ranks of 1 thread, against 1 rank of 2 threads
-python -m benchmarks.ratios memory    peak resident memory of each rank, in groups of 1 to 3
-python -m benchmarks.ratios guesses   --speculate against none, on copying, editing and free writing
-python -m benchmarks.ratios int8      --quantize int8 against bf16: perplexity, and one stream's speed
+python -m benchmarks.ratios modes         beam width 4 and a JSON grammar, against greedy
+python -m benchmarks.ratios ranks         2 ranks of 1 thread, against 1 rank of 2 threads
+python -m benchmarks.ratios memory        peak resident memory of each rank, in groups of 1 to 3
+python -m benchmarks.ratios speculation   --speculate against none, on copying, editing and free writing
+python -m benchmarks.ratios int8          --quantize int8 against bf16: perplexity, and one stream's speed
 """
 
 import argparse
@@ -109,7 +109,7 @@ def memory() -> dict[str, Any]:
     return report
 
 
-def guesses() -> dict[str, Any]:
+def speculation() -> dict[str, Any]:
     function = inspect.getsource(median_seconds)
     passage = (
         "The lighthouse keeper rose before dawn and climbed the hundred steps to the lamp. He trimmed the "
@@ -134,13 +134,13 @@ def guesses() -> dict[str, Any]:
         replies.add(str(server.client.generate(**body | options)["choices"]))
 
     report = {}
-    with serving("360M", threads=2, speculate=0) as plain, serving("360M", threads=2) as guessing:
+    with serving("360M", threads=2, speculate=0) as plain, serving("360M", threads=2) as speculating:
         for name, task in tasks.items():
             replies: set[str] = set()
-            cases = {"plain": partial(run, plain, *task), "guessing": partial(run, guessing, *task)}
+            cases = {"plain": partial(run, plain, *task), "speculating": partial(run, speculating, *task)}
             seconds = median_seconds(cases, rounds=5)
             assert len(replies) == 1
-            report[name] = round(seconds["plain"] / seconds["guessing"], 2)
+            report[name] = round(seconds["plain"] / seconds["speculating"], 2)
     return report
 
 
@@ -172,7 +172,7 @@ def int8() -> dict[str, Any]:
 
 
 def main() -> None:
-    cases = {"modes": modes, "ranks": ranks, "memory": memory, "guesses": guesses, "int8": int8}
+    cases = {"modes": modes, "ranks": ranks, "memory": memory, "speculation": speculation, "int8": int8}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("case", choices=cases)
     print(json.dumps(cases[parser.parse_args().case]()))

@@ -12,8 +12,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 from gpu_workers.backends.cuda.executor import dummy_batch
 from gpu_workers.backends.cuda.inputs import InputBuffer
 from gpu_workers.backends.cuda.operations import CudaOperations
-from gpu_workers.backends.cuda.sampler import Sampler
-from gpu_workers.backends.interface import CPU, Attention, BatchLimits, FusedLinear, Linear, Norm
+from gpu_workers.backends.cuda.sampler import CudaSampler
+from gpu_workers.backends.interface import CPU, BatchLimits
+from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Linear, Norm
 
 
 def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
@@ -33,7 +34,7 @@ def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
     facts = {"kernel": built.name, "shared": built.metadata.shared, "bytes": len(built.asm["cubin"])}
     print(
         json.dumps(
-            facts | {"products": [name for name in ("mma.sync", "wgmma.mma") if name in built.asm["ptx"]]}
+            facts | {"instructions": [name for name in ("mma.sync", "wgmma.mma") if name in built.asm["ptx"]]}
         )
     )
 
@@ -43,19 +44,16 @@ def launch_a_layer(rows, dtype, llama):
     width, size = 512, 128 if llama else 80
     inputs = InputBuffer(BatchLimits(rows, rows, 16, 16, 1), CPU)
     inputs.fill(dummy_batch(rows, rows))
-    operations = CudaOperations(inputs.views(), torch.zeros(1, 2, 16, 2, size, dtype=dtype), None)
+    operations = CudaOperations(inputs.device_batch(), torch.zeros(1, 2, 16, 2, size, dtype=dtype), None)
     hidden, vector = torch.zeros(rows, width), torch.zeros(width)
     norm = Norm(vector, None if llama else vector, 1e-5, not llama)
-    affine = Linear(torch.zeros(width, width, dtype=dtype), None if llama else vector)
-    operations.linear(hidden, FusedLinear(affine, norm, "silu" if llama else "gelu_tanh", affine))
-    operations.linear(hidden, FusedLinear(affine), hidden)
+    linear = Linear(torch.zeros(width, width, dtype=dtype), None if llama else vector)
+    operations.linear(hidden, FusedLinear(linear, norm, "silu" if llama else "gelu_tanh", linear))
+    operations.linear(hidden, FusedLinear(linear), hidden)
     if rows == 1:
-        heads, head_norm, rotary = (
-            8 if llama else 2,
-            None if llama else norm,
-            torch.zeros(16, 128 if llama else 20),
-        )
-        operations.attention(hidden, Attention(0, heads, 2, size, 0.1, 0, rotary, head_norm, head_norm))
+        heads, head_norm = (8, None) if llama else (2, norm)
+        rotary = torch.zeros(16, 128 if llama else 20)
+        operations.attention(hidden, AttentionSpec(0, heads, 2, size, 0.1, 0, rotary, head_norm, head_norm))
 
 
 if __name__ == "__main__":
@@ -63,4 +61,4 @@ if __name__ == "__main__":
     for rows in (1, 100, 300):
         launch_a_layer(rows, torch.bfloat16, llama=True)
     launch_a_layer(1, torch.float16, llama=False)
-    Sampler(1, CPU)._pick(torch.zeros(1, 128256), torch.zeros(1, 128256))
+    CudaSampler(1, CPU)._launch(torch.zeros(1, 128256), torch.zeros(1, 128256))

@@ -12,19 +12,20 @@ from tests.gpu_workers.test_invariance import mixed_jobs
 from tests.support import checkpoints
 from tests.support.engines import all_logits, generate, job, load, run_jobs
 
+pytestmark = pytest.mark.slow
 TOKENS = random.Random(0).choices(range(311), k=70)
 
 
 @pytest.fixture
 def unchecked(monkeypatch):
     """The start-up check has tests of its own, and is slow here."""
-    monkeypatch.setattr(self_check, "check", lambda *_: self_check.Verdict())
+    monkeypatch.setattr(self_check, "run", lambda *_: self_check.SelfCheckResult())
 
 
 @pytest.mark.parametrize(("variant", "dtype"), [("qwen3", torch.bfloat16), ("gptj", torch.float16)])
 def test_each_kernel_matches_the_reference_in_every_tiling(variant, dtype):
     architecture = describe(checkpoints.random_model(*checkpoints.VARIANTS[variant]).config.to_dict())
-    assert self_check.check(CPU, dtype, architecture) == self_check.Verdict(set(), invariant=True)
+    assert self_check.run(CPU, dtype, architecture) == self_check.SelfCheckResult(set(), batch_invariant=True)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen2", "qwen3", "gpt2", "gptj"])

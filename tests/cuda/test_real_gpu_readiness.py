@@ -8,32 +8,86 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu.__main__ import PARTS
+from benchmarks.gpu.supervisor import END_OF_PART, run_parts
+
 ROOT = Path(__file__).parents[2]
 # The least that any GPU from sm_80 on gives one program.
 SHARED_MEMORY = 99 * 1024
+KERNELS = {"normalise", "fused_matmul", "rotate_and_cache", "paged_attention", "sample_tokens"}
+FAULTY_PARTS = f"""
+import os, signal, sys
+for part in sys.argv[1:]:
+    print("some library's chatter")
+    print('{{"began": true}}', flush=True)
+    if part == "crashes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if part == "hangs":
+        signal.pause()
+    print({END_OF_PART!r}, flush=True)
+"""
 
 
-def json_lines(*arguments, **variables):
-    command, environment = [sys.executable, *arguments], os.environ | variables
+def json_lines(*arguments, exit_code=0, **variables):
+    command, environment = [sys.executable, *map(str, arguments)], os.environ | variables
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == exit_code, result.stdout + result.stderr
     return list(map(json.loads, result.stdout.splitlines()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("generation", "instruction"), [("80", "mma.sync"), ("90", "wgmma.mma")])
 def test_every_kernel_compiles(generation, instruction):
     built = json_lines("-m", "tests.cuda.compile_kernels", generation, TRITON_INTERPRET="0")
-    assert {one["kernel"] for one in built} == {"normalise", "multiply", "rotate_and_store", "attend", "pick"}
+    assert {one["kernel"] for one in built} == KERNELS
     assert all(one["bytes"] and one["shared"] <= SHARED_MEMORY for one in built)
     # One instruction at every row count, or a row's bits could change with its batch.
-    assert all(one["products"] == [instruction] for one in built if one["kernel"] == "multiply")
+    assert all(one["instructions"] == [instruction] for one in built if one["kernel"] == "fused_matmul")
 
 
-def test_the_gpu_benchmark_has_a_dry_run_that_needs_no_server_library():
+@pytest.mark.slow
+def test_the_benchmark_has_a_dry_run_that_needs_no_server_library(tmp_path):
     absent = ["zmq", "redis", "pydantic", "pydantic_core", "msgpack", "llguidance", "fastapi"]
     absent += [f"gpu_workers.backends.cpu._{path}" for path in ("portable", "avx2", "avx512f", "avx512")]
-    code = f"import runpy, sys; sys.modules |= dict.fromkeys({absent}); "
-    code += "runpy.run_module('benchmarks.gpu', run_name='__main__')"
-    *checks, speed = json_lines("-c", code, "--dry-run", HF_HUB_OFFLINE="1")
-    assert [check["passed"] for check in checks] == [True] * 4
-    assert speed["tokens_per_s_at_batch_1"].keys() >= {"tokenline", "transformers", "limit"}
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({absent})")
+    file = tmp_path / "results.jsonl"
+    variables = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)}
+    results = json_lines("-m", "benchmarks.gpu", "--dry-run", "-o", file, **variables)
+    assert results == list(map(json.loads, file.read_text().splitlines()))
+    assert tuple(dict.fromkeys(result["part"] for result in results)) == PARTS
+
+    timed = [index for index, result in enumerate(results) if "tokens_per_s" in result]
+    checked = [index for index, result in enumerate(results) if result.get("passed")]
+    assert len(timed) == 5 and len(checked) == 6 and max(timed) < min(checked)
+    assert all("limit" in results[index] for index in timed if results[index]["part"] == "decode_speed")
+
+
+@pytest.mark.slow
+def test_the_benchmark_says_once_that_there_is_no_gpu():
+    (result,) = json_lines("-m", "benchmarks.gpu", exit_code=1)
+    assert "there is no GPU" in result["error"]
+
+
+def outcomes(parts, **limits):
+    results = run_parts([sys.executable, "-S", "-c", FAULTY_PARTS], parts, **limits)
+    return [(result["part"], result.get("error", "began")) for result in results]
+
+
+def test_the_benchmark_keeps_what_a_crashed_part_reported_and_carries_on():
+    assert outcomes(["first", "crashes", "last"], seconds=600, part_seconds=600) == [
+        ("first", "began"),
+        ("crashes", "began"),
+        ("crashes", "its process ended with code -9"),
+        ("last", "began"),
+    ]
+
+
+@pytest.mark.slow
+def test_the_benchmark_stops_a_hung_part_and_carries_on():
+    *_, stopped, last = outcomes(["hangs", "last"], seconds=600, part_seconds=3)
+    assert (stopped, last) == (("hangs", "stopped: out of time"), ("last", "began"))
+
+
+def test_the_benchmark_ends_at_its_deadline_and_names_what_it_left():
+    *_, stopped, last = outcomes(["hangs", "last"], seconds=0.2, part_seconds=600)
+    assert (stopped, last) == (("hangs", "stopped: out of time"), ("last", "not run: out of time"))

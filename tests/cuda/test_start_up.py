@@ -5,13 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu_workers import loading, sizing
+from gpu_workers import limits, loading, memory
 from gpu_workers.backends import selection
 from gpu_workers.backends.cuda import operations, sampler
 from gpu_workers.distributed.group import TensorParallelGroup
 from tests.support import checkpoints
 from tests.support.engines import load
-from tests.support.processes import Server
+from tests.support.processes import GatedServer
+from tests.support.waiting import wait_until
 from tokenline.errors import StartupError
 from tokenline.runtime.settings import Settings
 
@@ -27,8 +28,8 @@ def spoil(monkeypatch, module, name, argument, change):
 
     class Spoiled:
         def __getitem__(self, grid):
-            def launch(*arguments, **options):
-                kernel[grid](*arguments, **options)
+            def launch(**arguments):
+                kernel[grid](**arguments)
                 change(arguments[argument])
 
             return launch
@@ -36,24 +37,26 @@ def spoil(monkeypatch, module, name, argument, change):
     monkeypatch.setattr(module, name, Spoiled())
 
 
+@pytest.mark.slow
 def test_wrong_kernels_are_named_and_the_reference_takes_over(folder, monkeypatch, caplog):
-    spoil(monkeypatch, operations, "attend", 5, lambda output: output[-1].zero_())
-    spoil(monkeypatch, sampler, "pick", 3, lambda results: results.add_(1))
+    spoil(monkeypatch, operations, "paged_attention", "output", lambda output: output[-1].zero_())
+    spoil(monkeypatch, sampler, "sample_tokens", "results", lambda results: results.add_(1))
     weights = load(folder, device="cuda").weights
     assert (weights.backend, weights.deterministic) == ("reference", False)
     assert "FAILED THEIR SELF-CHECK: they gave wrong results (attention, sampling)" in caplog.text
 
 
 def test_kernels_that_cannot_run_fall_back_too(folder, monkeypatch, caplog):
-    monkeypatch.setattr(operations, "multiply", None)
+    monkeypatch.setattr(operations, "fused_matmul", None)
     assert load(folder, device="cuda").weights.backend == "reference" and "cannot run" in caplog.text
 
 
-def test_bits_that_change_with_the_batch_turn_promise_two_off(folder, monkeypatch, caplog):
-    spoil(monkeypatch, operations, "multiply", 6, lambda output: output.add_(1e-5 * len(output)))
+@pytest.mark.slow
+def test_bits_that_change_with_the_batch_are_reported(folder, monkeypatch, caplog):
+    spoil(monkeypatch, operations, "fused_matmul", "output", lambda output: output.add_(1e-5 * len(output)))
     weights = load(folder, device="cuda").weights
     assert (weights.backend, weights.deterministic) == ("cuda-interpreted", False)
-    assert "promise 2 is off" in caplog.text
+    assert "not deterministic" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -93,14 +96,14 @@ def test_the_cache_takes_what_the_warm_up_step_leaves(folder, monkeypatch):
         load(folder).weights,
         device=torch.device("cuda"),
         block_bytes=10**7,
-        warm_up=lambda capacity: free.insert(0, 50e9),
+        warm_up=lambda batch_limits: free.insert(0, 50e9),
     )
-    assert (
-        sizing.choose_limits(weights, Settings(gpu_memory_fraction=0.75), TensorParallelGroup()).blocks
-        == 3000
+    config = limits.choose_scheduler_config(
+        weights, Settings(gpu_memory_fraction=0.75), TensorParallelGroup()
     )
+    assert config.num_blocks == 3000
     with pytest.raises(StartupError, match=r"needs 70\.0 GB .* 42\.0 GB of GPU memory .* --tensor-parallel"):
-        sizing.check_weights_fit(70e9, weights.device, Settings())
+        memory.check_weights_fit(70e9, weights.device, Settings())
 
 
 def test_running_out_of_memory_gives_the_sizes_and_what_to_try(folder, monkeypatch):
@@ -113,16 +116,18 @@ def test_running_out_of_memory_gives_the_sizes_and_what_to_try(folder, monkeypat
         load(folder)
 
 
+@pytest.mark.slow
 def test_a_server_streams_through_the_kernels_and_outlives_its_worker(folder, tmp_path):
-    with Server(tmp_path, model=folder, device="cuda") as server:
-        body = {"prompt": [5, 6, 7], "max_tokens": 12, "seed": 1, "ignore_eos": True}
-        unbroken = server.client.generate(**body)["choices"][0]["token_ids"]
+    with GatedServer(tmp_path, model=folder, device="cuda", speculate=0) as server:
+        body = {"prompt": [5, 6, 7], "max_tokens": 6, "seed": 1, "ignore_eos": True, "background": True}
+        unbroken = server.client.generate(**body)["choices"]
         assert server.client.status()["deterministic"]
         assert server.stages("worker")[0]["backend"] == "cuda-interpreted"
-        worker, tokens = server.pid("worker"), []
-        for event in server.client.stream(**body):
-            if event["type"] == "token":
-                tokens.append(event["token_id"])
-                if len(tokens) == 2:
-                    server.signal(worker)
-    assert tokens == unbroken
+        with server.steps.held():
+            request_id = server.client.submit(**body)
+            server.steps.allow(2)
+            wait_until(lambda: len(server.client.get(request_id)["choices"][0]["token_ids"]) == 2)
+            server.signal(server.pid("worker"))
+        list(server.client.events(request_id))
+        assert server.client.get(request_id)["choices"] == unbroken
+        assert "Lost the worker" in server.log

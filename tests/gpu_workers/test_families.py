@@ -34,6 +34,7 @@ def test_each_family_matches_on_every_back_end(variant, tmp_path):
     "backend", [b for b in CPU_BACKENDS if b in (CPU_BACKENDS[0], "cpu-avx512_emulated")]
 )
 @pytest.mark.parametrize("name", [checkpoints.SMOL, checkpoints.GPT2])
+@pytest.mark.slow
 def test_real_models_match(name, backend):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode("The three primary colours are red,")

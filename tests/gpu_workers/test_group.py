@@ -18,6 +18,8 @@ from tests.support.processes import free_port
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
+# Each rank takes seconds to import torch.
+pytestmark = pytest.mark.slow
 JOBS = [
     job(range(3, 80), 8, seed=1, top_logprobs=3),
     job([310], 8, temperature=0),
@@ -27,7 +29,7 @@ JOBS = [
 share_memory = TensorParallelGroup.share_memory
 
 
-def run_rank(model, rank, size, port, backend, shared, options):
+def run_rank(model, rank, size, port, backend, shared, jobs, options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     TensorParallelGroup.share_memory = share_memory if shared else lambda *_: None
     listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
@@ -38,7 +40,7 @@ def run_rank(model, rank, size, port, backend, shared, options):
     assert (loaded.group.shm_communicator is not None) == (shared and backend != "reference")
     outputs = None
     if rank == 0:
-        outputs = generate(loaded, JOBS, max_num_batched_tokens=50)[0]
+        outputs = generate(loaded, jobs, max_num_batched_tokens=50)[0]
         loaded.ping_ranks()
     while rank and loaded.follow_rank_zero():
         pass
@@ -51,13 +53,14 @@ def run_rank(model, rank, size, port, backend, shared, options):
 def run_group():
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
 
-        def run(model, size, backend="auto", shared=True, **options):
+        def run(model, size, backend="auto", shared=True, jobs=JOBS, **options):
             port = free_port()
             ranks = [
-                pool.submit(run_rank, str(model), rank, size, port, backend, shared, options)
+                pool.submit(run_rank, str(model), rank, size, port, backend, shared, jobs, options)
                 for rank in range(size)
             ]
-            return next(iter([rank.result(timeout=120) for rank in ranks]))
+            results = [rank.result(timeout=300) for rank in ranks]
+            return results[0]
 
         yield run
 
@@ -106,5 +109,12 @@ def test_int8_gives_the_same_bits_in_a_group(run_group, tmp_path):
 def test_the_cuda_kernels_give_the_same_bits_in_a_group(run_group, tmp_path):
     """In Triton's interpreter, with gloo in NCCL's place. One rank has no KV head."""
     checkpoints.save(tmp_path, checkpoints.random_model("llama", checkpoints.ONE_LAYER))
-    alone = generate(load(tmp_path, device="cuda"), JOBS)[0]
-    assert run_group(tmp_path, 2, shared=False, device="cuda")[0] == alone
+    # The interpreter is slow, so the same four modes are shorter here.
+    jobs = [
+        job(range(3, 22), 2, seed=1, top_logprobs=3),
+        job([310], 2, temperature=0),
+        job(range(200, 203), 3, beam_width=3),
+        job(range(100, 104), 1, echo=True),
+    ]
+    alone = generate(load(tmp_path, device="cuda"), jobs)[0]
+    assert run_group(tmp_path, 2, shared=False, jobs=jobs, device="cuda")[0] == alone

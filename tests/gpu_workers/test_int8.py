@@ -38,6 +38,7 @@ def test_the_largest_sums_do_not_overflow(backend, tmp_path):
 
 
 @pytest.mark.parametrize("name", [checkpoints.SMOL, checkpoints.GPT2])
+@pytest.mark.slow
 def test_perplexity_is_within_two_percent_at_half_the_size(name):
     tokens = transformers.AutoTokenizer.from_pretrained(name).encode(" ".join(topics["types"].split()[:500]))
     full, rounded = (load(name, threads=2, quantize=kind) for kind in (None, "int8"))

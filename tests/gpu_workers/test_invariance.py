@@ -29,15 +29,20 @@ def mixed_jobs(vocabulary, lengths, tokens):
     ]
 
 
+def cases_for_every_pair():
+    """Every back end with every model. The quick ones have each back end once, and each model."""
+    models = [("llama3", None), ("mistral", None), ("qwen3", None), ("gptj", None), ("llama", "int8")]
+    for row, backend in enumerate(CPU_BACKENDS):
+        for column, (variant, quantize) in enumerate(models):
+            is_quick = row == column % len(CPU_BACKENDS)
+            yield pytest.param(backend, variant, quantize, marks=() if is_quick else pytest.mark.slow)
+
+
 def test_the_kernels_are_built():
     assert {"cpu-portable", "cpu-avx512_emulated"} <= set(CPU_BACKENDS), "run `make install`"
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize(
-    ("variant", "quantize"),
-    [("llama3", None), ("mistral", None), ("qwen3", None), ("gptj", None), ("llama", "int8")],
-)
+@pytest.mark.parametrize(("backend", "variant", "quantize"), list(cases_for_every_pair()))
 def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, tmp_path):
     checkpoints.variant(tmp_path, variant)
     model = load(tmp_path, backend=backend, quantize=quantize)
@@ -61,6 +66,7 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
         assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
     model = load(checkpoints.SMOL, threads=2)
     jobs = mixed_jobs(49152, [5, 30, 45, 130], tokens=12)

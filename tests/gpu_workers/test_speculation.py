@@ -65,6 +65,7 @@ def test_speculation_changes_no_token_in_any_schedule(seed, monkeypatch):
     assert outputs == run(0)[0] and 0 < stats.accepted_draft_tokens < stats.draft_tokens
 
 
+@pytest.mark.slow
 def test_a_real_model_copies_in_few_steps_with_the_same_bits():
     model = load(checkpoints.SMOL, threads=2)
     line = random.Random(0).choices(range(1000, 9000), k=12)
