@@ -15,7 +15,7 @@ from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec, blocks_for
 from gpu_workers.layers.operations import FusedLinear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
-# As kBlocksPerSlab in native/attention.h, which describes the cache's layout.
+# As kBlocksPerSlab in native/kv_cache.h, which describes the cache's layout.
 _BLOCKS_PER_SLAB = 16
 
 

@@ -89,11 +89,14 @@ struct Linear {
     const int tiles = divide_up(rows, kTileRows);
     const int tiles_fitting = std::max<int>(12, kBandBytes / (kTileRows * stride * sizeof(Element)));
     const int bands = divide_up(tiles, tiles_fitting);
-    step.pool.run(bands * weight.panels, [&](int item) {
+    step.pool.run_divisible(bands * weight.panels, [&](int item, Fraction part) {
       const int band = item / weight.panels;
-      const int first = tiles * band / bands * kTileRows;
-      const int end = std::min(rows, tiles * (band + 1) / bands * kTileRows);
-      multiply_panel(operands, first, end, item % weight.panels);
+      const int band_first = tiles * band / bands * kTileRows;
+      const int band_rows = std::min(rows, tiles * (band + 1) / bands * kTileRows) - band_first;
+      const int band_tiles = divide_up(band_rows, kTileRows);
+      const int first = band_first + band_rows * part.begin(band_tiles) / band_tiles;
+      const int end = band_first + band_rows * part.end(band_tiles) / band_tiles;
+      if (first < end) multiply_panel(operands, first, end, item % weight.panels);
     });
   }
 
@@ -108,8 +111,9 @@ struct Linear {
     size_t ahead_offset = 0;
     for (int index = 0; index < tiles; ++index) {
       // Even tiles: a last one of 1 or 2 rows would cost nearly as much as a full one.
-      const int row = first + (end - first) * index / tiles, rows = first + (end - first) * (index + 1) / tiles - row;
-      for (int offset = row; offset < row + rows; ++offset) prefetch_outputs(offset, panel);
+      const int row = first + (end - first) * index / tiles;
+      const int rows = first + (end - first) * (index + 1) / tiles - row;
+      for (int offset = 0; offset < rows; ++offset) prefetch_outputs(row + offset, panel);
       cover_with_tiles(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
         const uint32_t* strips[Strips];
         const char* ahead[Strips];

@@ -134,7 +134,9 @@ SamplerInput read_sampler_input(nb::handle object, int vocab_size) {
 #define READ(Type, name) params.name = read<Type>(object, NAME(name));
   SAMPLER_INPUT_FIELDS(READ)
 #undef READ
-  const auto check_token = [&](int token) { require(token >= 0 && token < vocab_size, "token outside the vocabulary"); };
+  const auto check_token = [&](int token) {
+    require(token >= 0 && token < vocab_size, "token outside the vocabulary");
+  };
   if (params.forced_token >= 0) check_token(params.forced_token);
   for (const auto& [token, bias] : params.logit_bias) check_token(token);
   for (int token : params.history) check_token(token);
@@ -158,8 +160,8 @@ nb::list sample(ThreadPool& pool, const Matrix& logits, nb::list input_objects, 
   }
   nb::list output_objects;
   for (const SamplerOutput& output : outputs)
-    output_objects.append(
-        output_class("token_id"_a = output.token_id, "logprob"_a = output.logprob, "top_logprobs"_a = output.top_logprobs));
+    output_objects.append(output_class("token_id"_a = output.token_id, "logprob"_a = output.logprob,
+                                       "top_logprobs"_a = output.top_logprobs));
   return output_objects;
 }
 
@@ -211,10 +213,11 @@ void define(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh);
 
-  nb::class_<Matrix>(module, "Matrix").def("__init__", [](Matrix* self, Floats values, int width, bool logits_rows_only) {
-    require(values.ndim() == 2 && values.shape(1) >= size_t(round_up(width, kPanelColumns)), "rows are too narrow");
-    *self = {values.data(), width, values.shape(1), logits_rows_only};
-  });
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", [](Matrix* self, Floats values, int width, bool logits_rows_only) {
+        require(values.ndim() == 2 && values.shape(1) >= size_t(round_up(width, kPanelColumns)), "rows are too narrow");
+        *self = {values.data(), width, values.shape(1), logits_rows_only};
+      });
 
   nb::class_<Norm>(module, "Norm").def(
       "__init__",
@@ -245,13 +248,16 @@ void define(nb::module_& module) {
             self.add(AllGather{&communicator, input, first_column, output});
           },
           nb::keep_alive<1, 2>())
-      .def("select_logits_rows", [](Program& self, Matrix input, Matrix output) { self.add(SelectLogitsRows{input, output}); })
+      .def("select_logits_rows",
+           [](Program& self, Matrix input, Matrix output) { self.add(SelectLogitsRows{input, output}); })
       .def(
           "linear",
           [](Program& self, Matrix input, std::optional<Norm> norm, PackedWords weight, std::optional<Floats> scales,
              std::optional<Floats> bias, Activation activation, bool gated, std::optional<Matrix> residual,
              Matrix output) {
-            require(int(weight.shape(1)) == divide_up(input.width, scales ? 4 : 2), "the weight does not fit its input");
+            const int inputs_per_line = scales ? 4 : 2;
+            require(int(weight.shape(1)) == divide_up(input.width, inputs_per_line),
+                    "the weight does not fit its input");
             self.add(Linear{input, norm.value_or(Norm{}), packed(weight, scales), data_or_null(bias), activation, gated,
                             residual.value_or(Matrix{}), output});
           },
@@ -259,13 +265,24 @@ void define(nb::module_& module) {
           "residual"_a.none(), "output"_a)
       .def(
           "attention",
-          [](Program& self, Matrix input, int num_heads, int num_kv_heads, int head_dim, int sliding_window, float scale,
-             std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Floats> rotary_table,
+          [](Program& self, Matrix input, int num_heads, int num_kv_heads, int head_dim, int sliding_window,
+             float scale, std::optional<Norm> q_norm, std::optional<Norm> k_norm, std::optional<Floats> rotary_table,
              CacheWords kv_cache, int layer_index, Matrix output) {
-            self.add(Attention{input, num_heads, num_kv_heads, head_dim, sliding_window, scale, q_norm.value_or(Norm{}),
-                               k_norm.value_or(Norm{}), data_or_null(rotary_table), rotary_table ? int(rotary_table->shape(1)) : 0,
-                               reinterpret_cast<uint32_t*>(kv_cache.data()) + layer_index * kv_cache.shape(2),
-                               kv_cache.shape(1) * kv_cache.shape(2), output});
+            const KvCache cache{.words = reinterpret_cast<uint32_t*>(kv_cache.data()) + layer_index * kv_cache.shape(2),
+                                .slab_words = kv_cache.shape(1) * kv_cache.shape(2),
+                                .padded_head_dim = round_up(head_dim, kStripColumns)};
+            self.add(Attention{.input = input,
+                               .num_heads = num_heads,
+                               .num_kv_heads = num_kv_heads,
+                               .head_dim = head_dim,
+                               .sliding_window = sliding_window,
+                               .scale = scale,
+                               .q_norm = q_norm.value_or(Norm{}),
+                               .k_norm = k_norm.value_or(Norm{}),
+                               .rotary_table = data_or_null(rotary_table),
+                               .rotary_dim = rotary_table ? int(rotary_table->shape(1)) : 0,
+                               .cache = cache,
+                               .output = output});
           },
           "input"_a, "num_heads"_a, "num_kv_heads"_a, "head_dim"_a, "sliding_window"_a, "scale"_a, "q_norm"_a.none(),
           "k_norm"_a.none(), "rotary_table"_a.none(), "kv_cache"_a, "layer_index"_a, "output"_a);

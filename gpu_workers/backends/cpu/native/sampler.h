@@ -54,16 +54,24 @@ class Sampler {
   SamplerOutput sample(const float* logits, int vocab_size, const SamplerInput& params) {
     vocab_size_ = vocab_size;
     // Zero times a logit is zero, unless the logit is not finite.
-    Vector zeros{};
-    for (int token = 0; token < vocab_size_; token += kLanes) zeros += load_masked(logits, token, vocab_size_, 0) * 0.0f;
+    Vector zeros{}, maxima = splat(-kInfinity);
+    for (int token = 0; token < vocab_size_; token += kLanes) {
+      const Vector logit = at(logits, token, /*past_the_end=*/logits[0]);
+      zeros += logit * 0.0f;
+      maxima = maximum(maxima, logit);
+    }
     if (sum_lanes(zeros) != 0) return {};
 
     probs_ = prob_scratch_.reserve(round_up(vocab_size_, kRun));
-    const float max_logit = largest(logits);
+    const float max_logit = max_lane(maxima);
     const float log_total = std::log(compute_probs(logits, max_logit, 1.0f));
     SamplerOutput result;
-    if (params.num_beam_candidates > 0) return {0, 0, list_best(process_logits(logits, params, max_logit, log_total), params.num_beam_candidates, 0, 0)};
-    if (params.num_top_logprobs > 0) result.top_logprobs = list_best(logits, params.num_top_logprobs, max_logit, log_total);
+    if (params.num_beam_candidates > 0) {
+      const float* logprobs = process_logits(logits, params, max_logit, log_total);
+      return {.token_id = 0, .top_logprobs = list_best(logprobs, params.num_beam_candidates, 0, 0)};
+    }
+    if (params.num_top_logprobs > 0)
+      result.top_logprobs = list_best(logits, params.num_top_logprobs, max_logit, log_total);
 
     const float* processed = process_logits(logits, params, 0, 0);
     const float max_processed = processed == logits ? max_logit : largest(processed);
@@ -95,8 +103,8 @@ class Sampler {
     }
   };
 
-  INLINE Vector at(const float* logits, int token) const {
-    return token + kLanes <= vocab_size_ ? load(logits + token) : load_masked(logits, token, vocab_size_, -kInfinity);
+  INLINE Vector at(const float* logits, int token, float past_the_end = -kInfinity) const {
+    return token + kLanes <= vocab_size_ ? load(logits + token) : load_masked(logits, token, vocab_size_, past_the_end);
   }
 
   float largest(const float* logits) const {
@@ -241,7 +249,8 @@ class Sampler {
       target -= run_totals_[run];
     }
     int chosen = 0;
-    for (int token = chosen_run * kRun; token < std::min(vocab_size_, (chosen_run + 1) * kRun) && remaining >= 0; ++token) {
+    const int end = std::min(vocab_size_, (chosen_run + 1) * kRun);
+    for (int token = chosen_run * kRun; token < end && remaining >= 0; ++token) {
       if (probs_[token] == 0) continue;
       chosen = token;
       remaining -= probs_[token];
@@ -249,8 +258,10 @@ class Sampler {
     return chosen;
   }
 
+  // Subtracts the last two arguments, then applies the grammar, the biases and the penalties.
   const float* process_logits(const float* logits, const SamplerInput& params, float max_logit, float log_total) {
-    if (params.logit_bias.empty() && params.history.empty() && params.grammar_bitmask.empty() && !params.num_beam_candidates) return logits;
+    const bool is_plain = params.logit_bias.empty() && params.history.empty() && params.grammar_bitmask.empty();
+    if (is_plain && !params.num_beam_candidates) return logits;
     float* processed = processed_scratch_.reserve(round_up(vocab_size_, kLanes));
     for (int token = 0; token < vocab_size_; token += kLanes) {
       Vector value = at(logits, token) - max_logit - log_total;

@@ -93,7 +93,9 @@ struct AllGather {
     const size_t rows = input.rows(step), width = output.width;
     if (rows == 0) return;
     float* shared = reinterpret_cast<float*>(communicator->buffer(rows * width * sizeof(float)));
-    step.for_each_row(rows, [&](int row) { std::copy_n(input.row(row), input.width, shared + row * width + first_column); });
+    step.for_each_row(rows, [&](int row) {
+      std::copy_n(input.row(row), input.width, shared + row * width + first_column);
+    });
     communicator->barrier();
     step.for_each_row(rows, [&](int row) { std::copy_n(shared + row * width, width, output.row(row)); });
   }

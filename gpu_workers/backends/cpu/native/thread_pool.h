@@ -4,6 +4,7 @@
 // so a helper that is not running delays nothing that it has not already claimed.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -22,6 +23,15 @@ INLINE void relax() {
   asm volatile("yield");
 #endif
 }
+
+// The part of an item from `from` to `to`, out of `whole`.
+struct Fraction {
+  int from, to, whole;
+
+  // Which of the item's `pieces` fall in this part.
+  int begin(int pieces) const { return pieces * from / whole; }
+  int end(int pieces) const { return pieces * to / whole; }
+};
 
 class ThreadPool {
  public:
@@ -56,6 +66,21 @@ class ThreadPool {
     take_items(0);
     const auto finished = [this] { return unfinished_.load() == 0; };
     if (!spin_until(finished)) sleep_until(finished);
+  }
+
+  // As `run`, for items of equal cost that can be divided: calls work(item, fraction). An item on the
+  // boundary between two threads' runs is shared between them, so that neither waits for a whole item.
+  template <class Work>
+  void run_divisible(int count, const Work& work) {
+    const int threads = size();
+    if (count % threads == 0) return run(count, [&](int item) { work(item, Fraction{0, 1, 1}); });
+    // Measured in 1/threads of an item, each thread's run is `count` long. It touches at most this many.
+    const int items_each = count / threads + 2;
+    run(items_each * threads, [&](int index) {
+      const int first = index / items_each * count, item = first / threads + index % items_each;
+      const int from = std::max(first - item * threads, 0), to = std::min(first + count - item * threads, threads);
+      if (from < to) work(item, Fraction{from, to, threads});
+    });
   }
 
  private:

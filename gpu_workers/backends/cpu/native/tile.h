@@ -112,8 +112,11 @@ INLINE void cover_with_tiles(int rows, int strips, const Visit& visit) {
   constexpr int kWide = strips_per_tile(Rows);
   int strip = 0;
   for (; strip + kWide <= strips; strip += kWide) visit.template operator()<Rows, kWide>(strip);
+  if constexpr (kWide > 2) {
+    for (; strip + 2 <= strips; strip += 2) visit.template operator()<Rows, 2>(strip);
+  }
   if constexpr (kWide > 1) {
-    for (; strip < strips; ++strip) visit.template operator()<Rows, 1>(strip);
+    if (strip < strips) visit.template operator()<Rows, 1>(strip);
   }
 }
 

@@ -140,20 +140,23 @@ INLINE bool any(Integers mask) {
 #endif
 }
 
-// Rounds to nearest even, for one value or a vector of them. NaN stays NaN.
-template <class Bits>
-INLINE Bits round_to_bf16(Bits bits) {
-  Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-  return (bits & 0x7fffffffu) > 0x7f800000u ? Bits{} + 0x7fc0u : rounded;
+// Rounds to nearest even. NaN stays NaN.
+INLINE Words round_to_bf16(Words bits) {
+  Words rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
+  return (bits & 0x7fffffffu) > 0x7f800000u ? Words{} + 0x7fc0u : rounded;
 }
 
-INLINE uint16_t to_bf16(float value) { return round_to_bf16(std::bit_cast<uint32_t>(value)); }
 INLINE float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 INLINE void store(float* target, Vector value) { std::memcpy(target, &value, sizeof value); }
 
 INLINE void store(uint16_t* target, Vector value) {
+#if defined(PATH_AVX512)
+  // This also rounds denormals to zero, which is what vdpbf16ps takes them for.
+  Halves narrow = (Halves)_mm512_cvtneps_pbh(value);
+#else
   Halves narrow = __builtin_convertvector(round_to_bf16((Words)value), Halves);
+#endif
   std::memcpy(target, &narrow, sizeof narrow);
 }
 
