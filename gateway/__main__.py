@@ -7,13 +7,13 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
-from gateway.api.kserve.inference import Inference
-from gateway.app import create_app
+from gateway.app import create_app, create_routers
+from gateway.auth import Authenticator
 from gateway.broker_client import BrokerClient
-from gateway.callers import Callers
-from gateway.metrics import report_refusals
+from gateway.refusals import report_refusals
 from gateway.request_service import RequestService
-from tokenline.runtime.listening import BACKLOG, grpc_port, listen
+from gateway.streaming.event_bus import EventBus
+from tokenline.runtime.listening import BACKLOG, listen
 from tokenline.runtime.setting_values import split_list
 from tokenline.runtime.sockets import is_loopback
 from tokenline.runtime.stage import Stage, run_stage
@@ -22,8 +22,10 @@ from tokenline.store.connection import AsyncStore
 logger = logging.getLogger(__name__)
 
 
-class Server(uvicorn.Server):
-    def __init__(self, desk: RequestService, app: ASGIApp) -> None:
+class HttpServer(uvicorn.Server):
+    """When it stops, it first tells each open stream to resume elsewhere."""
+
+    def __init__(self, app: ASGIApp, event_bus: EventBus) -> None:
         config = uvicorn.Config(
             app,
             ws="none",
@@ -36,35 +38,45 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
-        self._desk = desk
+        self._event_bus = event_bus
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._desk.feed.close()
+        self._event_bus.close()
         await super().shutdown(sockets)
 
 
-async def serve(stage: Stage) -> None:
-    settings, inherited = stage.settings, stage.flags.listen_fd
-    desk = RequestService(AsyncStore(settings.required("redis_url")), BrokerClient(stage), settings)
-    listener = listen(settings.host, settings.port) if inherited is None else socket.socket(fileno=inherited)
+def open_listener(stage: Stage) -> socket.socket:
+    settings = stage.settings
+    if stage.flags.listen_fd is None:
+        listener = listen(settings.host, settings.port)
+    else:
+        listener = socket.socket(fileno=stage.flags.listen_fd)
     if not settings.api_key and not is_loopback(listener.getsockname()[0]):
         logger.warning("Listening on %s with no --api-key: whoever can reach it can use it.", settings.host)
-    triton, callers = Inference(desk), Callers(split_list(settings.api_key), stage.tracer)
-    feed, server = desk.feed, Server(desk, create_app(desk, triton, callers))
-    work = [
-        server.serve([listener]),
-        desk.cluster.listen(),
-        feed.listen(),
-        feed.keep_leases(),
-        feed.keep_streams_alive(),
-        report_refusals(desk.store),
-    ]
-    if port := grpc_port(settings):
-        from gateway.api.kserve.grpc_service import serve_grpc
+    return listener
 
-        work.append(serve_grpc(triton, callers, settings.host, port))
+
+async def serve(stage: Stage) -> None:
+    settings = stage.settings
+    store = AsyncStore(settings.required("redis_url"))
+    broker = BrokerClient(stage)
+    service = RequestService(store, broker, settings)
+    listener = open_listener(stage)
+    authenticator = Authenticator(split_list(settings.api_key), stage.tracer)
+    routers = create_routers(service)
+    server = HttpServer(create_app(routers, authenticator, settings), service.event_bus)
+    loops = [
+        server.serve([listener]),
+        broker.listen(),
+        service.event_bus.listen(),
+        service.event_bus.renew_leases(),
+        service.event_bus.request_keep_alives(),
+        report_refusals(store),
+    ]
+    for router in routers:
+        loops += [serve_transport(authenticator) for serve_transport in router.other_transports]
     # If any of these stops, streams would hang, so the process goes with it.
-    done, _ = await asyncio.wait(map(asyncio.ensure_future, work), return_when=asyncio.FIRST_COMPLETED)
+    done, _ = await asyncio.wait(map(asyncio.ensure_future, loops), return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()
 

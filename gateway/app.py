@@ -1,4 +1,4 @@
-"""Puts the dialects together in one application."""
+"""Puts the routes and the middleware together in one application."""
 
 from functools import cache
 from importlib.metadata import version
@@ -9,45 +9,60 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from gateway.api.kserve.http_routes import triton_routes
-from gateway.api.kserve.inference import Inference
-from gateway.api.native.routes import native_routes
-from gateway.api.openai.routes import openai_routes
-from gateway.api.responses.routes import responses_routes
-from gateway.api.tgi.routes import tgi_routes
-from gateway.api.tokenize import token_routes
-from gateway.callers import Callers
-from gateway.health import health_routes
-from gateway.http import error_body, error_response, json_response
-from gateway.metrics import metrics_routes
+from gateway.api.registry import DIALECTS
+from gateway.auth import Authenticator
+from gateway.http.errors import error_response, openai_error_body
+from gateway.http.openapi import openapi_document
+from gateway.http.routing import Router
+from gateway.http.writing import json_response
+from gateway.middleware.access_log import AccessLogMiddleware
 from gateway.middleware.auth import AuthMiddleware
 from gateway.middleware.throttle import ThrottleMiddleware
-from gateway.openapi import describe
+from gateway.monitoring.health import health_routes
+from gateway.monitoring.metrics import metrics_routes
 from gateway.page.routes import page_routes
 from gateway.request_service import RequestService
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
 from tokenline.runtime.setting_values import split_list
+from tokenline.runtime.settings import Settings
 
 
-def create_app(desk: RequestService, triton: Inference, callers: Callers) -> ASGIApp:
-    app: ASGIApp = AuthMiddleware(ThrottleMiddleware(_routes(desk, triton)), callers)
-    if origins := split_list(desk.settings.cors_allow_origin):
+def create_routers(service: RequestService) -> list[Router]:
+    dialects = [dialect_routes(service) for dialect_routes in DIALECTS]
+    return [*dialects, health_routes(service), metrics_routes(service), page_routes()]
+
+
+def create_app(routers: list[Router], authenticator: Authenticator, settings: Settings) -> ASGIApp:
+    public_routes = {
+        (route.method, route.path) for router in routers for route in router.routes if not route.needs_key
+    }
+    app: ASGIApp = _create_fastapi(routers)
+    app = ThrottleMiddleware(app)
+    app = AuthMiddleware(app, authenticator, public_routes)
+    # Probes and scrapes would drown the log.
+    app = AccessLogMiddleware(app, unlogged_routes=public_routes)
+    if origins := split_list(settings.cors_allow_origin):
         # Outermost, since a browser's preflight carries no key.
-        app = CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
+        app = CORSMiddleware(
+            app,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "retry-after"],
+        )
     return app
 
 
-def _routes(desk: RequestService, triton: Inference) -> FastAPI:
+def _create_fastapi(routers: list[Router]) -> FastAPI:
     app = FastAPI(title="Tokenline", version=version("tokenline"), openapi_url=None)
-    for routes in (openai_routes, responses_routes, tgi_routes, native_routes, token_routes, health_routes):
-        app.include_router(routes(desk))
-    for router in (triton_routes(triton), metrics_routes(desk.store, desk.cluster), page_routes()):
-        app.include_router(router)
-    description = cache(lambda: describe(app))
+    for router in routers:
+        app.include_router(router.handlers)
+    routes = [route for router in routers for route in router.routes]
+    document = cache(lambda: openapi_document(app, routes))
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi() -> Response:
-        return json_response(description())
+        return json_response(document())
 
     @app.exception_handler(TokenlineError)
     async def known_error(http: HttpRequest, error: TokenlineError) -> Response:
@@ -55,9 +70,9 @@ def _routes(desk: RequestService, triton: Inference) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def routing_error(http: HttpRequest, error: HTTPException) -> Response:
-        kind = NotFound if error.status_code == 404 else InvalidRequest
-        body = error_body(kind(f"{http.method} {http.scope['path'][:200]}: {error.detail}."))
-        response = json_response(body, error.status_code)
+        error_type = NotFound if error.status_code == 404 else InvalidRequest
+        message = f"{http.method} {http.scope['path'][:200]}: {error.detail}."
+        response = json_response(openai_error_body(error_type(message)), error.status_code)
         response.headers.update(error.headers or {})
         return response
 

@@ -3,80 +3,94 @@
 import asyncio
 import secrets
 import time
-from contextlib import suppress
 
 from tokenline.errors import Unavailable
 from tokenline.protocol.messages import (
-    HEARTBEAT_SECONDS,
     ClusterStatus,
     Submit,
     TokenizerCall,
     TokenizerResult,
     Welcome,
+    WorkerStatus,
 )
 from tokenline.protocol.request import Prompt
-from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.async_broker_link import AsyncBrokerLink
 from tokenline.runtime.stage import Stage
 
-_BROKER_SILENCE_SECONDS = 2.0
-_LOOKUP_SECONDS = (2, 4, 8, 16)
+_BROKER_TIMEOUT_SECONDS = 2.0
+# One for each try.
+_TOKENIZER_TIMEOUTS_SECONDS = (2, 4, 8, 16)
 
 
 class BrokerClient:
     def __init__(self, stage: Stage) -> None:
-        own = stage.status()
-        self._most_tokens = stage.settings.max_total_tokens
         # This gateway's load, for its heartbeats.
-        self.readers = 0
-        self._link = BrokerLink(stage, lambda: stage.status(requests=self.readers))
-        self._alone = ClusterStatus(stages=(own,), missing=("broker",), queued=0)
-        self._status = self._alone
+        self.num_subscriptions = 0
         self.heard_at = time.monotonic()
-        self._lookups: dict[str, asyncio.Future[TokenizerResult]] = {}
-        self._expecting = asyncio.Event()
+        self._max_total_tokens = stage.settings.max_total_tokens
+        self._status_without_broker = ClusterStatus(stages=(stage.status(),), missing=("broker",), queued=0)
+        self._last_status = self._status_without_broker
+        self._tokenizer_calls: dict[str, asyncio.Future[TokenizerResult]] = {}
+        self._link = AsyncBrokerLink(stage, lambda: stage.status(requests=self.num_subscriptions))
 
     @property
-    def status(self) -> ClusterStatus:
-        return self._status if time.monotonic() - self.heard_at < _BROKER_SILENCE_SECONDS else self._alone
+    def cluster_status(self) -> ClusterStatus:
+        if time.monotonic() - self.heard_at < _BROKER_TIMEOUT_SECONDS:
+            return self._last_status
+        return self._status_without_broker
 
     @property
-    def max_sequence_tokens(self) -> int | None:
+    def workers(self) -> list[WorkerStatus]:
+        return [stage.worker for stage in self.cluster_status.stages if stage.worker]
+
+    @property
+    def max_model_len(self) -> int | None:
         """None while there is no worker to ask."""
-        limits = [stage.worker.max_sequence_tokens for stage in self.status.stages if stage.worker]
-        return min([*limits, self._most_tokens or limits[0]]) if limits else None
+        limits = [worker.max_sequence_tokens for worker in self.workers]
+        if not limits:
+            return None
+        if self._max_total_tokens:
+            limits.append(self._max_total_tokens)
+        return min(limits)
 
-    def announce(self, request_id: str) -> None:
+    def notify_queued(self, request_id: str) -> None:
+        """Saves the broker from having to find the request in Redis."""
         self._link.send(Submit(request_id))
 
-    async def look_up(
+    async def call_tokenizer(
         self, prompt: Prompt, add_special_tokens: bool = False, with_spans: bool = False
     ) -> TokenizerResult:
-        """Asks a tokenizer, and asks again while there is no answer: any message may be lost."""
-        call = secrets.token_hex(8)
-        answer = self._lookups[call] = asyncio.Future[TokenizerResult]()
-        self._expecting.set()
+        """Asks again while there is no answer: any message may be lost."""
+        call_id = secrets.token_hex(8)
+        message = TokenizerCall(
+            call=call_id,
+            gateway=self._link.identity,
+            prompt=prompt,
+            add_special_tokens=add_special_tokens,
+            with_spans=with_spans,
+        )
+        answer = asyncio.Future[TokenizerResult]()
+        self._tokenizer_calls[call_id] = answer
         try:
-            for patience in _LOOKUP_SECONDS:
-                self._link.send(
-                    TokenizerCall(call, self._link.identity, prompt, add_special_tokens, with_spans)
-                )
-                if (await asyncio.wait([answer], timeout=patience))[0]:
-                    if error := answer.result().error:
-                        raise error.to_error()
-                    return answer.result()
+            for timeout in _TOKENIZER_TIMEOUTS_SECONDS:
+                self._link.send(message)
+                await asyncio.wait([answer], timeout=timeout)
+                if answer.done():
+                    result = answer.result()
+                    if result.error:
+                        raise result.error.to_error()
+                    return result
         finally:
-            del self._lookups[call]
-        raise Unavailable(f"No tokenizer answered in {sum(_LOOKUP_SECONDS)} s.")
+            del self._tokenizer_calls[call_id]
+        raise Unavailable(f"No tokenizer answered in {sum(_TOKENIZER_TIMEOUTS_SECONDS)} s.")
 
     async def listen(self) -> None:
         while True:
-            for message in self._link.receive(wait=False):
+            for message in await self._link.receive():
                 if isinstance(message, Welcome) and message.cluster:
-                    self._status, self.heard_at = message.cluster, time.monotonic()
+                    self._last_status = message.cluster
+                    self.heard_at = time.monotonic()
                 elif isinstance(message, TokenizerResult):
-                    answer = self._lookups.get(message.call)
+                    answer = self._tokenizer_calls.get(message.call)
                     if answer and not answer.done():
                         answer.set_result(message)
-            self._expecting.clear()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._expecting.wait(), 0.001 if self._lookups else HEARTBEAT_SECONDS)

@@ -1,26 +1,28 @@
-"""What every dialect asks of the pipeline: submit, attach, read and cancel.
+"""What every dialect asks of the pipeline: submit, subscribe, read and cancel.
 
 Each of these sees only the requests of the caller's own API key.
 """
 
 import hashlib
 import json
-import re
 import secrets
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from gateway.auth import current_caller
 from gateway.broker_client import BrokerClient
-from gateway.callers import caller
 from gateway.streaming.event_bus import EventBus
+from gateway.streaming.sse import EventId
 from gateway.streaming.subscription import BUFFERED_EVENTS, Subscription
-from tokenline.errors import InvalidRequest, NotFound, Overloaded, RequestMismatch
+from tokenline.errors import NotFound, Overloaded, RequestMismatch
 from tokenline.protocol import codec
 from tokenline.protocol.events import Event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
 from tokenline.store.connection import AsyncStore
 from tokenline.store.operations import Create, End, Erase, Read, Renewal, milliseconds
+
+_EVENTS_PER_PAGE = 8 * BUFFERED_EVENTS
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,14 @@ class Submission:
     # Of the route and body, to tell whether a retry really is one.
     digest: str = ""
     idempotency_key: str | None = None
-    # The request and event number of a Last-Event-ID.
-    resumes: tuple[str, int] | None = None
+    # Given when the client resumes a stream.
+    last_event_id: EventId | None = None
     dialect_state: str = ""
 
     @property
-    def after(self) -> int:
-        return self.resumes[1] if self.resumes else 0
+    def resume_after(self) -> int:
+        """The number of the last event that the client has."""
+        return self.last_event_id.number if self.last_event_id else 0
 
 
 class Snapshot(NamedTuple):
@@ -50,81 +53,95 @@ def random_seed() -> int:
     return secrets.randbits(63)
 
 
-def parse_event_id(text: str) -> tuple[str, int]:
-    """The request id is empty when only a number was given."""
-    if not (match := re.fullmatch(r"(?:([A-Za-z0-9_-]{1,128}):)?([0-9]{1,12})", text.strip())):
-        raise InvalidRequest("An event id has the form <request id>:<number>.", "Last-Event-ID")
-    return match[1] or "", int(match[2])
+def _tenant() -> str:
+    return current_caller.get().tenant
 
 
-def _unknown(request_id: str) -> NotFound:
+def _not_found(request_id: str) -> NotFound:
     return NotFound(f"Request {request_id[:128]} is unknown, or has expired.")
 
 
 class RequestService:
-    def __init__(self, store: AsyncStore, cluster: BrokerClient, settings: Settings) -> None:
-        self.settings = settings
-        self.cluster = cluster
-        self.feed = EventBus(store, cluster, settings)
+    def __init__(self, store: AsyncStore, broker: BrokerClient, settings: Settings) -> None:
         self.store = store
+        self.broker = broker
+        self.settings = settings
+        self.event_bus = EventBus(store, broker, settings)
 
     async def submit(self, submission: Submission) -> Subscription:
-        """Follows the request from its first event. The caller must unfollow."""
-        if submission.resumes:
-            request_id = submission.resumes[0]
-            if (page := await self.store.run(Read(request_id, 1, 1, caller.get().tenant))) is None:
-                raise _unknown(request_id)
-            if page.digest != submission.digest:
-                raise RequestMismatch("To resume, send the same body to the same route.", "Last-Event-ID")
-            return await self.attach(request_id)
+        """Subscribes to the request from its first event. The caller must close the subscription."""
+        if submission.last_event_id:
+            return await self._resume(submission.last_event_id.request_id, submission.digest)
 
-        # Following first means that no announcement can be missed.
-        follower = self.feed.follow(secrets.token_hex(16))
+        new_id = secrets.token_hex(16)
+        # Subscribing first means that no published event can be missed.
+        subscription = self.event_bus.subscribe(new_id)
         try:
-            request_id = await self._create(follower.request_id, submission)
-            follower.recorded = request_id == follower.request_id
-        finally:
-            if not follower.recorded:
-                self.feed.unfollow(follower)
-        if not follower.recorded:
-            return await self.attach(request_id)
-        self.cluster.announce(request_id)
-        return follower
+            request_id = await self._create(new_id, submission)
+        except BaseException:
+            subscription.close()
+            raise
+        if request_id != new_id:
+            # The idempotency key belongs to an earlier request.
+            subscription.close()
+            return await self.subscribe(request_id)
+        subscription.is_stored = True
+        self.broker.notify_queued(request_id)
+        return subscription
 
-    async def attach(self, request_id: str, after: int = 0) -> Subscription:
-        record = await self.renew(request_id)
-        follower = self.feed.follow(request_id, after)
-        follower.recorded = True
-        follower.compare(record)
-        follower.catch_up()
-        return follower
+    async def subscribe(self, request_id: str, after: int = 0) -> Subscription:
+        """To a request that exists. The caller must close the subscription."""
+        renewal = await self.renew(request_id)
+        subscription = self.event_bus.subscribe(request_id, after)
+        subscription.is_stored = True
+        subscription.reconcile(renewal)
+        subscription.catch_up()
+        return subscription
 
     async def renew(self, request_id: str) -> Renewal:
-        (record,) = await self.feed.renew([request_id], caller.get().tenant)
-        if record is None:
-            raise _unknown(request_id)
-        return record
+        """Says that the request has a reader, which resumes it if it was paused."""
+        (renewal,) = await self.event_bus.renew([request_id], _tenant())
+        if renewal is None:
+            raise _not_found(request_id)
+        return renewal
 
     async def read(self, request_id: str) -> Snapshot:
-        dialect_state, tenant = b"", caller.get().tenant
         events: list[bytes] = []
-        while page := await self.store.run(Read(request_id, len(events) + 1, 8 * BUFFERED_EVENTS, tenant)):
-            events, dialect_state = events + page.events, dialect_state or page.dialect_state
+        dialect_state = b""
+        while True:
+            read_page = Read(request_id, first=len(events) + 1, count=_EVENTS_PER_PAGE, tenant=_tenant())
+            page = await self.store.run(read_page)
+            if page is None:
+                raise _not_found(request_id)
+            events += page.events
+            dialect_state = dialect_state or page.dialect_state
             if len(events) >= page.event_count or not page.events:
-                return Snapshot(page.state, list(map(json.loads, events)), dialect_state)
-        raise _unknown(request_id)
+                return Snapshot(page.state, [json.loads(data) for data in events], dialect_state)
 
     async def cancel(self, request_id: str) -> None:
-        if await self.store.run(End(request_id, tenant=caller.get().tenant)) is None:
-            raise _unknown(request_id)
+        if await self.store.run(End(request_id, tenant=_tenant())) is None:
+            raise _not_found(request_id)
 
     async def erase(self, request_id: str) -> None:
-        if not await self.store.run(Erase(request_id, caller.get().tenant)):
-            raise _unknown(request_id)
+        if not await self.store.run(Erase(request_id, _tenant())):
+            raise _not_found(request_id)
+
+    async def _resume(self, request_id: str, digest: str) -> Subscription:
+        page = await self.store.run(Read(request_id, first=1, count=1, tenant=_tenant()))
+        if page is None:
+            raise _not_found(request_id)
+        if page.digest != digest:
+            raise RequestMismatch("To resume, send the same body to the same route.", "Last-Event-ID")
+        return await self.subscribe(request_id)
 
     async def _create(self, request_id: str, submission: Submission) -> str:
-        (tenant, traceparent), settings, key = caller.get(), self.settings, submission.idempotency_key
-        request = replace(submission.request, tenant=tenant, traceparent=traceparent)
+        """Gives `request_id`, or the id of an earlier request with the same idempotency key."""
+        settings = self.settings
+        caller = current_caller.get()
+        request = replace(submission.request, tenant=caller.tenant, traceparent=caller.traceparent)
+        idempotency_key = None
+        if submission.idempotency_key:
+            idempotency_key = caller.tenant + hashlib.sha256(submission.idempotency_key.encode()).hexdigest()
         created = await self.store.run(
             Create(
                 id=request_id,
@@ -137,8 +154,8 @@ class RequestService:
                 max_queue=settings.max_queue,
                 digest=submission.digest,
                 dialect_state=submission.dialect_state,
-                idempotency_key=tenant + hashlib.sha256(key.encode()).hexdigest() if key else None,
-                tenant=tenant,
+                idempotency_key=idempotency_key,
+                tenant=caller.tenant,
                 max_tenant_requests=settings.max_key_requests,
             )
         )

@@ -1,1 +1,1 @@
-"""One package for each API dialect."""
+"""One package for each API dialect. `registry` lists them."""

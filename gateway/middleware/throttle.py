@@ -4,7 +4,7 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-_AT_ONCE = 2
+_POSTS_PER_PAUSE = 2
 _PAUSE_SECONDS = 0.001
 
 
@@ -13,10 +13,10 @@ class ThrottleMiddleware:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._places = asyncio.Semaphore(_AT_ONCE)
+        self._permits = asyncio.Semaphore(_POSTS_PER_PAUSE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") == "POST":
-            await self._places.acquire()
-            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._places.release)
+            await self._permits.acquire()
+            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._permits.release)
         await self._app(scope, receive, send)

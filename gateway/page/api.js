@@ -1,13 +1,13 @@
 // Calls to the server, with the API key when there is one.
 
 export const byId = (id) => document.getElementById(id);
-export const pause = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
-// Strings become text nodes, so nothing that the model writes is ever read as markup.
+// Strings become text nodes, so nothing that the model writes is ever read as HTML.
 export function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
+  const node = Object.assign(document.createElement(tag), { className });
+  node.append(...children);
+  return node;
 }
 
 byId("key-form").addEventListener("submit", (event) => {
@@ -27,27 +27,40 @@ export async function call(path, options = {}) {
   throw Object.assign(new Error(error.message), { final: !error.retryable });
 }
 
+// Yields the text of each SSE frame in a response.
+async function* frames(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+    const parts = (unfinished + value).split("\n\n");
+    unfinished = parts.pop();
+    yield* parts;
+  }
+}
+
 // Yields a request's events from its first. EventSource would do, but cannot send a key.
-export async function* events(id, onTrouble) {
-  for (let after = 0; ; await pause(500)) {
+export async function* events(id, showProblem) {
+  let after = 0;
+  while (true) {
     try {
       const response = await call(`v1/requests/${id}/events?after=${after}`);
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      onTrouble("");
-      for (let text = "", piece; !(piece = await reader.read()).done; ) {
-        const frames = (text + piece.value).split("\n\n");
-        text = frames.pop();
+      showProblem("");
+      for await (const frame of frames(response)) {
+        const match = frame.match(/^id: .*:(\d+)\ndata: (.*)/m);
         // A frame with no id is one gateway's failure, and the request goes on.
-        for (const [, number, data] of frames.map((frame) => frame.match(/^id: .*:(\d+)\ndata: (.*)/m)).filter(Boolean)) {
-          const event = JSON.parse(data);
-          after = number;
-          yield event;
-          if (event.type === "done" || event.type === "error") return;
-        }
+        if (!match) continue;
+        const [, number, data] = match;
+        const event = JSON.parse(data);
+        after = number;
+        yield event;
+        if (event.type === "done" || event.type === "error") return;
       }
     } catch (error) {
       if (error.final) throw error;
-      onTrouble("Reconnecting…");
+      showProblem("Reconnecting…");
     }
+    await sleep(500);
   }
 }

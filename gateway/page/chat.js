@@ -1,18 +1,19 @@
 // The conversation. The tab remembers the request in progress, and after a reload reads its log again.
-import { byId, call, element, events, pause } from "./api.js";
+import { byId, call, element, events, sleep } from "./api.js";
 
 const state = JSON.parse(sessionStorage.getItem("chat")) ?? { messages: [], pending: null };
 const save = () => sessionStorage.setItem("chat", JSON.stringify(state));
 
-const ending = (text) => (text.length > 140 ? `…${text.slice(-139)}` : text);
+const tail = (text) => (text.length > 140 ? `…${text.slice(-139)}` : text);
 
-function say(problem) {
+function showProblem(problem) {
   Object.assign(byId("problem"), { textContent: problem, hidden: !problem });
 }
 
-function show() {
+function showChat() {
   byId("turns").replaceChildren(...state.messages.map(({ role, content }) => element("div", `turn ${role}`, content)));
-  byId("send").hidden = byId("clear").disabled = Boolean(state.pending);
+  byId("send").hidden = Boolean(state.pending);
+  byId("clear").disabled = Boolean(state.pending);
   byId("stop").hidden = !state.pending?.id;
 }
 
@@ -25,53 +26,57 @@ function showBeams(beams) {
 
 // Every try carries one key, so even a reload in the middle of a submit makes one request.
 async function submit({ body, key }) {
-  for (; ; await pause(1000)) {
+  while (true) {
     try {
       const response = await call("v1/requests", { method: "POST", body, headers: { "idempotency-key": key } });
       return (await response.json()).id;
     } catch (error) {
       if (error.final) throw error;
-      say(`${error.message} Trying again…`);
+      showProblem(`${error.message} Trying again…`);
     }
+    await sleep(1000);
   }
 }
 
-async function answer() {
-  const turns = byId("turns"), reply = element("div", "turn assistant");
-  let beams = [], text = "", frame = null;
+async function streamReply() {
+  const turns = byId("turns");
+  const reply = element("div", "turn assistant");
+  let beams = [];
+  let text = "";
+  let animationFrame = null;
   // Once a frame, since events can come far faster than the page can be laid out.
-  function draw() {
+  function render() {
     const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-    frame = null;
+    animationFrame = null;
     reply.textContent = text;
     showBeams(beams);
     if (atEnd) turns.scrollTop = turns.scrollHeight;
   }
   try {
-    show();
+    showChat();
     showBeams(beams);
     state.pending.id ??= await submit(state.pending);
     save();
-    show();
+    showChat();
     turns.append(reply);
     turns.scrollTop = turns.scrollHeight;
-    for await (const event of events(state.pending.id, say)) {
+    for await (const event of events(state.pending.id, showProblem)) {
       if (event.type === "token") text += event.text;
-      if (event.type === "error") say(event.error.message);
+      if (event.type === "error") showProblem(event.error.message);
       if (event.type === "beams") {
-        beams = event.beams.map((beam) => ({ ...beam, text: ending((beams[beam.parent]?.text ?? "") + beam.text) }));
+        beams = event.beams.map((beam) => ({ ...beam, text: tail((beams[beam.parent]?.text ?? "") + beam.text) }));
       }
-      frame ??= requestAnimationFrame(draw);
+      animationFrame ??= requestAnimationFrame(render);
     }
   } catch (error) {
-    say(error.message);
+    showProblem(error.message);
   }
   const unanswered = text ? null : state.messages.pop();
   if (unanswered) byId("message").value ||= unanswered.content;
   else state.messages.push({ role: "assistant", content: text });
   state.pending = null;
   save();
-  show();
+  showChat();
   turns.scrollTop = turns.scrollHeight;
 }
 
@@ -83,8 +88,8 @@ byId("ask").addEventListener("submit", (event) => {
   state.pending = { body: JSON.stringify(body), key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
   byId("message").value = "";
   save();
-  say("");
-  answer();
+  showProblem("");
+  streamReply();
 });
 
 byId("message").addEventListener("keydown", (event) => {
@@ -94,16 +99,16 @@ byId("message").addEventListener("keydown", (event) => {
 });
 
 byId("stop").addEventListener("click", () => {
-  call(`v1/requests/${state.pending.id}/cancel`, { method: "POST" }).catch((error) => say(error.message));
+  call(`v1/requests/${state.pending.id}/cancel`, { method: "POST" }).catch((error) => showProblem(error.message));
 });
 
 byId("clear").addEventListener("click", () => {
   state.messages = [];
   save();
-  say("");
-  show();
+  showProblem("");
+  showChat();
   showBeams([]);
 });
 
-if (state.pending) answer();
-else show();
+if (state.pending) streamReply();
+else showChat();

@@ -3,28 +3,30 @@
 from importlib.resources import files
 from mimetypes import guess_type
 
-from fastapi import APIRouter, Response
-from fastapi import Request as HttpRequest
+from fastapi import Response
 
-FILES = {"/": "index.html"} | {
-    f"/page/{name}": name for name in ("page.css", "api.js", "chat.js", "stages.js")
-}
+from gateway.http.routing import Router
+
+_ASSETS = ("page.css", "api.js", "chat.js", "stages.js")
 _HEADERS = {
-    # Should model text ever be taken for markup, it could still run nothing and load nothing.
+    # Should model text ever be taken for HTML, it could still run nothing and load nothing.
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
 
 
-def page_routes() -> APIRouter:
-    router = APIRouter(include_in_schema=False)
-    contents = {path: files("gateway.page").joinpath(name).read_bytes() for path, name in FILES.items()}
-
-    async def send_file(http: HttpRequest) -> Response:
-        path = http.scope["path"]
-        return Response(contents[path], headers=_HEADERS, media_type=guess_type(FILES[path])[0])
-
-    for path in FILES:
-        router.add_api_route(path, send_file)
+def page_routes() -> Router:
+    router = Router()
+    _add_file(router, "/", "index.html")
+    for name in _ASSETS:
+        _add_file(router, f"/page/{name}", name)
     return router
+
+
+def _add_file(router: Router, path: str, file_name: str) -> None:
+    content = files("gateway.page").joinpath(file_name).read_bytes()
+
+    @router.get(path, needs_key=False, in_openapi=False)
+    async def send_file() -> Response:
+        return Response(content, headers=_HEADERS, media_type=guess_type(file_name)[0])

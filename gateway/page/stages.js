@@ -1,5 +1,5 @@
 // Each stage's health and load, from /v1/status.
-import { byId, call, element, pause } from "./api.js";
+import { byId, call, element, sleep } from "./api.js";
 
 const ORDER = ["gateway", "broker", "tokenizer", "worker", "detokenizer"];
 
@@ -14,9 +14,14 @@ function load(stage, queued) {
   return `${stage.running} running, ${stage.waiting} waiting, cache ${cache}% (${stage.backend})`;
 }
 
-function show({ model, ready, missing, queued, stages }) {
+function showHealth(className, textContent) {
+  Object.assign(byId("health"), { className, textContent });
+}
+
+function showStatus({ model, ready, missing, queued, stages }) {
   byId("model").textContent = model;
-  Object.assign(byId("health"), ready ? { className: "up", textContent: "Ready" } : { className: "down", textContent: `Waiting for ${missing.join(", ")}` });
+  if (ready) showHealth("up", "Ready");
+  else showHealth("down", `Waiting for ${missing.join(", ")}`);
   stages.sort((one, other) => ORDER.indexOf(one.role) - ORDER.indexOf(other.role));
   byId("stages").replaceChildren(
     ...stages.map((stage) => {
@@ -29,10 +34,11 @@ function show({ model, ready, missing, queued, stages }) {
 
 while (byId("key-form").hidden) {
   try {
-    show(await (await call("v1/status")).json());
+    const response = await call("v1/status");
+    showStatus(await response.json());
   } catch (error) {
-    Object.assign(byId("health"), { className: "down", textContent: error.final ? "Needs a key" : "Gateway unreachable" });
+    showHealth("down", error.final ? "Needs a key" : "Gateway unreachable");
     byId("stages").replaceChildren();
   }
-  await pause(1000);
+  await sleep(1000);
 }

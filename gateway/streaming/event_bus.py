@@ -1,4 +1,4 @@
-"""One Redis subscription and one renewal loop, for all of a gateway's open streams."""
+"""One Redis pub/sub connection and one lease renewal loop, for all of a gateway's subscriptions."""
 
 import asyncio
 import time
@@ -12,85 +12,97 @@ from tokenline.runtime.settings import Settings
 from tokenline.store.connection import AsyncStore
 from tokenline.store.operations import End, Renew, Renewal
 
+_RECONNECT_SECONDS = 0.1
+
 
 class EventBus:
-    def __init__(self, store: AsyncStore, cluster: BrokerClient, settings: Settings) -> None:
+    def __init__(self, store: AsyncStore, broker: BrokerClient, settings: Settings) -> None:
         self._store = store
-        self._cluster = cluster
+        self._broker = broker
         self._settings = settings
-        self._followers: dict[bytes, list[Subscription]] = {}
-        self._closed: Unavailable | None = None
+        # By request id, in bytes as it is published.
+        self._subscriptions: dict[bytes, list[Subscription]] = {}
+        self._shutdown_error: Unavailable | None = None
 
-    def follow(self, request_id: str, after: int = 0) -> Subscription:
-        """Until `unfollow`, the request counts as having a reader."""
-        if self._closed:
-            raise self._closed
-        follower = Subscription(self._store, request_id, after)
-        self._followers.setdefault(request_id.encode(), []).append(follower)
-        self._cluster.readers += 1
-        return follower
-
-    def unfollow(self, follower: Subscription) -> None:
-        key = follower.request_id.encode()
-        self._followers[key].remove(follower)
-        self._cluster.readers -= 1
-        if not self._followers[key]:
-            del self._followers[key]
+    def subscribe(self, request_id: str, after: int = 0) -> Subscription:
+        """Until the subscription is closed, the request counts as having a reader."""
+        if self._shutdown_error:
+            raise self._shutdown_error
+        subscription = Subscription(self._store, request_id, after, on_close=self._unsubscribe)
+        self._subscriptions.setdefault(request_id.encode(), []).append(subscription)
+        self._broker.num_subscriptions += 1
+        return subscription
 
     def close(self) -> None:
-        self._closed = Unavailable("This gateway is stopping. Resume with Last-Event-ID.")
-        for follower in self._all():
-            follower.fail(self._closed)
+        self._shutdown_error = Unavailable("This gateway is stopping. Resume with Last-Event-ID.")
+        for subscription in self._all_subscriptions():
+            subscription.fail(self._shutdown_error)
 
     async def renew(self, request_ids: list[str], tenant: str | None = None) -> list[Renewal | None]:
-        records = await self._store.run(Renew(request_ids, tenant))
-        for request_id, record in zip(request_ids, records, strict=True):
-            if record and record.resumed:
-                self._cluster.announce(request_id)
-        return records
+        renewals = await self._store.run(Renew(request_ids, tenant))
+        for request_id, renewal in zip(request_ids, renewals, strict=True):
+            if renewal and renewal.resumed:
+                self._broker.notify_queued(request_id)
+        return renewals
 
     async def listen(self) -> None:
         while True:
             with suppress(Unavailable):
                 async for batch in self._store.published_events():
                     if not batch:
-                        for follower in self._all():
-                            follower.catch_up()
+                        # The connection is new, so events may have been published unheard.
+                        for subscription in self._all_subscriptions():
+                            subscription.catch_up()
                     for request_id, first, events in batch:
-                        for follower in self._followers.get(request_id, ()):
-                            follower.offer(first, events)
-            await asyncio.sleep(0.1)
+                        for subscription in self._subscriptions.get(request_id, ()):
+                            subscription.push(first, events)
+            await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def keep_leases(self) -> None:
-        patience, answered_at = self._settings.unavailable_timeout, time.monotonic()
+    async def renew_leases(self) -> None:
+        """Keeps requests that have a reader from pausing, and fails those that an outage has stranded."""
+        timeout = self._settings.unavailable_timeout
+        redis_answered_at = time.monotonic()
         while True:
             await asyncio.sleep(min(1.0, self._settings.pause_after / 4))
-            followers = [follower for follower in self._all() if follower.recorded and not follower.ended]
+            active = [each for each in self._all_subscriptions() if each.is_stored and not each.ended]
             try:
-                if followers:
-                    await self._check(followers)
-                answered_at = time.monotonic()
+                if active:
+                    await self._renew_and_reconcile(active)
+                    await self._end_if_no_broker(active)
+                redis_answered_at = time.monotonic()
             except Unavailable:
-                for follower in followers:
-                    if time.monotonic() - max(answered_at, follower.since) > patience:
-                        follower.fail(Unavailable(f"Redis has been unavailable for {patience:g} s."))
+                for subscription in active:
+                    if self._has_timed_out(subscription, redis_answered_at):
+                        subscription.fail(Unavailable(f"Redis has been unavailable for {timeout:g} s."))
 
-    async def keep_streams_alive(self) -> None:
+    async def request_keep_alives(self) -> None:
         while True:
             await asyncio.sleep(self._settings.keep_alive)
-            for follower in self._all():
-                follower.nudge()
+            for subscription in self._all_subscriptions():
+                subscription.request_keep_alive()
 
-    async def _check(self, followers: list[Subscription]) -> None:
-        records = await self.renew([follower.request_id for follower in followers])
-        for follower, record in zip(followers, records, strict=True):
-            follower.compare(record)
-        # With no broker, nobody else would ever end these.
-        patience = self._settings.unavailable_timeout
-        for follower in followers:
-            if time.monotonic() - max(self._cluster.heard_at, follower.since) > patience:
-                error = Unavailable(f"No broker has been up for {patience:g} s.")
-                await self._store.run(End(follower.request_id, error_event(error.to_record())))
+    def _unsubscribe(self, subscription: Subscription) -> None:
+        key = subscription.request_id.encode()
+        self._subscriptions[key].remove(subscription)
+        self._broker.num_subscriptions -= 1
+        if not self._subscriptions[key]:
+            del self._subscriptions[key]
 
-    def _all(self) -> list[Subscription]:
-        return [follower for followers in self._followers.values() for follower in followers]
+    async def _renew_and_reconcile(self, subscriptions: list[Subscription]) -> None:
+        renewals = await self.renew([subscription.request_id for subscription in subscriptions])
+        for subscription, renewal in zip(subscriptions, renewals, strict=True):
+            subscription.reconcile(renewal)
+
+    async def _end_if_no_broker(self, subscriptions: list[Subscription]) -> None:
+        """With no broker, nobody else would ever end these requests."""
+        for subscription in subscriptions:
+            if self._has_timed_out(subscription, self._broker.heard_at):
+                error = Unavailable(f"No broker has been up for {self._settings.unavailable_timeout:g} s.")
+                await self._store.run(End(subscription.request_id, error_event(error.to_record())))
+
+    def _has_timed_out(self, subscription: Subscription, outage_began_at: float) -> bool:
+        waited = time.monotonic() - max(outage_began_at, subscription.created_at)
+        return waited > self._settings.unavailable_timeout
+
+    def _all_subscriptions(self) -> list[Subscription]:
+        return [each for of_one_request in self._subscriptions.values() for each in of_one_request]

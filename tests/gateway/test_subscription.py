@@ -14,12 +14,12 @@ def test_a_slow_reader_holds_little_and_misses_nothing(redis_url):
     run(op.Append([op.Entry("r", "a", 1, [TOKEN.decode()] * 3000, 3000, "completed")]))
 
     async def read():
-        follower = Subscription(AsyncStore(redis_url), "r", 0)
+        subscription = Subscription(AsyncStore(redis_url), "r", 0)
         for number in range(1, 3001):
-            follower.offer(number, [TOKEN])
+            subscription.push(number, [TOKEN])
         batches = []
-        while not follower.ended:
-            batches.append([number for number, _ in await follower.next_events()])
+        while not subscription.ended:
+            batches.append([number for number, _ in await subscription.next_events()])
         return batches
 
     batches = asyncio.run(read())
@@ -28,8 +28,11 @@ def test_a_slow_reader_holds_little_and_misses_nothing(redis_url):
 
 
 def test_a_log_that_went_back_repeats_nothing_and_still_ends():
-    follower = Subscription(None, "r", 0)
-    follower.offer(1, [TOKEN] * 5)
-    follower.offer(3, [TOKEN] * 4)
-    follower.offer(4, [DONE])
-    assert asyncio.run(follower.next_events()) == [*((number, TOKEN) for number in range(1, 7)), (4, DONE)]
+    subscription = Subscription(None, "r", 0)
+    subscription.push(1, [TOKEN] * 5)
+    subscription.push(3, [TOKEN] * 4)
+    subscription.push(4, [DONE])
+    assert asyncio.run(subscription.next_events()) == [
+        *((number, TOKEN) for number in range(1, 7)),
+        (4, DONE),
+    ]

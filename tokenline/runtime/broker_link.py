@@ -1,4 +1,4 @@
-"""A stage's one socket to the broker, with the heartbeats that it owes."""
+"""A stage's one socket to the broker, and its heartbeats."""
 
 import logging
 import secrets
@@ -27,103 +27,136 @@ from tokenline.runtime.tracing import AttemptSpans
 
 logger = logging.getLogger(__name__)
 
-_MOST_PER_RECEIVE = 256
-_PATIENCE_SECONDS = 10
-# A little longer than the broker's own beat.
-_BEAT_SECONDS = 1.2 * HEARTBEAT_SECONDS
+_MAX_MESSAGES_PER_RECEIVE = 256
+_WARN_AFTER_SECONDS = 10
+# A little longer than the broker's, so that a stage's heartbeat is usually an answer to the broker's.
+_HEARTBEAT_INTERVAL_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
 
-class BrokerLink:
-    """While the stage is busy, a thread repeats what it reported when it last asked for messages."""
+class BaseBrokerLink:
+    """All of the protocol but the waiting, which a subclass does by blocking or on an event loop.
+
+    Three threads use the socket, and so do it under `_lock`: the stage's own; one that repeats the last
+    heartbeat while the stage is busy; and the one that handles signals, which says goodbye.
+    """
 
     def __init__(
         self, stage: Stage, status: Callable[[], StageStatus], held: Callable[[], Iterable[str]] = tuple
     ) -> None:
-        self._stage = stage
-        self._status = status
-        self._held = held
-        self._epoch = 0
-        self._heartbeat = Heartbeat(status(), (), 0)
-        self._due = 0.0
-        self._leaving = False
-        self._lock = threading.Lock()
+        """`held` gives the attempts that the stage is working on."""
         self.identity = f"{stage.role}-{secrets.token_hex(6)}"
+        self._stage = stage
+        self._get_status = status
+        self._get_held_attempts = held
+        self._epoch = 0
+        self._heartbeat = Heartbeat(status(), held=(), epoch=0)
+        self._heartbeat_due_at = 0.0
+        # None once the broker has answered, or the warning has been given.
+        self._warn_at: float | None = time.monotonic() + _WARN_AFTER_SECONDS
+        self._stopping = False
+        self._lock = threading.Lock()
         self._socket = connect_to_broker(stage.settings, self.identity)
         self._spans = AttemptSpans(stage.tracer, stage.role)
-        self._complain_at: float | None = time.monotonic() + _PATIENCE_SECONDS
-        stage.on_stop = self._leave
-        threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
+        stage.on_stop = self._say_goodbye
+        threading.Thread(target=self._send_heartbeats_while_busy, name="heartbeat", daemon=True).start()
 
     def send(self, message: Message, to: str = BROKER) -> None:
         with self._lock:
-            self._send(message, to)
+            self._send_locked(message, to)
 
-    def receive(self, wait: bool) -> list[Message]:
-        """The caller must have dealt with all earlier messages. Waits at most until a beat is due."""
+    def _begin_receive(self) -> None:
+        """Records that the stage has dealt with every message so far."""
         self._stage.report_progress()
-        while self._leaving:
-            # Locks are not fair: a loop that takes this one straight back could keep `_leave` out.
+        while self._stopping:
+            # Locks are not fair: a loop that takes this one straight back could keep the goodbye out.
             time.sleep(1)
-        payloads: list[bytes] = []
-        self._spans.keep_only(held := tuple(self._held()))
+        held = tuple(self._get_held_attempts())
+        self._spans.keep_only(held)
         with self._lock:
-            self._heartbeat = Heartbeat(self._status(), held, self._epoch)
-            self._beat_if_due()
-            if wait:
-                self._socket.poll(max(1, int(1000 * (self._due - time.monotonic()))))
-            with suppress(zmq.Again):
-                while len(payloads) < _MOST_PER_RECEIVE:
-                    payloads.append(self._socket.recv(zmq.NOBLOCK))
-        return [message for message in map(self._open, payloads) if message is not None]
+            self._heartbeat = Heartbeat(self._get_status(), held, self._epoch)
+            self._send_heartbeat_if_due_locked()
 
-    def _open(self, payload: bytes) -> Message | None:
+    def _milliseconds_until_heartbeat(self) -> int:
+        return max(1, int(1000 * (self._heartbeat_due_at - time.monotonic())))
+
+    def _read_messages(self) -> list[Message]:
+        """Those that have arrived. Never waits."""
+        payloads: list[bytes] = []
+        with self._lock, suppress(zmq.Again):
+            while len(payloads) < _MAX_MESSAGES_PER_RECEIVE:
+                payloads.append(self._socket.recv(zmq.NOBLOCK))
+        messages = []
+        for payload in payloads:
+            message = self._decode(payload)
+            if message is not None:
+                self._observe(message)
+                messages.append(message)
+        return messages
+
+    def _decode(self, payload: bytes) -> Message | None:
         try:
-            message = codec.decode(payload)
+            return codec.decode(payload)
         except codec.BadMessage as error:
-            # Before any welcome, this can only be the broker's answer to our hello.
+            # Before any welcome, this can only be the broker's answer to our first heartbeat.
             if isinstance(error, codec.ProtocolMismatch) and self._epoch == 0:
                 raise StartupError(f"Cannot join the broker: {error}.") from error
             logger.warning("Dropped a bad message: %s", error)
             return None
+
+    def _observe(self, message: Message) -> None:
         if isinstance(message, Refusal):
             raise StartupError(f"The broker refused this {self._stage.role}: {message.reason}")
         if isinstance(message, Welcome):
-            self._epoch, self._complain_at = message.epoch, None
-            # Answering the broker's beat wakes both sides once, where our own timer would make it twice.
-            if self._due - time.monotonic() < _BEAT_SECONDS / 2:
-                self._due = 0.0
+            self._epoch = message.epoch
+            self._warn_at = None
+            # Answering now wakes both sides once, where waiting for our own timer would make it twice.
+            if self._heartbeat_due_at - time.monotonic() < _HEARTBEAT_INTERVAL_SECONDS / 2:
+                self._heartbeat_due_at = 0.0
         self._spans.notice(message)
-        return message
 
-    def _send(self, message: Message, to: str = BROKER) -> None:
+    def _send_locked(self, message: Message, to: str = BROKER) -> None:
         with suppress(zmq.Again):
             self._socket.send_multipart((to.encode(), codec.encode(message)), zmq.NOBLOCK)
 
-    def _beat_if_due(self) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + _BEAT_SECONDS
-            self._send(self._heartbeat)
-            if self._complain_at and now > self._complain_at:
-                # A broker says nothing at all to a stage with the wrong secret.
-                self._complain_at = None
-                logger.warning(
-                    "No answer from a broker at %s. Check that it is up, and its --cluster-secret.",
-                    self._stage.settings.broker_address,
-                )
+    def _send_heartbeat_if_due_locked(self) -> None:
+        now = time.monotonic()
+        if now < self._heartbeat_due_at:
+            return
+        self._heartbeat_due_at = now + _HEARTBEAT_INTERVAL_SECONDS
+        self._send_locked(self._heartbeat)
+        if self._warn_at and now > self._warn_at:
+            # A broker says nothing at all to a stage with the wrong secret.
+            self._warn_at = None
+            logger.warning(
+                "No answer from a broker at %s. Check that it is up, and its --cluster-secret.",
+                self._stage.settings.broker_address,
+            )
 
-    def _beat_while_busy(self) -> None:
+    def _send_heartbeats_while_busy(self) -> None:
         while True:
-            time.sleep(max(HEARTBEAT_SECONDS, self._due - time.monotonic()))
+            time.sleep(max(HEARTBEAT_SECONDS, self._heartbeat_due_at - time.monotonic()))
             if self._lock.acquire(blocking=False):
                 try:
-                    self._beat_if_due()
+                    self._send_heartbeat_if_due_locked()
                 finally:
                     self._lock.release()
 
-    def _leave(self) -> None:
-        self._leaving = True
+    def _say_goodbye(self) -> None:
+        self._stopping = True
         # Never released: the process is about to exit, and must say nothing after this.
         self._lock.acquire()
-        self._send(Goodbye())
+        self._send_locked(Goodbye())
         self._socket.close(linger=500)
         self._socket.context.term()
+
+
+class BrokerLink(BaseBrokerLink):
+    """For a stage whose loop blocks."""
+
+    def receive(self, wait: bool) -> list[Message]:
+        """The caller must have dealt with all earlier messages. Waits at most until a heartbeat is due."""
+        self._begin_receive()
+        if wait:
+            with self._lock:
+                self._socket.poll(self._milliseconds_until_heartbeat())
+        return self._read_messages()

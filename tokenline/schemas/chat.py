@@ -6,9 +6,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Chat
-from tokenline.schemas.constraints import check_size
+from tokenline.schemas.constraints import check_grammar_size
 from tokenline.schemas.generation import GenerationBody, TopLogprobs
-from tokenline.schemas.reading import JsonObject, Strict
+from tokenline.schemas.reading import JsonObject, StrictModel
 
 
 def _as_text(content: Any) -> Any:
@@ -20,30 +20,30 @@ def _as_text(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
-class CalledFunction(Strict):
+class CalledFunction(StrictModel):
     # The OpenAI SDK adds this to replies that it has parsed.
-    notes: ClassVar = frozenset({"parsed_arguments"})
+    ignored_fields: ClassVar = frozenset({"parsed_arguments"})
 
     name: str
     arguments: str = "{}"
 
 
-class ToolCall(Strict):
-    notes: ClassVar = frozenset({"index"})
+class ToolCall(StrictModel):
+    ignored_fields: ClassVar = frozenset({"index"})
 
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class Function(Strict):
+class Function(StrictModel):
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
 
-class Tool(Strict):
+class Tool(StrictModel):
     type: Literal["function"] = "function"
     function: Function
 
@@ -51,7 +51,7 @@ class Tool(Strict):
 _ToolChoice = Literal["none", "auto", "required"] | dict[str, Any]
 
 
-def _as_choice(value: Any) -> Any:
+def _as_tool_choice(value: Any) -> Any:
     """A function's name comes back in a tuple, where it cannot be taken for a mode."""
     match value:
         case "none" | "auto" | "required":
@@ -63,10 +63,10 @@ def _as_choice(value: Any) -> Any:
     )
 
 
-class ChatMessage(Strict):
+class ChatMessage(StrictModel):
     # SDKs send these back when a reply is appended to the conversation as it came.
-    neutral: ClassVar = {"annotations": ([],), "tool_calls": ([],), "refusal": ("",)}
-    notes: ClassVar = frozenset({"parsed"})
+    no_op_values: ClassVar = {"annotations": ([],), "tool_calls": ([],), "refusal": ("",)}
+    ignored_fields: ClassVar = frozenset({"parsed"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
@@ -87,7 +87,7 @@ class ChatMessage(Strict):
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000)]
 
 
-class TemplateFields(Strict):
+class TemplateFields(StrictModel):
     """All that decides how a conversation is rendered."""
 
     add_generation_prompt: bool | None = None
@@ -95,41 +95,49 @@ class TemplateFields(Strict):
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
     tool_choice: Annotated[
-        str | tuple[str], BeforeValidator(_as_choice, json_schema_input_type=_ToolChoice)
+        str | tuple[str], BeforeValidator(_as_tool_choice, json_schema_input_type=_ToolChoice)
     ] = "auto"
     parallel_tool_calls: bool = True
 
-    def chat(self, messages: list[ChatMessage]) -> Chat:
+    def to_chat(self, messages: list[ChatMessage]) -> Chat:
         if self.add_generation_prompt and self.continue_final_message:
             raise InvalidRequest(
                 "`continue_final_message` cannot be combined with `add_generation_prompt`.",
                 "continue_final_message",
             )
         tools = tuple(tool.model_dump(exclude_none=True) for tool in self.tools)
-        check_size(tools, "tools")
-        names, named = tuple(tool.function.name for tool in self.tools), isinstance(self.tool_choice, tuple)
-        required = tuple(self.tool_choice) if named else names if self.tool_choice == "required" else ()
-        if self.tool_choice not in ("none", "auto") and not (required and set(required) <= set(names)):
-            raise InvalidRequest("`tool_choice` asks for a function that is not in `tools`.", "tool_choice")
+        check_grammar_size(tools, "tools")
+        names_one_function = isinstance(self.tool_choice, tuple)
         return Chat(
             messages=tuple({"content": ""} | message.model_dump(exclude_none=True) for message in messages),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_options=self.chat_template_kwargs,
             tools=() if self.tool_choice == "none" else tools,
-            required_tools=required,
-            single_call=named or not self.parallel_tool_calls,
+            required_tools=self._required_tools(),
+            single_call=names_one_function or not self.parallel_tool_calls,
         )
 
-    def chat_if_given(self, messages: list[ChatMessage] | None, has_prompt: bool) -> Chat | None:
+    def to_chat_if_given(self, messages: list[ChatMessage] | None, has_prompt: bool) -> Chat | None:
         """For a body that takes `prompt` or `messages`."""
         if has_prompt == (messages is not None):
             raise InvalidRequest("Give either `prompt` or `messages`.", "prompt")
         if messages is not None:
-            return self.chat(messages)
-        for name in sorted(self.model_fields_set & TemplateFields.model_fields.keys()):
+            return self.to_chat(messages)
+        if template_fields := self.model_fields_set & TemplateFields.model_fields.keys():
+            name = min(template_fields)
             raise InvalidRequest(f"`{name}` needs `messages`.", name)
         return None
+
+    def _required_tools(self) -> tuple[str, ...]:
+        """The reply must be a call to one of these, if there are any."""
+        if self.tool_choice in ("none", "auto"):
+            return ()
+        available = tuple(tool.function.name for tool in self.tools)
+        required = self.tool_choice if isinstance(self.tool_choice, tuple) else available
+        if not required or not set(required) <= set(available):
+            raise InvalidRequest("`tool_choice` asks for a function that is not in `tools`.", "tool_choice")
+        return required
 
 
 class ChatFields(GenerationBody, TemplateFields):
@@ -137,5 +145,8 @@ class ChatFields(GenerationBody, TemplateFields):
     top_logprobs: TopLogprobs | None = None
 
     @property
-    def alternatives(self) -> int | None:
-        return (self.top_logprobs or 0) if self.logprobs or self.top_logprobs else None
+    def num_top_logprobs(self) -> int | None:
+        """None when no logprobs are wanted at all."""
+        if self.top_logprobs:
+            return self.top_logprobs
+        return 0 if self.logprobs else None

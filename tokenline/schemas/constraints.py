@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Constraint
-from tokenline.schemas.reading import JsonObject, Strict
+from tokenline.schemas.reading import JsonObject, StrictModel
 
 MAX_GRAMMAR_CHARACTERS = 200_000
 
@@ -22,33 +22,59 @@ Schema = Annotated[JsonObject, BeforeValidator(_as_schema)]
 Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
 
 
-def check_size(value: object, param: str) -> None:
+def check_grammar_size(value: object, param: str) -> None:
     if len(json.dumps(value)) > MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequest(f"`{param}` is over the limit of {MAX_GRAMMAR_CHARACTERS} characters.", param)
 
 
-class NamedSchema(Strict):
+class NamedSchema(StrictModel):
     # A schema is always enforced, so `strict` has nothing to add.
-    notes: ClassVar = frozenset({"name", "description", "strict"})
+    ignored_fields: ClassVar = frozenset({"name", "description", "strict"})
 
     definition: Schema = Field(alias="schema")
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     # Where TGI's clients put a schema.
     value: Schema | None = None
 
+    def constraints(self) -> list[Constraint]:
+        param = "response_format"
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise InvalidRequest("`json_schema` goes with the type `json_schema`, and only that.", param)
+        constraints = []
+        if self.json_schema:
+            constraints.append(Constraint(param, schema=self.json_schema.definition))
+        if self.value:
+            constraints.append(Constraint(param, schema=self.value))
+        elif self.type == "json_object":
+            constraints.append(Constraint(param, schema={"type": "object"}))
+        return constraints
 
-class StructuredOutputs(Strict):
+
+class StructuredOutputs(StrictModel):
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
 
+    def constraints(self) -> list[Constraint]:
+        param = "structured_outputs"
+        constraints = []
+        if self.definition is not None:
+            constraints.append(Constraint(param, schema=self.definition))
+        if self.json_object:
+            constraints.append(Constraint(param, schema={"type": "object"}))
+        if self.regex is not None:
+            constraints.append(Constraint(param, regex=self.regex))
+        if self.choice:
+            constraints.append(Constraint(param, choices=tuple(self.choice)))
+        return constraints
 
-class ConstraintFields(Strict):
+
+class ConstraintFields(StrictModel):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
     guided_json: Schema | None = None
@@ -56,27 +82,22 @@ class ConstraintFields(Strict):
     guided_choice: Choices | None = None
 
     def constraint(self) -> Constraint | None:
-        form, outputs, any_object = self.response_format, self.structured_outputs, {"type": "object"}
-        if (form.type == "json_schema") != (form.json_schema is not None):
-            raise InvalidRequest(
-                "`json_schema` goes with the type `json_schema`, and only that.", "response_format"
-            )
-        options = [
-            Constraint("response_format", form.json_schema.definition if form.json_schema else None),
-            Constraint("response_format", form.value or (any_object if form.type == "json_object" else None)),
-            Constraint("structured_outputs", outputs.definition),
-            Constraint("structured_outputs", any_object if outputs.json_object else None),
-            Constraint("structured_outputs", regex=outputs.regex),
-            Constraint("structured_outputs", choices=tuple(outputs.choice or ())),
-            Constraint("guided_json", self.guided_json),
-            Constraint("guided_regex", regex=self.guided_regex),
-            Constraint("guided_choice", choices=tuple(self.guided_choice or ())),
-        ]
-        given = [option for option in options if option != Constraint(option.param)]
-        if len(given) > 1:
-            raise InvalidRequest(
-                f"`{given[1].param}` asks for a second form of reply; give one.", given[1].param
-            )
-        for constraint in given:
-            check_size(vars(constraint), constraint.param)
-        return given[0] if given else None
+        constraints = self._requested_constraints()
+        if not constraints:
+            return None
+        if len(constraints) > 1:
+            param = constraints[1].param
+            raise InvalidRequest(f"`{param}` asks for a second form of reply; give one.", param)
+        (constraint,) = constraints
+        check_grammar_size(vars(constraint), constraint.param)
+        return constraint
+
+    def _requested_constraints(self) -> list[Constraint]:
+        constraints = self.response_format.constraints() + self.structured_outputs.constraints()
+        if self.guided_json is not None:
+            constraints.append(Constraint("guided_json", schema=self.guided_json))
+        if self.guided_regex is not None:
+            constraints.append(Constraint("guided_regex", regex=self.guided_regex))
+        if self.guided_choice:
+            constraints.append(Constraint("guided_choice", choices=tuple(self.guided_choice)))
+        return constraints

@@ -13,10 +13,14 @@ class NativeBody(ChatFields):
     background: bool = False
 
     def to_request(self, served_model: str, random_seed: int) -> Request:
-        chat = self.chat_if_given(self.messages, self.prompt is not None)
+        chat = self.to_chat_if_given(self.messages, has_prompt=self.prompt is not None)
         if chat and self.echo:
             raise InvalidRequest("`echo` needs `prompt`.", "echo")
-        prompts = (chat,) if chat else prompts_of(self.prompt or [])
-        return self.request(
-            served_model, random_seed, prompts, self.alternatives, self.background, echo=self.echo
+        return self.build_request(
+            served_model,
+            random_seed,
+            prompts=(chat,) if chat else prompts_of(self.prompt or []),
+            top_logprobs=self.num_top_logprobs,
+            background=self.background,
+            echo=self.echo,
         )

@@ -1,6 +1,7 @@
 """Reads a body strictly, and names the field at fault."""
 
 import re
+from codecs import BOM_UTF8
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -24,7 +25,7 @@ def check_body_size(size: int) -> None:
 def read_json(raw: bytes) -> dict[str, Any]:
     check_body_size(len(raw))
     try:
-        content = from_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        content = from_json(raw.removeprefix(BOM_UTF8))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise InvalidRequest(f"The body is nested more than {_PARSER_DEPTH} deep.") from None
@@ -34,64 +35,85 @@ def read_json(raw: bytes) -> dict[str, Any]:
     return content
 
 
-def parse_body(kind: type[Parsed], content: dict[str, Any]) -> Parsed:
+def parse_body(body_type: type[Parsed], content: dict[str, Any]) -> Parsed:
     try:
-        return kind.model_validate(content)
+        return body_type.model_validate(content)
     except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:200]
-    if first["type"] == "extra_forbidden":
-        raise UnsupportedParameter(f"`{place}` is not supported.", place)
-    problem = first["msg"].removeprefix("Value error, ")
-    problem = "Input should be an object" if first["type"] == "model_type" else problem
-    raise InvalidRequest(f"`{place}`: {problem}.", place)
+        first_error = error.errors(include_url=False, include_input=False)[0]
+    param = _field_path(first_error["loc"])
+    if first_error["type"] == "extra_forbidden":
+        raise UnsupportedParameter(f"`{param}` is not supported.", param)
+    if first_error["type"] == "model_type":
+        # Pydantic's message would name one of our classes.
+        problem = "Input should be an object"
+    else:
+        problem = first_error["msg"].removeprefix("Value error, ")
+    raise InvalidRequest(f"`{param}`: {problem}.", param)
 
 
-class Strict(BaseModel):
-    """Null means unset, and an unknown field is refused unless its value asks for nothing."""
+def parse_translated(
+    body_type: type[Parsed], content: dict[str, Any], client_names: dict[str, str]
+) -> Parsed:
+    """For fields that a dialect has renamed: an error names the one that the client wrote."""
+    try:
+        return parse_body(body_type, content)
+    except InvalidRequest as error:
+        path = error.param or ""
+        native_name = re.split(r"[.\[]", path)[0]
+        client_name = client_names.get(native_name, native_name)
+        message = error.message.replace(f"`{native_name}", f"`{client_name}", 1)
+        raise type(error)(message, path.replace(native_name, client_name, 1)) from None
+
+
+def _field_path(location: tuple[int | str, ...]) -> str:
+    """Such as `messages[0].role`."""
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in location]
+    return "".join(steps)[1:200]
+
+
+class StrictModel(BaseModel):
+    """Null means unset, and an unknown field is refused unless its value asks for nothing.
+
+    A subclass's name and docstring are public: /openapi.json has them.
+    """
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Unimplemented fields, with the values at which they would change nothing.
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    # Fields that are notes for other systems, and cannot change a result.
-    notes: ClassVar[frozenset[str]] = frozenset()
+    no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # Fields that are meant for other systems, and cannot change a result.
+    ignored_fields: ClassVar[frozenset[str]] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, content: Any) -> Any:
         if not isinstance(content, dict):
             return content
-        return {
-            # Data frames export whole numbers as 3.0.
-            name: int(value)
-            if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-            else value
-            for name, value in content.items()
-            if value is not None and name not in cls.notes and value not in cls.neutral.get(name, ())
-        }
+        kept = {}
+        for name, value in content.items():
+            if value is None or name in cls.ignored_fields or value in cls.no_op_values.get(name, ()):
+                continue
+            kept[name] = _int_if_whole(value)
+        return kept
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _int_if_whole(value: Any) -> Any:
+    """Data frames export whole numbers as 3.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
+def _check_json_limits(value: Any, depth: int = 0) -> Any:
     """Free-form JSON must fit every format that it will travel in."""
     if depth > _MAX_DEPTH:
         raise ValueError(f"Input is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            _plain(inner, depth + 1)
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            _check_json_limits(child, depth + 1)
     elif isinstance(value, int | float) and not -(2**63) <= value < 2**63:
         raise ValueError("A number is out of range")
     return value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_plain)]
-
-
-def parse_translated(kind: type[Parsed], content: dict[str, Any], their_names: dict[str, str]) -> Parsed:
-    """For fields that a dialect has renamed: an error names the one that the client wrote."""
-    try:
-        return parse_body(kind, content)
-    except InvalidRequest as error:
-        ours = re.split(r"[.\[]", error.param or "")[0]
-        theirs = their_names.get(ours, ours)
-        param = (error.param or "").replace(ours, theirs, 1)
-        raise type(error)(error.message.replace(f"`{ours}", f"`{theirs}", 1), param) from None
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_check_json_limits)]

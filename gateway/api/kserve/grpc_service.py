@@ -7,21 +7,26 @@ from typing import Any
 
 import grpc
 from google.protobuf.json_format import ParseDict
-from tritonclient.grpc import service_pb2 as wire
+from tritonclient.grpc import service_pb2
 
-from gateway.api.kserve.inference import Inference, Running
-from gateway.api.kserve.inputs import Call
-from gateway.api.kserve.outputs import Reply
-from gateway.api.kserve.tensors import Tensor
-from gateway.callers import Callers
-from gateway.metrics import count_refusal
+from gateway.api.kserve.inference import InferContext, InferenceService
+from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.tensors import Tensor, pack_strings
+from gateway.auth import Authenticator
+from gateway.refusals import count_refusal
 from tokenline.errors import InvalidRequest, StartupError, TokenlineError, UnsupportedParameter
 from tokenline.runtime.tracing import Span
 from tokenline.schemas.reading import MAX_BODY_BYTES
 
-_SERVICE = "inference.GRPCInferenceService"
-_OPEN_METHODS = ("ServerLive", "ServerReady")
-_CODES = {
+# Takes a protobuf message and gRPC's context, and gives a protobuf message.
+UnaryMethod = Callable[[Any, Any], Awaitable[Any]]
+# Takes a protobuf message, and gives the fields of the response.
+MetadataMethod = Callable[[Any], dict[str, Any]]
+
+_SERVICE_NAME = "inference.GRPCInferenceService"
+_PUBLIC_METHODS = ("ServerLive", "ServerReady")
+# By HTTP status.
+_STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
@@ -31,139 +36,10 @@ _CODES = {
 }
 
 
-def _tensor(given: Any, raw: bytes | None) -> Tensor:
-    if "shared_memory_region" in given.parameters:
-        raise UnsupportedParameter("Shared-memory tensors are not supported.", given.name)
-    if raw is None and given.datatype == "BYTES":
-        raw = b"".join(len(text).to_bytes(4, "little") + text for text in given.contents.bytes_contents)
-    if raw is not None:
-        return Tensor.from_raw(given.name, given.datatype, tuple(given.shape), raw)
-    values = [value for _, listed in given.contents.ListFields() for value in listed]
-    return Tensor(given.name, given.datatype, tuple(given.shape), values)
-
-
-def _response(request: Any, reply: Reply) -> Any:
-    response = wire.ModelInferResponse(model_name=request.model_name, model_version="1", id=request.id)
-    response.parameters["triton_final_response"].bool_param = reply.final
-    if reply.warnings:
-        response.parameters["warning"].string_param = " ".join(reply.warnings)
-    for tensor in reply.tensors:
-        response.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-        response.raw_output_contents.append(tensor.raw())
-    return response
-
-
-class Service:
-    def __init__(self, inference: Inference, callers: Callers) -> None:
-        self._inference = inference
-        self._callers = callers
-
-    def handlers(self) -> dict[str, Any]:
-        inference, find = self._inference, self._inference.models.find
-        answers: dict[str, Callable[[Any], dict[str, Any]]] = {
-            "ServerLive": lambda _: {"live": True},
-            "ServerReady": lambda _: {"ready": inference.ready},
-            "ServerMetadata": lambda _: inference.server_metadata(),
-            "ModelReady": lambda asked: {"ready": asked.name in inference.models.by_name and inference.ready},
-            "ModelMetadata": lambda asked: find(asked.name, asked.version).metadata(),
-            "ModelConfig": lambda asked: {"config": find(asked.name, asked.version).config()},
-            "ModelStatistics": lambda asked: inference.report(asked.name, asked.version),
-            "RepositoryIndex": lambda _: {"models": inference.index()},
-        }
-        handlers = {name: self._unary(name, _from_dict(name, answer)) for name, answer in answers.items()}
-        handlers["ModelInfer"] = self._unary("ModelInfer", self._infer)
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-            self._stream, wire.ModelInferRequest.FromString, wire.ModelStreamInferResponse.SerializeToString
-        )
-        return handlers
-
-    @asynccontextmanager
-    async def _admitted(self, name: str, context: Any) -> AsyncIterator[None]:
-        """Checks the call's key, and turns its errors into gRPC's."""
-        metadata, span = dict(map(tuple, context.invocation_metadata())), Span()
-        try:
-            if name not in _OPEN_METHODS:
-                span = self._callers.admit(metadata, traced=name.endswith("Infer"))
-            yield
-        except TokenlineError as error:
-            count_refusal(error)
-            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
-        finally:
-            span.end()
-
-    def _unary(self, name: str, method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
-        async def guarded(request: Any, context: Any) -> Any:
-            async with self._admitted(name, context):
-                return await method(request, context)
-
-        return grpc.unary_unary_rpc_method_handler(
-            guarded,
-            getattr(wire, f"{name}Request").FromString,
-            getattr(wire, f"{name}Response").SerializeToString,
-        )
-
-    def _call(self, request: Any) -> Call:
-        raws = list(request.raw_input_contents) or [None] * len(request.inputs)
-        if len(raws) != len(request.inputs):
-            raise InvalidRequest("`raw_input_contents` must have one entry for each input.")
-        model = self._inference.models.find(request.model_name, request.model_version)
-        return Call(
-            model, request.id, list(map(_tensor, request.inputs, raws)), [out.name for out in request.outputs]
-        )
-
-    async def _infer(self, request: Any, context: Any) -> Any:
-        running = Running(context.peer())
-        reply = await self._inference.once(self._call(request), running)
-        context.set_trailing_metadata([("x-request-id", ",".join(running.request_ids))])
-        return _response(request, reply)
-
-    async def _stream(self, requests: AsyncIterator[Any], context: Any) -> None:
-        """Half-closing is no cancel: the call ends once every request on it has."""
-        closes_on_error = ("triton_grpc_error", "true") in map(tuple, context.invocation_metadata())
-        writing = asyncio.Lock()
-
-        async def write(response: Any, problem: str = "") -> None:
-            async with writing:
-                await context.write(
-                    wire.ModelStreamInferResponse(infer_response=response, error_message=problem)
-                )
-
-        async def answer(request: Any) -> None:
-            try:
-                async with aclosing(
-                    self._inference.run(self._call(request), True, Running(context.peer()))
-                ) as replies:
-                    async for reply in replies:
-                        await write(_response(request, reply))
-            except TokenlineError as error:
-                if closes_on_error:
-                    raise
-                count_refusal(error)
-                # Python's client drops the response that comes with an error, and its id with it.
-                named = f"[request id: {request.id}] " if request.id else ""
-                await write(_response(request, Reply([], final=True)), named + error.message)
-
-        async with self._admitted("ModelStreamInfer", context):
-            try:
-                async with asyncio.TaskGroup() as answers:
-                    async for request in requests:
-                        answers.create_task(answer(request))
-            except ExceptionGroup as group:
-                raise group.exceptions[0] from None
-
-
-def _from_dict(name: str, answer: Callable[[Any], dict[str, Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
-    async def method(request: Any, context: Any) -> Any:
-        return ParseDict(answer(request), getattr(wire, f"{name}Response")())
-
-    return method
-
-
-async def serve_grpc(inference: Inference, callers: Callers, host: str, port: int) -> None:
+async def serve_grpc(inference: InferenceService, host: str, port: int, authenticator: Authenticator) -> None:
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_BODY_BYTES)])
-    server.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(_SERVICE, Service(inference, callers).handlers())]
-    )
+    handlers = GrpcService(inference, authenticator).handlers()
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)])
     try:
         server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
     except RuntimeError as error:
@@ -172,3 +48,150 @@ async def serve_grpc(inference: Inference, callers: Callers, host: str, port: in
         ) from error
     await server.start()
     await server.wait_for_termination()
+
+
+class GrpcService:
+    def __init__(self, inference: InferenceService, authenticator: Authenticator) -> None:
+        self._inference = inference
+        self._authenticator = authenticator
+
+    def handlers(self) -> dict[str, Any]:
+        handlers = {
+            name: self._unary_handler(name, _as_unary_method(name, method))
+            for name, method in self._metadata_methods().items()
+        }
+        handlers["ModelInfer"] = self._unary_handler("ModelInfer", self._infer)
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
+            self._stream_infer,
+            service_pb2.ModelInferRequest.FromString,
+            service_pb2.ModelStreamInferResponse.SerializeToString,
+        )
+        return handlers
+
+    def _metadata_methods(self) -> dict[str, MetadataMethod]:
+        inference = self._inference
+        models = inference.models
+        return {
+            "ServerLive": lambda _: {"live": True},
+            "ServerReady": lambda _: {"ready": inference.ready},
+            "ServerMetadata": lambda _: inference.server_metadata(),
+            "ModelReady": lambda request: {"ready": request.name in models.by_name and inference.ready},
+            "ModelMetadata": lambda request: models.find(request.name, request.version).metadata(),
+            "ModelConfig": lambda request: {"config": models.find(request.name, request.version).config()},
+            "ModelStatistics": lambda request: inference.model_statistics(request.name, request.version),
+            "RepositoryIndex": lambda _: {"models": inference.repository_index()},
+        }
+
+    @asynccontextmanager
+    async def _authenticated(self, method_name: str, context: Any) -> AsyncIterator[None]:
+        """Checks the call's key, and turns its errors into gRPC's."""
+        span = Span()
+        try:
+            if method_name not in _PUBLIC_METHODS:
+                headers = dict(_metadata_pairs(context))
+                span = self._authenticator.authenticate(headers, traced=method_name.endswith("Infer"))
+            yield
+        except TokenlineError as error:
+            count_refusal(error)
+            await context.abort(_STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
+        finally:
+            span.end()
+
+    def _unary_handler(self, name: str, method: UnaryMethod) -> Any:
+        async def authenticated_method(request: Any, context: Any) -> Any:
+            async with self._authenticated(name, context):
+                return await method(request, context)
+
+        return grpc.unary_unary_rpc_method_handler(
+            authenticated_method,
+            getattr(service_pb2, f"{name}Request").FromString,
+            getattr(service_pb2, f"{name}Response").SerializeToString,
+        )
+
+    async def _infer(self, request: Any, context: Any) -> Any:
+        infer_context = InferContext(connection=context.peer())
+        response = await self._inference.infer(self._parse_request(request), infer_context)
+        context.set_trailing_metadata([("x-request-id", ",".join(infer_context.request_ids))])
+        return _to_protobuf(request, response)
+
+    async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
+        """Half-closing is no cancel: the call ends once every request on it has."""
+        closes_on_error = ("triton_grpc_error", "true") in _metadata_pairs(context)
+        write_lock = asyncio.Lock()
+
+        async def write(request: Any, response: InferResponse, error_message: str = "") -> None:
+            message = service_pb2.ModelStreamInferResponse(
+                infer_response=_to_protobuf(request, response), error_message=error_message
+            )
+            async with write_lock:
+                await context.write(message)
+
+        async def answer(request: Any) -> None:
+            try:
+                infer_context = InferContext(connection=context.peer())
+                responses = self._inference.stream_infer(self._parse_request(request), infer_context)
+                async with aclosing(responses):
+                    async for response in responses:
+                        await write(request, response)
+            except TokenlineError as error:
+                if closes_on_error:
+                    raise
+                count_refusal(error)
+                # Python's client drops the response that comes with an error, and its id with it.
+                prefix = f"[request id: {request.id}] " if request.id else ""
+                await write(request, InferResponse([], final=True), prefix + error.message)
+
+        async with self._authenticated("ModelStreamInfer", context):
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    async for request in requests:
+                        tasks.create_task(answer(request))
+            except ExceptionGroup as group:
+                raise group.exceptions[0] from None
+
+    def _parse_request(self, request: Any) -> InferRequest:
+        raw_contents = list(request.raw_input_contents) or [None] * len(request.inputs)
+        if len(raw_contents) != len(request.inputs):
+            raise InvalidRequest("`raw_input_contents` must have one entry for each input.")
+        return InferRequest(
+            model=self._inference.models.find(request.model_name, request.model_version),
+            id=request.id,
+            inputs=[_parse_tensor(*pair) for pair in zip(request.inputs, raw_contents, strict=True)],
+            requested_outputs=[output.name for output in request.outputs],
+        )
+
+
+def _metadata_pairs(context: Any) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in context.invocation_metadata()]
+
+
+def _as_unary_method(name: str, method: MetadataMethod) -> UnaryMethod:
+    response_type = getattr(service_pb2, f"{name}Response")
+
+    async def unary_method(request: Any, context: Any) -> Any:
+        return ParseDict(method(request), response_type())
+
+    return unary_method
+
+
+def _parse_tensor(message: Any, raw: bytes | None) -> Tensor:
+    if "shared_memory_region" in message.parameters:
+        raise UnsupportedParameter("Shared-memory tensors are not supported.", message.name)
+    shape = tuple(message.shape)
+    if raw is None and message.datatype == "BYTES":
+        raw = pack_strings(message.contents.bytes_contents)
+    if raw is not None:
+        return Tensor.from_raw(message.name, message.datatype, shape, raw)
+    values = [value for _, field_values in message.contents.ListFields() for value in field_values]
+    return Tensor(message.name, message.datatype, shape, values)
+
+
+def _to_protobuf(request: Any, response: InferResponse) -> Any:
+    message = service_pb2.ModelInferResponse(model_name=request.model_name, model_version="1", id=request.id)
+    message.parameters["triton_final_response"].bool_param = response.final
+    if response.warnings:
+        message.parameters["warning"].string_param = " ".join(response.warnings)
+    for tensor in response.outputs:
+        message.outputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+        message.raw_output_contents.append(tensor.raw())
+    return message

@@ -1,171 +1,174 @@
-"""Runs a call's rows through the pipeline, whichever transport it came by."""
+"""Runs an inference request's rows through the pipeline, whichever transport it came by."""
 
 import asyncio
 import json
-import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
-from gateway.api.kserve.inputs import Call, rows_of
-from gateway.api.kserve.models import Model, Models
-from gateway.api.kserve.outputs import Reply, Responder
-from gateway.callers import caller
+from gateway.api.kserve.inputs import split_batch
+from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.models import ModelRepository
+from gateway.api.kserve.outputs import ResponseBuilder
+from gateway.api.kserve.statistics import InferTimer, ModelStatistics
+from gateway.auth import current_caller
 from gateway.request_service import RequestService, Submission
 from gateway.streaming.subscription import Subscription
 from tokenline.errors import InvalidRequest, TokenlineError
 from tokenline.protocol.events import Event
 
-
-class Statistics:
-    """Of this gateway. `queue` runs to the first token, and `compute_infer` from there."""
-
-    _NAMES = (
-        "success",
-        "fail",
-        "queue",
-        "compute_input",
-        "compute_infer",
-        "compute_output",
-        "cache_hit",
-        "cache_miss",
-    )
-
-    def __init__(self) -> None:
-        self._durations = {name: {"count": 0, "ns": 0} for name in self._NAMES}
-        self._rows = self._last = 0
-
-    def record(self, rows: int, started: int, first_token: int | None, succeeded: bool) -> None:
-        now = time.monotonic_ns()
-        split = first_token or now
-        spent = {"success": now - started, "queue": split - started, "compute_infer": now - split}
-        spent |= {"compute_input": 0, "compute_output": 0}
-        for name, nanoseconds in spent.items() if succeeded else [("fail", now - started)]:
-            self._durations[name]["count"] += 1
-            self._durations[name]["ns"] += nanoseconds
-        self._rows, self._last = self._rows + rows * succeeded, int(1000 * time.time())
-
-    def report(self, model: Model) -> dict[str, Any]:
-        counts = {"inference_count": self._rows, "execution_count": self._durations["success"]["count"]}
-        return {
-            "name": model.name,
-            "version": "1",
-            "last_inference": self._last,
-            **counts,
-            "inference_stats": self._durations,
-        }
+_MAX_QUEUED_EVENTS = 64
 
 
 @dataclass(eq=False)
-class Running:
-    """A call under the id that its client chose, which other clients may have chosen too."""
+class InferContext:
+    """What a stop request needs in order to find an inference in progress, and to cancel it."""
 
+    # Tells apart clients that chose the same id.
     connection: object
+    # One for each row that has been submitted.
     request_ids: list[str] = field(default_factory=list)
-    stopped: bool = False
+    stop_requested: bool = False
 
 
-class Inference:
-    def __init__(self, desk: RequestService) -> None:
-        self.desk = desk
-        self.models = Models(desk.settings.model)
-        self.statistics: defaultdict[str, Statistics] = defaultdict(Statistics)
-        # By tenant and id.
-        self._running: dict[tuple[str, str], list[Running]] = {}
-        self._cancellations: set[asyncio.Task[None]] = set()
+class _MergedLogs:
+    """The events of a batch's rows, as they come."""
+
+    def __init__(self) -> None:
+        self._subscriptions: list[Subscription] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._queue: asyncio.Queue[tuple[int, Event] | TokenlineError] = asyncio.Queue(_MAX_QUEUED_EVENTS)
+
+    def add_row(self, subscription: Subscription) -> None:
+        row_index = len(self._subscriptions)
+        self._subscriptions.append(subscription)
+        self._tasks.append(asyncio.create_task(self._read(row_index, subscription)))
+
+    async def next_event(self) -> tuple[int, Event]:
+        """With the index of its row."""
+        item = await self._queue.get()
+        if isinstance(item, TokenlineError):
+            raise item
+        return item
+
+    def close(self) -> None:
+        for task, subscription in zip(self._tasks, self._subscriptions, strict=True):
+            task.cancel()
+            subscription.close()
+
+    async def _read(self, row_index: int, subscription: Subscription) -> None:
+        try:
+            while True:
+                for _, data in await subscription.next_events():
+                    event = json.loads(data)
+                    await self._queue.put((row_index, event))
+                    if event["type"] in ("done", "error"):
+                        return
+        except TokenlineError as error:
+            await self._queue.put(error)
+
+
+class InferenceService:
+    def __init__(self, service: RequestService) -> None:
+        self.models = ModelRepository(service.settings.model)
+        # By model name.
+        self.statistics: defaultdict[str, ModelStatistics] = defaultdict(ModelStatistics)
+        self._service = service
+        # By tenant and the id that the client chose.
+        self._in_progress: dict[tuple[str, str], list[InferContext]] = {}
+        self._cancel_tasks: set[asyncio.Task[None]] = set()
 
     @property
     def ready(self) -> bool:
-        return not self.desk.cluster.status.missing
+        return not self._service.broker.cluster_status.missing
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "generate", "model_configuration", "statistics"]
         return {"name": "tokenline", "version": version("tokenline"), "extensions": extensions}
 
-    def report(self, name: str, model_version: str) -> dict[str, Any]:
+    def model_statistics(self, name: str = "", model_version: str = "") -> dict[str, Any]:
+        """With no name, of every model."""
         models = [self.models.find(name, model_version)] if name else self.models.by_name.values()
-        return {"model_stats": [self.statistics[model.name].report(model) for model in models]}
+        return {"model_stats": [self.statistics[model.name].report(model.name) for model in models]}
 
-    def index(self) -> list[dict[str, str]]:
+    def repository_index(self) -> list[dict[str, str]]:
         state = "READY" if self.ready else "UNAVAILABLE"
         return [{"name": name, "version": "1", "state": state} for name in self.models.by_name]
 
-    async def run(self, call: Call, many: bool, running: Running) -> AsyncGenerator[Reply, None]:
-        """A call that fails or is abandoned cancels its rows, since nothing could resume it."""
-        if call.asks_to_stop:
-            await self._stop(call, running.connection)
-            yield Reply([], final=True)
+    async def infer(self, infer: InferRequest, context: InferContext) -> InferResponse:
+        (response,) = [response async for response in self.stream_infer(infer, context, can_stream=False)]
+        return response
+
+    async def stream_infer(
+        self, infer: InferRequest, context: InferContext, can_stream: bool = True
+    ) -> AsyncGenerator[InferResponse, None]:
+        """An inference that fails or is abandoned cancels its rows, since nothing could resume it."""
+        if infer.is_stop_request:
+            await self._stop(infer.id, context.connection)
+            yield InferResponse([], final=True)
             return
-        started, first_token, finished = time.monotonic_ns(), None, False
-        followers: list[Subscription] = []
-        readers: list[asyncio.Task[None]] = []
-        events: asyncio.Queue[tuple[int, Event] | TokenlineError] = asyncio.Queue(64)
-        name = caller.get().tenant, call.id
-        self._running.setdefault(name, []).append(running)
+        timer = InferTimer()
+        logs = _MergedLogs()
+        finished = False
         try:
-            rows = rows_of(call, self.desk.settings.model)
-            for index, row in enumerate(rows):
-                followers.append(await self.desk.submit(Submission(row.request)))
-                running.request_ids.append(followers[-1].request_id)
-                readers.append(asyncio.create_task(_read(index, followers[-1], events)))
-            if running.stopped:
-                await self._cancel(running.request_ids)
-            responder = Responder(call, rows, many)
-            while not finished:
-                if isinstance(item := await events.get(), TokenlineError):
-                    raise item
-                first_token = first_token or (None if item[1]["type"] == "accepted" else time.monotonic_ns())
-                replies, finished = responder.take(*item), responder.done
-                for reply in replies:
-                    yield reply
+            with self._stoppable(infer.id, context):
+                rows = split_batch(infer, self._service.settings.model)
+                for row in rows:
+                    subscription = await self._service.submit(Submission(row.request))
+                    context.request_ids.append(subscription.request_id)
+                    logs.add_row(subscription)
+                if context.stop_requested:
+                    # The stop came while rows were being submitted, and missed the later ones.
+                    await self._cancel_rows(context)
+                builder = ResponseBuilder(infer, rows, can_stream)
+                while not finished:
+                    row_index, event = await logs.next_event()
+                    timer.observe(event)
+                    responses = builder.apply(row_index, event)
+                    finished = builder.done
+                    for response in responses:
+                        yield response
         finally:
-            for reader, follower in zip(readers, followers, strict=True):
-                reader.cancel()
-                self.desk.feed.unfollow(follower)
-            self._running[name].remove(running)
-            if not self._running[name]:
-                del self._running[name]
-            self.statistics[call.model.name].record(len(followers), started, first_token, finished)
-            if not finished:
+            logs.close()
+            statistics = self.statistics[infer.model.name]
+            if finished:
+                statistics.record_success(timer, num_rows=len(context.request_ids))
+            else:
+                statistics.record_failure(timer)
                 # In a task of its own, since this one may be being cancelled.
-                self._cancellations.add(task := asyncio.create_task(self._cancel(running.request_ids)))
-                task.add_done_callback(self._cancellations.discard)
+                task = asyncio.create_task(self._cancel_rows(context))
+                self._cancel_tasks.add(task)
+                task.add_done_callback(self._cancel_tasks.discard)
 
-    async def once(self, call: Call, running: Running) -> Reply:
-        (reply,) = [reply async for reply in self.run(call, False, running)]
-        return reply
+    @contextmanager
+    def _stoppable(self, infer_id: str, context: InferContext) -> Iterator[None]:
+        key = (current_caller.get().tenant, infer_id)
+        self._in_progress.setdefault(key, []).append(context)
+        try:
+            yield
+        finally:
+            self._in_progress[key].remove(context)
+            if not self._in_progress[key]:
+                del self._in_progress[key]
 
-    async def _stop(self, call: Call, connection: object) -> None:
-        if not call.id:
+    async def _stop(self, infer_id: str, connection: object) -> None:
+        if not infer_id:
             raise InvalidRequest("A stop request needs the id of the request to stop.", "id")
-        everyone = self._running.get((caller.get().tenant, call.id), [])
-        own = [running for running in everyone if running.connection == connection]
-        if not own and len(everyone) > 1:
+        same_id = list(self._in_progress.get((current_caller.get().tenant, infer_id), ()))
+        same_connection = [context for context in same_id if context.connection == connection]
+        if not same_connection and len(same_id) > 1:
             raise InvalidRequest(
                 "Several clients use this id; send the stop on the request's own connection.", "id"
             )
-        for running in own or list(everyone):
-            running.stopped = True
-            await self._cancel(running.request_ids)
+        for context in same_connection or same_id:
+            context.stop_requested = True
+            await self._cancel_rows(context)
 
-    async def _cancel(self, request_ids: list[str]) -> None:
-        for request_id in list(request_ids):
+    async def _cancel_rows(self, context: InferContext) -> None:
+        for request_id in list(context.request_ids):
             # One that cannot be cancelled now has no reader, and so pauses.
             with suppress(TokenlineError):
-                await self.desk.cancel(request_id)
-
-
-async def _read(
-    index: int, follower: Subscription, events: "asyncio.Queue[tuple[int, Event] | TokenlineError]"
-) -> None:
-    try:
-        while True:
-            for _, data in await follower.next_events():
-                await events.put((index, event := json.loads(data)))
-                if event["type"] in ("done", "error"):
-                    return
-    except TokenlineError as error:
-        await events.put(error)
+                await self._service.cancel(request_id)

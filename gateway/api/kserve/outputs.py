@@ -1,156 +1,162 @@
-"""Turns the logs of a call's rows into responses, by the habits of the model that was named."""
+"""Turns the events of a batch's rows into responses, by the conventions of the model that was named."""
 
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from gateway.api.kserve.inputs import Call, Row
+from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.parameters import BatchRow
+from gateway.api.kserve.row_output import RowOutput, SequenceOutput
 from gateway.api.kserve.tensors import Tensor
-from gateway.streaming.delivery import raise_if_failed
 from tokenline.protocol.events import Event
 
-
-class Hypothesis(NamedTuple):
-    ids: tuple[int, ...] = ()
-    text: str = ""
-    logprobs: tuple[float, ...] = ()
-    total: float = 0.0
-
-    def extended(self, token: int, text: str, logprob: float) -> "Hypothesis":
-        return Hypothesis(
-            (*self.ids, token), self.text + text, (*self.logprobs, logprob), self.total + logprob
-        )
+# What one response reports: some rows' sequences, by each row's index in the batch.
+SequencesByRow = dict[int, list[SequenceOutput]]
 
 
-@dataclass
-class Reply:
-    tensors: list[Tensor]
-    final: bool
-    warnings: list[str] = field(default_factory=list)
+class ResponseBuilder:
+    """`can_stream` says whether the transport can carry more than one response."""
 
-
-class RowLog:
-    def __init__(self, row: Row) -> None:
-        self.row = row
-        self.warnings = list(row.warnings)
-        self.choices = [Hypothesis()] * row.request.sampling.n
-        self.done = False
-        # For streams: how the row stood at each step that is yet to be sent.
-        self.steps: deque[list[Hypothesis]] = deque()
-        self._has_beams = row.request.sampling.beam_width > 1
-        self._live = [Hypothesis()]
-        self._unfinished = set(range(len(self.choices)))
-
-    def take(self, event: Event) -> None:
-        if event["type"] == "accepted" and event["max_tokens"] != self.row.request.max_tokens:
-            self.warnings.append(f"The output length is capped at the {event['max_tokens']} tokens that fit.")
-        elif event["type"] == "beams":
-            parents = [self._live[beam["parent"]] for beam in event["beams"]]
-            self._live = [
-                parent.extended(beam["token_id"], beam["text"], beam["score"] - parent.total)
-                for parent, beam in zip(parents, event["beams"], strict=True)
-            ]
-            self.steps.append(self._live[: len(self.choices)])
-        elif event["type"] == "token":
-            self._token(event)
-        elif event["type"] == "error":
-            raise_if_failed(event)
-        elif event["type"] == "done":
-            self.done = True
-            if self._has_beams and event["state"] == "cancelled":
-                self.choices = self._live[: len(self.choices)]
-            self.steps.append(list(self.choices))
-
-    def _token(self, event: Event) -> None:
-        index = event["choice"]
-        # The end token is never part of the output.
-        if not isinstance(event.get("stop_reason"), int):
-            self.choices[index] = self.choices[index].extended(
-                event["token_id"], event["text"], event["logprob"]
-            )
-        if "finish_reason" in event:
-            self._unfinished.discard(index)
-        # The last step waits for `done`, since the final response must be one that has data.
-        if not self._has_beams and self._unfinished and index >= max(self._unfinished):
-            self.steps.append(list(self.choices))
-
-    def news(self, now: list[Hypothesis], before: list[Hypothesis]) -> list[Hypothesis]:
-        """Beams can change their earlier tokens, so they are always sent whole."""
-        if self._has_beams:
-            return now
-        return [
-            Hypothesis(
-                new.ids[len(old.ids) :], new.text[len(old.text) :], new.logprobs[len(old.ids) :], new.total
-            )
-            for new, old in zip(now, before, strict=True)
-        ]
-
-
-class Responder:
-    """`many` says whether the transport can carry more than one response."""
-
-    def __init__(self, call: Call, rows: list[Row], many: bool) -> None:
-        self._call = call
-        self._logs = [RowLog(row) for row in rows]
-        self._cumulative = call.model.kind == "fastertransformer"
-        self._streams = many and (self._cumulative or any(row.streams for row in rows))
-        self._sent = [list(log.choices) for log in self._logs]
+    def __init__(self, infer: InferRequest, rows: list[BatchRow], can_stream: bool) -> None:
+        self._infer = infer
+        self._rows = [RowOutput(row) for row in rows]
+        self._is_fastertransformer = infer.model.kind == "fastertransformer"
+        # FasterTransformer has no input that asks for a stream.
+        wants_stream = self._is_fastertransformer or any(row.stream for row in rows)
+        self._streams = can_stream and wants_stream
+        self._last_sent = [list(row.sequences) for row in self._rows]
 
     @property
     def done(self) -> bool:
-        return all(log.done for log in self._logs)
+        return all(row.done for row in self._rows)
 
-    def take(self, index: int, event: Event) -> list[Reply]:
-        log, replies = self._logs[index], []
-        log.take(event)
+    def apply(self, row_index: int, event: Event) -> list[InferResponse]:
+        """Gives the responses that this event makes ready."""
+        self._rows[row_index].apply(event)
         if not self._streams:
-            log.steps.clear()
-            return (
-                [self._reply({i: log.choices for i, log in enumerate(self._logs)}, True)] if self.done else []
-            )
-        if self._cumulative:
-            while any(log.steps for log in self._logs) and all(log.steps or log.done for log in self._logs):
-                self._sent = [
-                    log.steps.popleft() if log.steps else sent
-                    for log, sent in zip(self._logs, self._sent, strict=True)
-                ]
-                replies.append(self._reply(dict(enumerate(self._sent)), True))
-            return replies
-        while log.steps:
-            before, self._sent[index] = self._sent[index], log.steps.popleft()
-            replies.append(self._reply({index: log.news(self._sent[index], before)}, False))
-        return replies
+            self._rows[row_index].unsent_steps.clear()
+            return [self._full_response()] if self.done else []
+        if self._is_fastertransformer:
+            return self._cumulative_responses()
+        return self._delta_responses(row_index)
 
-    def _reply(self, rows: dict[int, list[Hypothesis]], with_prompt: bool) -> Reply:
-        call, number_type, width = self._call, self._call.model.number_type, max(map(len, rows.values()))
-        shape, first = (len(rows), width), self._logs[min(rows)].row
-        flat: list[Hypothesis] = []
-        whole: list[Any] = []
-        for index, hypotheses in rows.items():
-            row = self._logs[index].row
-            prompt: Any = row.request.prompts[0]
-            prefix = prompt if with_prompt and row.with_prompt else prompt[:0]
-            flat += (padded := hypotheses + [Hypothesis()] * (width - len(hypotheses)))
-            whole += [prefix + (one.text if isinstance(prompt, str) else one.ids) for one in padded]
-        if call.model.kind == "ensemble":
-            tensors = [Tensor("text_output", "BYTES", shape if len(rows) > 1 else (width,), whole)]
+    def _full_response(self) -> InferResponse:
+        sequences = {index: row.sequences for index, row in enumerate(self._rows)}
+        return self._response(sequences, with_prompts=True)
+
+    def _cumulative_responses(self) -> list[InferResponse]:
+        """Each has everything so far, of the whole batch."""
+        responses = []
+        while self._has_unsent_steps() and all(row.unsent_steps or row.done for row in self._rows):
+            for index, row in enumerate(self._rows):
+                if row.unsent_steps:
+                    self._last_sent[index] = row.unsent_steps.popleft()
+            responses.append(self._response(dict(enumerate(self._last_sent)), with_prompts=True))
+        return responses
+
+    def _delta_responses(self, row_index: int) -> list[InferResponse]:
+        """Each has what one step added to one row."""
+        row = self._rows[row_index]
+        responses = []
+        while row.unsent_steps:
+            previous = self._last_sent[row_index]
+            current = row.unsent_steps.popleft()
+            self._last_sent[row_index] = current
+            if row.uses_beams:
+                # Beams can change their earlier tokens, so they are always sent whole.
+                sequences = current
+            else:
+                sequences = [now.delta_from(before) for now, before in zip(current, previous, strict=True)]
+            responses.append(self._response({row_index: sequences}, with_prompts=False))
+        return responses
+
+    def _has_unsent_steps(self) -> bool:
+        return any(row.unsent_steps for row in self._rows)
+
+    def _response(self, by_row: SequencesByRow, with_prompts: bool) -> InferResponse:
+        by_row = _pad_to_one_width(by_row)
+        requested = self._infer.requested_outputs
+        if self._infer.model.kind == "ensemble":
+            tensors = [self._text_tensor(by_row, with_prompts)]
         else:
-            padding = max(0, first.end_id or 0) if self._cumulative else -1
-            tensors = [
-                _padded("output_ids", number_type, shape, whole, padding),
-                Tensor("sequence_length", number_type, shape, list(map(len, whole))),
-            ]
-        if first.with_logprobs or call.wanted_outputs:
-            tensors.append(Tensor("cum_log_probs", "FP32", shape, [one.total for one in flat]))
-            tensors.append(_padded("output_log_probs", "FP32", shape, [one.logprobs for one in flat], 0.0))
-        tensors = [tensor for tensor in tensors if tensor.name in (call.wanted_outputs or [tensor.name])]
-        if len(rows) < len(self._logs):
-            tensors.append(Tensor("batch_index", "INT32", (1, 1), list(rows)))
-        warnings = list(dict.fromkeys(warning for index in rows for warning in self._logs[index].warnings))
-        return Reply(tensors, self.done and not any(log.steps for log in self._logs), warnings)
+            tensors = self._token_tensors(by_row, with_prompts)
+        if requested or self._first_row(by_row).return_logprobs:
+            tensors += _logprob_tensors(by_row)
+        if requested:
+            tensors = [tensor for tensor in tensors if tensor.name in requested]
+        if len(by_row) < len(self._rows):
+            tensors.append(Tensor("batch_index", "INT32", (1, 1), list(by_row)))
+        warnings = [warning for index in by_row for warning in self._rows[index].warnings]
+        return InferResponse(
+            outputs=tensors,
+            final=self.done and not self._has_unsent_steps(),
+            warnings=list(dict.fromkeys(warnings)),
+        )
+
+    def _text_tensor(self, by_row: SequencesByRow, with_prompts: bool) -> Tensor:
+        texts = []
+        for index, sequences in by_row.items():
+            prompt = self._prompt_to_include(index, with_prompts) or ""
+            texts += [prompt + sequence.text for sequence in sequences]
+        num_rows, width = _shape(by_row)
+        shape = (num_rows, width) if num_rows > 1 else (width,)
+        return Tensor("text_output", "BYTES", shape, texts)
+
+    def _token_tensors(self, by_row: SequencesByRow, with_prompts: bool) -> list[Tensor]:
+        token_ids = []
+        for index, sequences in by_row.items():
+            prompt = self._prompt_to_include(index, with_prompts) or ()
+            token_ids += [prompt + sequence.token_ids for sequence in sequences]
+        padding = -1
+        if self._is_fastertransformer:
+            # Its ids are unsigned, and it pads with the end token.
+            padding = max(0, self._first_row(by_row).end_id or 0)
+        datatype = self._infer.model.integer_type
+        shape = _shape(by_row)
+        return [
+            _padded_tensor("output_ids", datatype, shape, token_ids, padding),
+            Tensor("sequence_length", datatype, shape, [len(ids) for ids in token_ids]),
+        ]
+
+    def _prompt_to_include(self, row_index: int, with_prompts: bool) -> Any:
+        """Text or token ids, as the model takes it, or None."""
+        row = self._rows[row_index].row
+        return row.request.prompts[0] if with_prompts and row.include_prompt else None
+
+    def _first_row(self, by_row: SequencesByRow) -> BatchRow:
+        """Its options stand for the whole response."""
+        return self._rows[min(by_row)].row
 
 
-def _padded(name: str, datatype: str, shape: tuple[int, ...], rows: list[Any], padding: float) -> Tensor:
-    length = max(map(len, rows))
-    values = [value for row in rows for value in (*row, *[padding] * (length - len(row)))]
+def _pad_to_one_width(by_row: SequencesByRow) -> SequencesByRow:
+    """Rows may differ in their number of sequences, and a tensor cannot."""
+    width = max(map(len, by_row.values()))
+    return {
+        index: sequences + [SequenceOutput()] * (width - len(sequences))
+        for index, sequences in by_row.items()
+    }
+
+
+def _shape(by_row: SequencesByRow) -> tuple[int, int]:
+    return len(by_row), max(map(len, by_row.values()))
+
+
+def _logprob_tensors(by_row: SequencesByRow) -> list[Tensor]:
+    shape = _shape(by_row)
+    sequences = [sequence for of_one_row in by_row.values() for sequence in of_one_row]
+    logprobs = [sequence.logprobs for sequence in sequences]
+    return [
+        Tensor("cum_log_probs", "FP32", shape, [sequence.cumulative_logprob for sequence in sequences]),
+        _padded_tensor("output_log_probs", "FP32", shape, logprobs, padding=0.0),
+    ]
+
+
+def _padded_tensor(
+    name: str, datatype: str, shape: tuple[int, int], sequences: Sequence[Sequence[float]], padding: float
+) -> Tensor:
+    """Its last axis is as long as the longest sequence."""
+    length = max(map(len, sequences))
+    values: list[float] = []
+    for sequence in sequences:
+        values += sequence
+        values += [padding] * (length - len(sequence))
     return Tensor(name, datatype, (*shape, length), values)

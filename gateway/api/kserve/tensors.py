@@ -2,17 +2,28 @@
 
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from tokenline.errors import InvalidRequest
 
-_CODES = {"BOOL": "?", "FP16": "e", "FP32": "f", "FP64": "d"} | {
-    f"{sign}INT{8 * struct.calcsize('<' + code)}": code.upper() if sign else code
-    for code in "bhiq"
-    for sign in ("", "U")
+_STRUCT_CODES = {
+    "BOOL": "?",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "FP16": "e",
+    "FP32": "f",
+    "FP64": "d",
 }
-_MOST_AXES = 8
+_STRING_LENGTH = struct.Struct("<I")
+_MAX_DIMS = 8
 
 
 @dataclass(frozen=True)
@@ -24,16 +35,13 @@ class Tensor:
     values: list[Any]
 
     def __post_init__(self) -> None:
-        if self.datatype != "BYTES" and self.datatype not in _CODES:
+        if self.datatype != "BYTES" and self.datatype not in _STRUCT_CODES:
             raise InvalidRequest(
                 f"`{self.name}` has the unsupported datatype {self.datatype[:20]}.", self.name
             )
-        if (
-            len(self.shape) > _MOST_AXES
-            or min(self.shape, default=0) < 0
-            or math.prod(self.shape) != len(self.values)
-        ):
-            shape = list(self.shape[: _MOST_AXES + 1])
+        shape_is_valid = len(self.shape) <= _MAX_DIMS and all(size >= 0 for size in self.shape)
+        if not shape_is_valid or math.prod(self.shape) != len(self.values):
+            shape = list(self.shape[: _MAX_DIMS + 1])
             raise InvalidRequest(
                 f"`{self.name}` has {len(self.values)} values for the shape {shape}.", self.name
             )
@@ -41,7 +49,7 @@ class Tensor:
     @classmethod
     def from_raw(cls, name: str, datatype: str, shape: tuple[int, ...], raw: bytes) -> "Tensor":
         try:
-            values = _strings(raw) if datatype == "BYTES" else _numbers(raw, _CODES.get(datatype, "B"))
+            values = _unpack_strings(raw) if datatype == "BYTES" else _unpack_numbers(raw, datatype)
         except (struct.error, UnicodeDecodeError) as error:
             raise InvalidRequest(
                 f"The bytes of `{name}` are not {datatype[:20]} values: {error}.", name
@@ -50,23 +58,35 @@ class Tensor:
 
     def raw(self) -> bytes:
         if self.datatype == "BYTES":
-            return b"".join(struct.pack("<I", len(text)) + text for text in map(str.encode, self.values))
-        return struct.pack(f"<{len(self.values)}{_CODES[self.datatype]}", *self.values)
+            return pack_strings(text.encode() for text in self.values)
+        return struct.pack(f"<{len(self.values)}{_STRUCT_CODES[self.datatype]}", *self.values)
 
 
-def _numbers(raw: bytes, code: str) -> list[Any]:
-    return list(struct.unpack(f"<{len(raw) // struct.calcsize('<' + code)}{code}", raw))
-
-
-def _strings(raw: bytes) -> list[str]:
-    strings, offset = [], 0
-    while offset < len(raw):
-        (length,) = struct.unpack_from("<I", raw, offset)
-        strings.append(struct.unpack_from(f"{length}s", raw, offset + 4)[0].decode())
-        offset += 4 + length
-    return strings
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(_STRING_LENGTH.pack(len(string)) + string for string in strings)
 
 
 def flatten(data: Any) -> list[Any]:
     """JSON data may be nested or flat."""
-    return [value for part in data for value in flatten(part)] if isinstance(data, list) else [data]
+    if not isinstance(data, list):
+        return [data]
+    return [value for part in data for value in flatten(part)]
+
+
+def _unpack_numbers(raw: bytes, datatype: str) -> list[Any]:
+    # An unknown datatype is read as bytes, and then refused by `Tensor`.
+    code = _STRUCT_CODES.get(datatype, "B")
+    count = len(raw) // struct.calcsize(f"<{code}")
+    return list(struct.unpack(f"<{count}{code}", raw))
+
+
+def _unpack_strings(raw: bytes) -> list[str]:
+    strings = []
+    offset = 0
+    while offset < len(raw):
+        (length,) = _STRING_LENGTH.unpack_from(raw, offset)
+        offset += _STRING_LENGTH.size
+        (string,) = struct.unpack_from(f"{length}s", raw, offset)
+        offset += length
+        strings.append(string.decode())
+    return strings

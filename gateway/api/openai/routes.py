@@ -2,50 +2,52 @@
 
 import time
 
-from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from fastapi import Response
 
 from gateway.api.openai.bodies import ChatBody, CompletionBody
-from gateway.api.openai.replies import ChatReply, CompletionReply, Reply
-from gateway.http import json_response, read_content, submission_of
+from gateway.api.openai.renderers import ChatRenderer, CompletionRenderer, OpenAIRenderer
+from gateway.http.log_responses import FullResponse, SseResponse
+from gateway.http.reading import read_json_body, resumable_submission
+from gateway.http.routing import Router
+from gateway.http.writing import json_response
 from gateway.request_service import RequestService, random_seed
-from gateway.streaming.delivery import EventStream, WholeReply
 from tokenline.schemas.generation import check_model
 from tokenline.schemas.reading import parse_body
 
 
-def openai_routes(desk: RequestService) -> APIRouter:
-    router = APIRouter(prefix="/v1")
-    model = desk.settings.model
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "tokenline"}
+def openai_routes(service: RequestService) -> Router:
+    router = Router("/v1")
+    model = service.settings.model
+    model_card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "tokenline"}
 
     async def generate(
-        http: HttpRequest, kind: type[ChatBody | CompletionBody], style: type[Reply]
+        http: HttpRequest, body_type: type[ChatBody | CompletionBody], renderer_type: type[OpenAIRenderer]
     ) -> Response:
-        content = await read_content(http)
-        body = parse_body(kind, content)
-        submission = submission_of(http, content, body.to_request(model, random_seed()))
-        follower = await desk.submit(submission)
-        reply = style(follower.request_id, model, body.stream_options.include_usage)
-        if not body.stream:
-            return WholeReply(desk, follower, reply.whole)
-        return EventStream(desk, follower, reply, submission.after)
+        content = await read_json_body(http)
+        body = parse_body(body_type, content)
+        submission = resumable_submission(http, content, body.to_request(model, random_seed()))
+        subscription = await service.submit(submission)
+        renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage)
+        if body.stream:
+            return SseResponse(subscription, renderer, submission.resume_after)
+        return FullResponse(subscription, renderer.full_body)
 
-    @router.post("/chat/completions")
+    @router.post("/chat/completions", body=ChatBody, resumable=True)
     async def chat_completions(http: HttpRequest) -> Response:
-        return await generate(http, ChatBody, ChatReply)
+        return await generate(http, ChatBody, ChatRenderer)
 
-    @router.post("/completions")
+    @router.post("/completions", body=CompletionBody, resumable=True)
     async def completions(http: HttpRequest) -> Response:
-        return await generate(http, CompletionBody, CompletionReply)
+        return await generate(http, CompletionBody, CompletionRenderer)
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": [model_card]})
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Response:
         check_model(name, model)
-        return json_response(card)
+        return json_response(model_card)
 
     return router

@@ -7,43 +7,33 @@ from pydantic import Field
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
 from tokenline.schemas.generation import GenerationBody, TokenCount, TopLogprobs
-from tokenline.schemas.reading import Strict, parse_translated
+from tokenline.schemas.reading import StrictModel, parse_translated
 
-_OUR_NAMES = {"max_new_tokens": "max_tokens", "truncate": "truncate_prompt_tokens", "best_of": "n"}
-_PASSED_ON = {
-    "temperature",
-    "top_k",
-    "top_p",
-    "typical_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "stop",
-    "seed",
-}
-_TGI_NAMES = {ours: theirs for theirs, ours in _OUR_NAMES.items()} | {
+# By the native name of each field.
+TGI_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "truncate_prompt_tokens": "truncate",
+    "n": "best_of",
     "prompt": "inputs",
     "guided_json": "grammar",
     "guided_regex": "grammar",
 }
 
 
-def tgi_name(param: str | None) -> str | None:
-    return _TGI_NAMES.get(param or "", param)
-
-
-class Grammar(Strict):
+class Grammar(StrictModel):
     type: Literal["json", "json_object", "json_schema", "regex"]
     value: Any
 
-    def fields(self) -> dict[str, Any]:
+    def native_fields(self) -> dict[str, Any]:
         if self.type == "regex":
             return {"guided_regex": self.value}
-        named = self.type == "json_schema" and isinstance(self.value, dict) and self.value.get("schema")
-        return {"guided_json": named or self.value}
+        if self.type == "json_schema" and isinstance(self.value, dict) and self.value.get("schema"):
+            return {"guided_json": self.value["schema"]}
+        return {"guided_json": self.value}
 
 
-class Parameters(Strict):
-    neutral: ClassVar = {"watermark": (False,)}
+class Parameters(StrictModel):
+    no_op_values: ClassVar = {"watermark": (False,)}
 
     do_sample: bool = False
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -64,34 +54,50 @@ class Parameters(Strict):
     grammar: Grammar | None = None
 
     @property
-    def samples(self) -> bool:
+    def uses_sampling(self) -> bool:
         """As in TGI, any of these turns sampling on, whatever `do_sample` says."""
         filters = (self.top_k, self.top_p, self.typical_p)
         return self.do_sample or self.temperature != 1 or any(value is not None for value in filters)
 
+    def native_fields(self) -> dict[str, Any]:
+        fields = {
+            "max_tokens": self.max_new_tokens,
+            "truncate_prompt_tokens": self.truncate,
+            "n": self.best_of,
+            "seed": self.seed,
+            "stop": self.stop,
+            "include_stop_str_in_output": True,
+            "typical_p": self.typical_p,
+            "frequency_penalty": self.frequency_penalty,
+            # These are always set, since TGI takes no defaults from the model's generation_config.json.
+            "temperature": self.temperature if self.uses_sampling else 0,
+            "top_k": self.top_k or 0,
+            "top_p": 1 if self.top_p is None else self.top_p,
+            "min_p": 0,
+            "repetition_penalty": self.repetition_penalty,
+        }
+        if self.grammar:
+            fields |= self.grammar.native_fields()
+        return fields
 
-class GenerateBody(Strict):
+
+class GenerateBody(StrictModel):
     inputs: Annotated[str, Field(min_length=1)]
     # TGI samples when the key is absent, and is greedy when it is empty.
     parameters: Parameters = Parameters(do_sample=True)
     stream: bool = False
 
     def to_request(self, served_model: str, random_seed: int, streamed: bool) -> Request:
-        given = self.parameters
-        if given.best_of > 1 and (streamed or not given.samples):
+        parameters = self.parameters
+        if parameters.best_of > 1 and (streamed or not parameters.uses_sampling):
             raise InvalidRequest("`best_of` above 1 needs sampling, and cannot be streamed.", "best_of")
-        if given.decoder_input_details and streamed:
+        if parameters.decoder_input_details and streamed:
             raise InvalidRequest("`decoder_input_details` cannot be streamed.", "decoder_input_details")
-        fields = {_OUR_NAMES.get(name, name): getattr(given, name) for name in _PASSED_ON | _OUR_NAMES.keys()}
-        # TGI takes no defaults from the model's generation_config.json.
-        fields |= {"top_k": given.top_k or 0, "top_p": 1 if given.top_p is None else given.top_p, "min_p": 0}
-        fields |= {
-            "temperature": given.temperature if given.samples else 0,
-            "include_stop_str_in_output": True,
-        }
-        body = parse_translated(
-            GenerationBody, fields | (given.grammar.fields() if given.grammar else {}), _TGI_NAMES
-        )
-        return body.request(
-            served_model, random_seed, (self.inputs,), given.top_n_tokens, echo=given.decoder_input_details
+        native = parse_translated(GenerationBody, parameters.native_fields(), TGI_NAMES)
+        return native.build_request(
+            served_model,
+            random_seed,
+            prompts=(self.inputs,),
+            top_logprobs=parameters.top_n_tokens,
+            echo=parameters.decoder_input_details,
         )

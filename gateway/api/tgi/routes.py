@@ -1,115 +1,132 @@
-"""POST /, /generate, /generate_stream, /tokenize and GET /info."""
+"""POST /, /generate and /generate_stream, and GET /info."""
 
 import time
+from collections.abc import Callable
 from importlib.metadata import version
-from itertools import accumulate
 from typing import Any
 
-from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from fastapi import Response
 
 from gateway.api.tgi.bodies import GenerateBody
-from gateway.api.tgi.replies import Reply, tgi_error
-from gateway.http import json_response, read_content, submission_of, word_errors
+from gateway.api.tgi.errors import tgi_error_format
+from gateway.api.tgi.renderer import TgiRenderer
+from gateway.http.log_responses import FullResponse, SseResponse
+from gateway.http.reading import read_json_body, resumable_submission
+from gateway.http.routing import Router
+from gateway.http.writing import json_response
 from gateway.request_service import RequestService, random_seed
-from gateway.streaming.delivery import EventStream, WholeReply
+from gateway.streaming.subscription import Subscription
 from tokenline.errors import Unavailable
 from tokenline.protocol.events import Event
 from tokenline.schemas.generation import MAX_CHOICES, MAX_N, MAX_STOPS
 from tokenline.schemas.reading import parse_body
 
 
-def _timing_headers(started: float, seen_at: dict[str, float], usage: dict[str, int]) -> dict[str, str]:
-    """As the gateway saw them, so the queue's time runs up to the first token and includes prefill."""
-    accepted, first, done = seen_at["accepted"], seen_at["token"], seen_at["done"]
-    seconds = {
-        "x-total-time": done - started,
-        "x-validation-time": accepted - started,
-        "x-queue-time": first - accepted,
-        "x-inference-time": done - first,
-        "x-time-per-token": (done - first) / usage["completion_tokens"],
-    }
-    return {name: str(round(1000 * value)) for name, value in seconds.items()} | {
-        "x-compute-time": f"{done - started:.6f}",
-        "x-prompt-tokens": str(usage["prompt_tokens"]),
-        "x-generated-tokens": str(usage["completion_tokens"]),
-    }
+class _TimedResponse(FullResponse):
+    """Times are as the gateway saw them, so the queue's runs up to the first token and includes prefill."""
 
+    def __init__(
+        self,
+        subscription: Subscription,
+        make_body: Callable[[list[Event]], object],
+        compute_headers: dict[str, str],
+        started_at: float,
+    ) -> None:
+        super().__init__(subscription, make_body)
+        self._compute_headers = compute_headers
+        self._started_at = started_at
 
-async def tokenize_as_tgi(desk: RequestService, http: HttpRequest, content: dict[str, Any]) -> Response:
-    word_errors(http, tgi_error)
-    body = parse_body(GenerateBody, content)
-    found = await desk.cluster.look_up(body.inputs, add_special_tokens=True, with_spans=True)
-    offsets = list(accumulate(map(len, map(str.encode, body.inputs)), initial=0))
-    tokens = [
-        {"id": token, "text": body.inputs[start:stop], "start": offsets[start], "stop": offsets[stop]}
-        for token, (start, stop) in zip(found.token_ids, found.spans, strict=True)
-    ]
-    return json_response(tokens[-(body.parameters.truncate or 0) :])
-
-
-def tgi_routes(desk: RequestService) -> APIRouter:
-    router, settings = APIRouter(), desk.settings
-
-    async def generate(http: HttpRequest, streamed: bool | None) -> Response:
-        """With `streamed` left to the body, this is POST /, which has habits of its own."""
-        word_errors(http, tgi_error)
-        started, at_root, content = time.monotonic(), streamed is None, await read_content(http)
-        body = parse_body(GenerateBody, content)
-        streamed = body.stream if streamed is None else streamed
-        submission = submission_of(http, content, body.to_request(settings.model, random_seed(), streamed))
-        follower, reply = await desk.submit(submission), Reply(body, full_text_by_default=at_root)
-        backends = [stage.worker.backend for stage in desk.cluster.status.stages if stage.worker]
-        headers = {
-            "x-compute-type": min(backends, default="cpu"),
-            "x-compute-characters": str(len(body.inputs)),
+    def _extra_headers(self, events: list[Event]) -> dict[str, str]:
+        accepted_at = self._first_seen_at["accepted"]
+        first_token_at = self._first_seen_at["token"]
+        done_at = self._first_seen_at["done"]
+        total_seconds = done_at - self._started_at
+        decode_seconds = done_at - first_token_at
+        usage = events[-1]["usage"]
+        return self._compute_headers | {
+            "x-total-time": _milliseconds(total_seconds),
+            "x-validation-time": _milliseconds(accepted_at - self._started_at),
+            "x-queue-time": _milliseconds(first_token_at - accepted_at),
+            "x-inference-time": _milliseconds(decode_seconds),
+            "x-time-per-token": _milliseconds(decode_seconds / usage["completion_tokens"]),
+            "x-compute-time": f"{total_seconds:.6f}",
+            "x-prompt-tokens": str(usage["prompt_tokens"]),
+            "x-generated-tokens": str(usage["completion_tokens"]),
         }
 
-        def render(events: list[Event]) -> object:
-            headers.update(_timing_headers(started, whole.seen_at, events[-1]["usage"]))
-            return [reply.whole(events)] if at_root else reply.whole(events)
 
-        whole = WholeReply(desk, follower, render)
-        delivery = EventStream(desk, follower, reply, submission.after) if streamed else whole
-        delivery.extra_headers = headers
-        return delivery
+def _milliseconds(seconds: float) -> str:
+    return str(round(1000 * seconds))
 
-    @router.post("/")
+
+def _info(service: RequestService) -> dict[str, Any]:
+    settings = service.settings
+    max_model_len = service.broker.max_model_len
+    if max_model_len is None:
+        raise Unavailable("No worker is up to give the model's limits.")
+    max_input_tokens = min(max_model_len - 1, settings.max_input_tokens or max_model_len)
+    roles = [stage.role for stage in service.broker.cluster_status.stages]
+    return {
+        "model_id": settings.model,
+        "model_sha": None,
+        "model_pipeline_tag": "text-generation",
+        "max_concurrent_requests": settings.max_queue,
+        "max_best_of": MAX_N,
+        "max_stop_sequences": MAX_STOPS,
+        "max_input_tokens": max_input_tokens,
+        "max_input_length": max_input_tokens,
+        "max_total_tokens": max_model_len,
+        "validation_workers": roles.count("tokenizer"),
+        "max_client_batch_size": MAX_CHOICES,
+        "router": "tokenline",
+        "version": version("tokenline"),
+        "sha": None,
+        "docker_label": None,
+    }
+
+
+def tgi_routes(service: RequestService) -> Router:
+    router = Router(error_format=tgi_error_format)
+
+    async def generate(http: HttpRequest, *, streamed: bool = False, at_root: bool = False) -> Response:
+        """At the root the body says whether to stream, the text includes the prompt, and it is in a list."""
+        started_at = time.monotonic()
+        content = await read_json_body(http)
+        body = parse_body(GenerateBody, content)
+        if at_root:
+            streamed = body.stream
+        request = body.to_request(service.settings.model, random_seed(), streamed)
+        submission = resumable_submission(http, content, request)
+        subscription = await service.submit(submission)
+        renderer = TgiRenderer(body, full_text_by_default=at_root)
+        headers = {
+            "x-compute-type": min((worker.backend for worker in service.broker.workers), default="cpu"),
+            "x-compute-characters": str(len(body.inputs)),
+        }
+        if streamed:
+            return SseResponse(subscription, renderer, submission.resume_after, extra_headers=headers)
+
+        def make_body(events: list[Event]) -> object:
+            result = renderer.full_body(events)
+            return [result] if at_root else result
+
+        return _TimedResponse(subscription, make_body, headers, started_at)
+
+    @router.post("/", body=GenerateBody, resumable=True)
     async def either(http: HttpRequest) -> Response:
-        return await generate(http, None)
+        return await generate(http, at_root=True)
 
-    @router.post("/generate")
+    @router.post("/generate", body=GenerateBody, resumable=True)
     async def plain(http: HttpRequest) -> Response:
-        return await generate(http, False)
+        return await generate(http, streamed=False)
 
-    @router.post("/generate_stream")
+    @router.post("/generate_stream", body=GenerateBody, resumable=True)
     async def stream(http: HttpRequest) -> Response:
-        return await generate(http, True)
+        return await generate(http, streamed=True)
 
     @router.get("/info")
-    async def info(http: HttpRequest) -> Response:
-        word_errors(http, tgi_error)
-        if (total := desk.cluster.max_sequence_tokens) is None:
-            raise Unavailable("No worker is up to give the model's limits.")
-        longest_input = min(total - 1, settings.max_input_tokens or total)
-        return json_response(
-            {
-                "model_id": settings.model,
-                "model_sha": None,
-                "model_pipeline_tag": "text-generation",
-                "max_concurrent_requests": settings.max_queue,
-                "max_best_of": MAX_N,
-                "max_stop_sequences": MAX_STOPS,
-                "max_input_tokens": longest_input,
-                "max_input_length": longest_input,
-                "max_total_tokens": total,
-                "validation_workers": sum(stage.role == "tokenizer" for stage in desk.cluster.status.stages),
-                "max_client_batch_size": MAX_CHOICES,
-                "router": "tokenline",
-                "version": version("tokenline"),
-                "sha": None,
-                "docker_label": None,
-            }
-        )
+    async def info() -> Response:
+        return json_response(_info(service))
 
     return router

@@ -4,61 +4,64 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 
-from gateway.http import json_response
+from gateway.http.routing import Router
+from gateway.http.writing import json_response
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import StageStatus
 
+# Fields of a worker's status that /v1/status has under another name.
 _PUBLIC_NAMES = {"draft_tokens": "guessed_tokens", "accepted_draft_tokens": "right_guesses"}
 
 
-def _rows(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
-    """One for each process, so a worker has one for each rank."""
-    rows: list[dict[str, Any]] = []
-    groups = 0
+def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
+    """A worker has an entry for each of its ranks."""
+    processes: list[dict[str, Any]] = []
+    group = 0
     for stage in stages:
         if stage.worker is None:
-            rows.append(
+            processes.append(
                 {"role": stage.role, "pid": stage.pid, "host": stage.host, "requests": stage.requests}
             )
             continue
-        shared = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
-        shared["requests"] = stage.requests
-        rows += [{"role": stage.role, "group": groups, **rank, **shared} for rank in shared.pop("ranks")]
-        groups += 1
-    return rows
+        worker = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
+        worker["requests"] = stage.requests
+        ranks = worker.pop("ranks")
+        processes += [{"role": stage.role, "group": group, **rank, **worker} for rank in ranks]
+        group += 1
+    return processes
 
 
-def health_routes(desk: RequestService) -> APIRouter:
-    router = APIRouter()
+def health_routes(service: RequestService) -> Router:
+    router = Router()
     release = version("tokenline")
 
-    @router.get("/health")
+    @router.get("/health", needs_key=False)
     async def health() -> Response:
-        if missing := desk.cluster.status.missing:
+        if missing := service.broker.cluster_status.missing:
             return json_response({"status": "unavailable", "missing": missing}, 503)
         return json_response({"status": "ok"})
 
-    @router.get("/health/live")
+    @router.get("/health/live", needs_key=False)
     async def live() -> Response:
         return json_response({"status": "ok"})
 
     @router.get("/v1/status")
     async def status() -> Response:
-        cluster = desk.cluster.status
+        cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
         # Back ends round differently, so a request that moves between two of them may change.
         one_backend = len({worker.backend for worker in workers}) == 1
         return json_response(
             {
                 "version": release,
-                "model": desk.settings.model,
+                "model": service.settings.model,
                 "ready": not cluster.missing,
                 "missing": cluster.missing,
                 "deterministic": one_backend and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
-                "stages": _rows(cluster.stages),
+                "stages": _processes(cluster.stages),
             }
         )
 

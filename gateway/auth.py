@@ -1,4 +1,4 @@
-"""Who is asking. It is set once, where a call comes in, so that no dialect can forget to pass it on."""
+"""API keys. The caller is set once, where a call comes in, so that no dialect can forget to pass it on."""
 
 import hashlib
 from collections.abc import Mapping
@@ -15,32 +15,34 @@ class Caller(NamedTuple):
     traceparent: str = ""
 
 
-caller: ContextVar[Caller] = ContextVar("caller")
+current_caller: ContextVar[Caller] = ContextVar("current_caller")
 
 
-def _tenant(key: str) -> str:
+def _tenant_of_key(key: str) -> str:
     return hashlib.sha256(f"tokenline tenant {key}".encode()).hexdigest()[:32]
 
 
-class Callers:
-    def __init__(self, keys: list[str], tracer: Tracer) -> None:
+class Authenticator:
+    def __init__(self, api_keys: list[str], tracer: Tracer) -> None:
         # Comparing digests takes no longer for a key that is nearly right.
-        self._tenants = set(map(_tenant, keys))
+        self._tenants = {_tenant_of_key(key) for key in api_keys}
         self._tracer = tracer
 
-    def admit(self, headers: Mapping[str, str], traced: bool) -> Span:
-        """Checks a call's key and sets `caller`. The span is to be ended with the call."""
-        tenant = self._tenant_of(headers.get("authorization", ""))
+    def authenticate(self, headers: Mapping[str, str], traced: bool) -> Span:
+        """Checks a call's key and sets `current_caller`. The span is to be ended with the call."""
+        tenant = self._check_key(headers.get("authorization", ""))
         span = self._tracer.start("request", headers.get("traceparent", "")) if traced else Span()
-        caller.set(Caller(tenant, span.traceparent))
+        current_caller.set(Caller(tenant, span.traceparent))
         return span
 
-    def _tenant_of(self, authorization: str) -> str:
+    def _check_key(self, authorization: str) -> str:
+        """Gives the key's tenant."""
         if not self._tenants:
             return ""
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthorized("This server needs an API key, sent as `Authorization: Bearer KEY`.")
-        if (tenant := _tenant(key.strip())) not in self._tenants:
+        tenant = _tenant_of_key(key.strip())
+        if tenant not in self._tenants:
             raise Unauthorized("The API key is not one of this server's.")
         return tenant

@@ -1,0 +1,102 @@
+"""The HTTP form of an inference: JSON, and after it any tensors of Triton's binary extension."""
+
+from typing import Any
+
+from fastapi import Response
+from pydantic import Field
+
+from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.models import Model
+from gateway.api.kserve.tensors import Tensor, flatten
+from tokenline.errors import InvalidRequest, UnsupportedParameter
+from tokenline.protocol.events import compact_json
+from tokenline.schemas.reading import StrictModel, parse_body, read_json
+
+JSON_LENGTH_HEADER = "inference-header-content-length"
+
+
+class WireTensor(StrictModel):
+    name: str
+    datatype: str = ""
+    shape: list[int] = Field(default_factory=list)
+    data: list[Any] | None = None
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+
+class InferBody(StrictModel):
+    id: str = ""
+    inputs: list[WireTensor]
+    outputs: list[WireTensor] = Field(default_factory=list)
+    parameters: dict[str, Any] = Field(default_factory=dict)
+
+    def to_infer_request(self, model: Model, binary: bytes) -> InferRequest:
+        return InferRequest(
+            model=model,
+            id=self.id,
+            inputs=_input_tensors(self.inputs, binary),
+            requested_outputs=[output.name for output in self.outputs],
+        )
+
+    def wants_binary(self, output_name: str) -> bool:
+        by_output = {output.name: output.parameters.get("binary_data") for output in self.outputs}
+        if by_output.get(output_name) is None:
+            return bool(self.parameters.get("binary_data_output"))
+        return bool(by_output[output_name])
+
+
+def parse_infer_body(raw: bytes, json_length_header: str | None) -> tuple[InferBody, bytes]:
+    """Gives the JSON part, and the binary part that follows it."""
+    text = str(len(raw)) if json_length_header is None else json_length_header
+    if not (text.isdecimal() and len(text) < 12 and int(text) <= len(raw)):
+        raise InvalidRequest("Inference-Header-Content-Length is not a length within the body.")
+    json_length = int(text)
+    return parse_body(InferBody, read_json(raw[:json_length])), raw[json_length:]
+
+
+def response_metadata(infer: InferRequest, response: InferResponse) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"model_name": infer.model.name, "model_version": "1"}
+    if infer.id:
+        metadata["id"] = infer.id
+    if response.warnings:
+        metadata["parameters"] = {"warning": " ".join(response.warnings)}
+    return metadata
+
+
+def to_http_response(infer: InferRequest, body: InferBody, response: InferResponse) -> Response:
+    outputs = []
+    binary_parts = []
+    for tensor in response.outputs:
+        output: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
+        if body.wants_binary(tensor.name):
+            raw = tensor.raw()
+            binary_parts.append(raw)
+            output["parameters"] = {"binary_data_size": len(raw)}
+        else:
+            output["data"] = tensor.values
+        outputs.append(output)
+    json_part = compact_json(response_metadata(infer, response) | {"outputs": outputs}).encode()
+    if not binary_parts:
+        return Response(json_part, media_type="application/json")
+    return Response(
+        json_part + b"".join(binary_parts),
+        headers={JSON_LENGTH_HEADER: str(len(json_part))},
+        media_type="application/octet-stream",
+    )
+
+
+def _input_tensors(inputs: list[WireTensor], binary: bytes) -> list[Tensor]:
+    tensors = []
+    offset = 0
+    for wire in inputs:
+        if "shared_memory_region" in wire.parameters:
+            raise UnsupportedParameter("Shared-memory tensors are not supported.", wire.name)
+        shape = tuple(wire.shape)
+        size = wire.parameters.get("binary_data_size")
+        if size is None:
+            tensors.append(Tensor(wire.name, wire.datatype, shape, flatten(wire.data or [])))
+            continue
+        if type(size) is not int or not 0 <= size <= len(binary) - offset:
+            raise InvalidRequest(f"The `binary_data_size` of `{wire.name}` runs past the body.", wire.name)
+        tensors.append(Tensor.from_raw(wire.name, wire.datatype, shape, binary[offset : offset + size]))
+        offset += size
+    return tensors

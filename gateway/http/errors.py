@@ -1,0 +1,50 @@
+"""Error responses. A dialect chooses the body and the status; the headers are the same for all."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Scope
+
+from gateway.http.writing import json_response
+from gateway.refusals import count_refusal
+from tokenline.errors import Overloaded, TokenlineError
+
+# Gives an error's JSON body and HTTP status.
+ErrorFormat = Callable[[TokenlineError], tuple[object, int]]
+
+_SCOPE_KEY = "tokenline.error_format"
+
+
+def openai_error_body(error: TokenlineError) -> dict[str, Any]:
+    if error.status == 429:
+        error_type = "rate_limit_error"
+    elif error.status < 500:
+        error_type = "invalid_request_error"
+    else:
+        error_type = "server_error"
+    return {"error": vars(error.to_record()) | {"type": error_type}}
+
+
+def openai_error_format(error: TokenlineError) -> tuple[object, int]:
+    """Also that of the native routes, and of any error that comes before a route is chosen."""
+    return openai_error_body(error), error.status
+
+
+def set_error_format(scope: Scope, error_format: ErrorFormat) -> None:
+    """For the rest of this HTTP request."""
+    scope[_SCOPE_KEY] = error_format
+
+
+def error_response(scope: Scope, error: TokenlineError, request_id: str | None = None) -> Response:
+    error_format: ErrorFormat = scope.get(_SCOPE_KEY, openai_error_format)
+    body, status = error_format(error)
+    response = json_response(body, status, request_id)
+    count_refusal(error)
+    if error.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.
+    response.headers["x-should-retry"] = str(error.retryable).lower()
+    if isinstance(error, Overloaded) or error.status == 503:
+        response.headers["retry-after"] = "1"
+    return response

@@ -1,0 +1,110 @@
+"""/metrics for the whole pipeline. Totals are kept in Redis, so every gateway gives the same."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import get_args
+
+from fastapi import Response
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from gateway.http.routing import Router
+from gateway.refusals import flush_refusals
+from gateway.request_service import RequestService
+from tokenline.protocol.messages import ClusterStatus, Role
+from tokenline.store.operations import ENDED_STATES, Totals
+
+_TOTALS = {
+    "prompt_tokens": "Prompt tokens of accepted requests",
+    "generated_tokens": "Tokens generated and logged",
+    "recoveries": "Attempts given up after a fault or a drain, to be made again",
+    "pauses": "Requests paused for lack of a reader",
+}
+_HISTOGRAMS = {
+    "first_token": "From a request's submission to its first logged token",
+    "token_gap": "From one batch of a request's logged tokens to the next",
+}
+# For each field of a worker's status: the metric's name and its description.
+_WORKER_GAUGES = {
+    "running": ("running_sequences", "Sequences in the worker's batch"),
+    "waiting": ("waiting_sequences", "Sequences that the worker has no room for yet"),
+    "kv_tokens": ("cache_capacity_tokens", "Size of the worker's cache"),
+    "kv_tokens_used": ("cache_used_tokens", "Cache held by running sequences"),
+}
+_WORKER_COUNTERS = {
+    "steps": ("steps", "Steps run"),
+    "admitted_tokens": ("cache_query_tokens", "Tokens looked up in the prefix cache"),
+    "cached_tokens": ("cache_hit_tokens", "Tokens found in the prefix cache"),
+    "preemptions": ("preemptions", "Sequences that gave up their cache, to be computed again"),
+    "draft_tokens": ("guessed_tokens", "Draft tokens proposed by speculation"),
+    "accepted_draft_tokens": ("right_guesses", "Draft tokens that were accepted"),
+}
+
+
+def _with_samples(family: CounterMetricFamily | GaugeMetricFamily, by_label: dict[str, int]) -> Metric:
+    for label, value in by_label.items():
+        family.add_metric([label], value)
+    return family
+
+
+def _cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
+    yield GaugeMetricFamily("tokenline_ready", "Whether requests can be served", int(not cluster.missing))
+    live = Counter(stage.role for stage in cluster.stages)
+    by_role = {role: live[role] for role in get_args(Role)}
+    yield _with_samples(GaugeMetricFamily("tokenline_stages", "Live stages", labels=["role"]), by_role)
+    yield GaugeMetricFamily("tokenline_queued_requests", "Requests waiting at the broker", cluster.queued)
+
+    workers = {f"{stage.host}:{stage.pid}": stage.worker for stage in cluster.stages if stage.worker}
+    for family_type, table in [(GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)]:
+        for field, (name, description) in table.items():
+            by_worker = {label: getattr(worker, field) for label, worker in workers.items()}
+            yield _with_samples(family_type(f"tokenline_{name}", description, labels=["worker"]), by_worker)
+
+
+def _redis_metrics(totals: Totals) -> Iterator[Metric]:
+    counts = Counter(totals.counts)
+    description = "Requests that are queued, running or in the inbox; the figure to scale workers on"
+    yield GaugeMetricFamily("tokenline_backlog_requests", description, totals.backlog)
+
+    requests = CounterMetricFamily("tokenline_requests", "Ended requests", labels=["state"])
+    yield _with_samples(requests, {state: counts[f"ended:{state}"] for state in ENDED_STATES})
+
+    errors = CounterMetricFamily("tokenline_errors", "Refusals and failures", labels=["code"])
+    by_code = {name.removeprefix("error:"): counts[name] for name in counts if name.startswith("error:")}
+    yield _with_samples(errors, by_code)
+
+    for name, description in _TOTALS.items():
+        yield CounterMetricFamily(f"tokenline_{name}", description, counts[name])
+
+    # Redis has milliseconds and a count for each bucket; Prometheus wants seconds and running totals.
+    upper_bounds = [str(bound / 1000) for bound in totals.bounds] + ["+Inf"]
+    for name, description in _HISTOGRAMS.items():
+        bucket_counts = [counts[f"{name}:{bound}"] for bound in [*totals.bounds, "more"]]
+        buckets = list(zip(upper_bounds, accumulate(bucket_counts), strict=True))
+        total_seconds = counts[f"{name}:sum"] / 1000
+        yield HistogramMetricFamily(f"tokenline_{name}_seconds", description, buckets, total_seconds)
+
+
+class _Collector:
+    def __init__(self, cluster: ClusterStatus, totals: Totals | None) -> None:
+        self._cluster = cluster
+        self._totals = totals
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _cluster_metrics(self._cluster)
+        if self._totals:
+            yield from _redis_metrics(self._totals)
+
+
+def metrics_routes(service: RequestService) -> Router:
+    router = Router()
+
+    @router.get("/metrics", needs_key=False)
+    async def metrics() -> Response:
+        cluster = service.broker.cluster_status
+        totals = await flush_refusals(service.store)
+        text = generate_latest(_Collector(cluster, totals))
+        return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    return router

@@ -1,0 +1,44 @@
+"""Counts the errors that are in no request's log, and adds them to the metrics' totals in Redis."""
+
+import asyncio
+from collections import Counter
+from weakref import WeakSet
+
+from tokenline.errors import Cancelled, TokenlineError, Unavailable
+from tokenline.store.connection import AsyncStore
+from tokenline.store.operations import Count, Totals
+
+_REDIS_TIMEOUT_SECONDS = 2
+
+# By error code.
+_unreported: Counter[str] = Counter()
+_counted_by_redis: WeakSet[TokenlineError] = WeakSet()
+
+
+def count_refusal(error: TokenlineError) -> None:
+    if not isinstance(error, Cancelled) and error not in _counted_by_redis:
+        _unreported[error.code] += 1
+
+
+def mark_counted(error: TokenlineError) -> None:
+    """For an error read from a request's log, which Redis counted when it was logged."""
+    _counted_by_redis.add(error)
+
+
+async def flush_refusals(store: AsyncStore) -> Totals | None:
+    """Adds this gateway's refusals to the totals, and gives those. None if Redis does not answer soon."""
+    refusals = _unreported.copy()
+    _unreported.clear()
+    added = {f"error:{code}": count for code, count in refusals.items()}
+    try:
+        return await asyncio.wait_for(store.run(Count(added)), _REDIS_TIMEOUT_SECONDS)
+    except (Unavailable, TimeoutError):
+        _unreported.update(refusals)
+        return None
+
+
+async def report_refusals(store: AsyncStore) -> None:
+    while True:
+        await asyncio.sleep(1)
+        if _unreported:
+            await flush_refusals(store)

@@ -1,0 +1,55 @@
+"""Server-sent events: frames, their ids, and what a dialect provides in order to stream."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from tokenline.errors import InvalidRequest, TokenlineError
+
+# No blank line follows: once it has seen an id, the OpenAI SDK parses one as an empty event.
+KEEP_ALIVE = b": keep-alive\n"
+
+_EVENT_ID = re.compile(r"(?:([A-Za-z0-9_-]{1,128}):)?([0-9]{1,12})")
+
+
+@dataclass(slots=True)
+class SseFrame:
+    # One line of ASCII.
+    data: str
+    event: str | None = None
+
+    def serialize(self) -> str:
+        if self.event is None:
+            return f"data: {self.data}\n\n"
+        return f"data: {self.data}\nevent: {self.event}\n\n"
+
+
+class StreamRenderer(Protocol):
+    """A dialect's view of a log. It may keep state, since it is given every event in order."""
+
+    def event_frames(self, data: bytes) -> list[SseFrame]:
+        """The frames that a logged event becomes."""
+
+    def error_frame(self, error: TokenlineError) -> SseFrame:
+        """The last frame of a stream that breaks while its request may live on."""
+
+
+class EventId(NamedTuple):
+    # Empty when the client gave only a number.
+    request_id: str
+    number: int
+
+
+def parse_event_id(text: str) -> EventId:
+    match = _EVENT_ID.fullmatch(text.strip())
+    if not match:
+        raise InvalidRequest("An event id has the form <request id>:<number>.", "Last-Event-ID")
+    return EventId(match[1] or "", int(match[2]))
+
+
+def serialize_event(frames: list[SseFrame], request_id: str, number: int) -> str:
+    """Only the last frame has the event's id, so that a client which has the id has all of the event."""
+    last = f"id: {request_id}:{number}\n{frames[-1].serialize()}"
+    if len(frames) == 1:
+        return last
+    return "".join([frame.serialize() for frame in frames[:-1]]) + last

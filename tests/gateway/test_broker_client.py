@@ -1,0 +1,147 @@
+"""The gateway's link, against a socket that stands for the broker."""
+
+import argparse
+import asyncio
+import itertools
+import tempfile
+
+import pytest
+import uvloop
+import zmq
+
+from gateway.broker_client import BrokerClient
+from tokenline.protocol import codec
+from tokenline.protocol.messages import Heartbeat, TokenizerCall, TokenizerResult
+from tokenline.runtime import broker_link
+from tokenline.runtime.settings import Settings
+from tokenline.runtime.sockets import listen_as_broker
+from tokenline.runtime.stage import Stage
+
+DEADLINE_SECONDS = 20
+
+
+class CountingStage(Stage):
+    """The link reports progress once for each turn of its loop."""
+
+    turns = 0
+
+    def report_progress(self):
+        self.turns += 1
+
+
+class FakeBroker:
+    def __init__(self, settings):
+        self.socket = listen_as_broker(settings)
+        self.socket.rcvtimeo = 1000 * DEADLINE_SECONDS
+
+    def wait_for(self, message_type, count=1):
+        """Blocks, and gives the last."""
+        while count:
+            self.gateway, _, payload = self.socket.recv_multipart()
+            message = codec.decode(payload)
+            if isinstance(message, message_type):
+                count -= 1
+        return message
+
+    def answer(self, call):
+        self.socket.send_multipart([self.gateway, codec.encode(TokenizerResult(call.call, token_ids=(7,)))])
+
+
+@pytest.fixture
+def stage():
+    # Not tmp_path, which can be too long for a socket's name.
+    with tempfile.TemporaryDirectory() as folder:
+        yield CountingStage(
+            "gateway", Settings(broker_address=f"ipc://{folder}/broker"), argparse.Namespace()
+        )
+
+
+@pytest.fixture
+def broker(stage):
+    broker = FakeBroker(stage.settings)
+    yield broker
+    broker.socket.close()
+
+
+@pytest.fixture
+def run_connected(stage, broker):
+    """Runs a coroutine function with a client that the broker has heard from."""
+    client = BrokerClient(stage)
+
+    async def main(scenario):
+        listening = asyncio.create_task(client.listen())
+        await asyncio.to_thread(broker.wait_for, Heartbeat)
+        await asyncio.wait_for(scenario(client), DEADLINE_SECONDS)
+        assert not listening.done()
+
+    yield lambda scenario: uvloop.run(main(scenario))
+    # The goodbye would end the context that other tests share. Its lock is what stops the heartbeats.
+    client._link._lock.acquire()
+    client._link._socket.close()
+
+
+async def stop_waking_for_heartbeats(stage, monkeypatch):
+    """From then on, only a message can wake the link."""
+    monkeypatch.setattr(broker_link.BaseBrokerLink, "_milliseconds_until_heartbeat", lambda _: 3_600_000)
+    monkeypatch.setattr(broker_link.BaseBrokerLink, "_send_heartbeat_if_due_locked", lambda _: None)
+    turns = stage.turns
+    while stage.turns == turns:
+        await asyncio.sleep(0.01)
+
+
+def test_waiting_for_a_tokenizer_does_not_spin(stage, broker, run_connected, monkeypatch):
+    # The link also wakes whenever a heartbeat is due, however long this takes.
+    heartbeats = itertools.count()
+    encode = codec.encode
+
+    def counting_encode(message):
+        if isinstance(message, Heartbeat):
+            next(heartbeats)
+        return encode(message)
+
+    monkeypatch.setattr(codec, "encode", counting_encode)
+
+    async def scenario(client):
+        result = asyncio.create_task(client.call_tokenizer("a"))
+        call = await asyncio.to_thread(broker.wait_for, TokenizerCall)
+        await asyncio.to_thread(broker.wait_for, Heartbeat, 2)
+        broker.answer(call)
+        assert (await result).token_ids == (7,)
+
+    run_connected(scenario)
+    assert stage.turns <= 5 * next(heartbeats)
+
+
+def test_an_answer_wakes_the_link(stage, broker, run_connected, monkeypatch):
+    async def scenario(client):
+        await stop_waking_for_heartbeats(stage, monkeypatch)
+        monkeypatch.setattr("gateway.broker_client._TOKENIZER_TIMEOUTS_SECONDS", [DEADLINE_SECONDS / 2])
+        for _ in range(20):
+            result = asyncio.create_task(client.call_tokenizer("a"))
+            broker.answer(await asyncio.to_thread(broker.wait_for, TokenizerCall))
+            await result
+
+    run_connected(scenario)
+
+
+def test_a_send_does_not_hide_an_answer_that_has_arrived(stage, broker, run_connected, monkeypatch):
+    async def scenario(client):
+        await stop_waking_for_heartbeats(stage, monkeypatch)
+        monkeypatch.setattr("gateway.broker_client._TOKENIZER_TIMEOUTS_SECONDS", [DEADLINE_SECONDS / 2])
+        result = asyncio.create_task(client.call_tokenizer("a"))
+        broker.answer(await asyncio.to_thread(broker.wait_for, TokenizerCall))
+        # Blocks the loop until the answer is in, and consumes the descriptor's edge as a send can.
+        assert client._link._socket.poll(1000 * DEADLINE_SECONDS, zmq.POLLIN)
+        client.notify_queued("request")
+        await result
+
+    run_connected(scenario)
+
+
+def test_heartbeats_go_on_while_the_loop_is_busy(stage, broker, run_connected):
+    async def scenario(client):
+        turns = stage.turns
+        broker.wait_for(Heartbeat, count=3)
+        assert stage.turns == turns
+
+    run_connected(scenario)
