@@ -53,6 +53,5 @@ def test_perf_analyzer_prints_a_throughput(smol):
         timeout=300,
     )
     print(result.stdout, result.stderr)
-    assert (
-        result.returncode == 0 and float(re.search(r"Throughput: ([\d.]+) infer/sec", result.stdout)[1]) > 0
-    )
+    assert result.returncode == 0
+    assert float(re.search(r"Throughput: ([\d.]+) infer/sec", result.stdout)[1]) > 0

@@ -2,12 +2,9 @@ import openai
 import pytest
 
 from tests.support.checkpoints import BROKEN_TOKEN, FULL_STOP
+from tests.support.openai_api import sdk
 
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def sdk(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
 
 
 def test_a_stream_adds_up_to_the_whole_reply(server):
@@ -33,7 +30,8 @@ def test_content_may_be_text_parts_and_replies_may_be_sent_back(server):
         )
 
     reply = ask(HELLO).choices[0].message
-    assert ask([{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]).choices[0].message == reply
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    assert reply.content and ask(in_parts).choices[0].message == reply
     assert ask([*HELLO, reply.model_dump(), *HELLO]).usage.completion_tokens == 4
     with pytest.raises(openai.BadRequestError) as caught:
         ask([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}])

@@ -36,10 +36,11 @@ def nested(depth):
         ({"metadata": nested(201)}, "body", "200 deep"),
     ],
 )
-def test_a_refusal_names_the_field_and_the_limit(server, fields, named, limit):
-    response = server.http.post("/v1/requests", json={"prompt": "a"} | fields)
+def test_a_refusal_names_the_field_and_the_limit(app, fields, named, limit):
+    response = app.post("/v1/requests", json={"prompt": "a"} | fields)
+    assert response.status_code == 400
     message = response.json()["error"]["message"]
-    assert response.status_code == 400 and named in message and limit in message
+    assert named in message and limit in message
 
 
 def test_a_large_body_is_refused_before_it_is_sent(server):

@@ -8,14 +8,13 @@ import pytest
 import torch
 import transformers
 
+from tests.support import openai_api
 from tests.support.checkpoints import CAT
 from tests.support.streams import chunks
 
 
 def complete(server, **body):
-    response = server.http.post("/v1/completions", json={"prompt": "Hi", "seed": 0, **body})
-    assert response.status_code == 200, response.text
-    return response.json()
+    return openai_api.complete(server, **{"seed": 0} | body)
 
 
 @pytest.mark.parametrize(
@@ -31,14 +30,17 @@ def test_the_stream_joins_to_the_reply_and_the_best_comes_first(server, mode):
     whole = complete(server, **body)["choices"]
     parts = [chunk["choices"][0] for chunk in chunks(server, "/v1/completions", body)]
     for choice in whole:
-        own = [part for part in parts if part["index"] == choice["index"]]
-        assert "".join(part["text"] for part in own) == choice["text"] and own[-1]["score"] == choice["score"]
+        choice_parts = [part for part in parts if part["index"] == choice["index"]]
+        assert "".join(part["text"] for part in choice_parts) == choice["text"]
+        assert choice_parts[-1]["score"] == choice["score"]
     assert whole[0]["score"] > whole[1]["score"] > whole[2]["score"]
 
 
 def test_beams_events_rebuild_every_hypothesis_and_text_comes_before_the_end(server):
     log = list(server.client.stream(prompt="Hi", beam_width=3, max_tokens=80, ignore_eos=True))
-    beams, sent, sent_early = [[]], [], 0
+    beams = [[]]
+    sent = []
+    sent_early = 0
     for event in log:
         if event["type"] == "beams":
             beams = [[*beams[beam["parent"]], beam["token_id"]] for beam in event["beams"]]
@@ -50,12 +52,12 @@ def test_beams_events_rebuild_every_hypothesis_and_text_comes_before_the_end(ser
     assert len(log) == 2 + 79 + 80 and log[-1]["usage"]["completion_tokens"] == 80
 
 
-def test_best_of_keeps_the_likeliest_of_the_same_draws(server):
-    everyone = complete(server, n=5, logprobs=0)["choices"]
-    everyone.sort(key=lambda choice: -fmean(choice["logprobs"]["token_logprobs"]))
-    assert [c["text"] for c in complete(server, n=2, best_of=5)["choices"]] == [
-        c["text"] for c in everyone[:2]
-    ]
+def test_best_of_keeps_the_likeliest_of_the_same_samples(server):
+    samples = complete(server, n=5, logprobs=0)["choices"]
+    likeliest = sorted(samples, key=lambda choice: -fmean(choice["logprobs"]["token_logprobs"]))[:2]
+    assert likeliest != samples[:2], "with this seed, keeping the first two would pass"
+    kept = complete(server, n=2, best_of=5)["choices"]
+    assert [choice["text"] for choice in kept] == [choice["text"] for choice in likeliest]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
@@ -69,10 +71,8 @@ def test_echo_scores_the_prompt_even_when_it_is_cached(server, tiny_model, max_t
     assert long["token_logprobs"][0] is long["top_logprobs"][0] is None
     assert long["token_logprobs"][1:700] == pytest.approx(expected.tolist(), abs=0.3)
     assert (len(long["tokens"]), len(short["tokens"])) == (700 + max_tokens, 1 + max_tokens)
-    assert (
-        reply["choices"][1]["text"].startswith(" cat")
-        and reply["usage"]["completion_tokens"] == 2 * max_tokens
-    )
+    assert reply["choices"][1]["text"].startswith(" cat")
+    assert reply["usage"]["completion_tokens"] == 2 * max_tokens
 
 
 def test_tokenize_and_detokenize(server):
@@ -104,16 +104,17 @@ SCHEMA |= {"type": "object", "additionalProperties": False, "x-guidance": {"whit
     ],
 )
 def test_even_a_random_model_keeps_to_a_grammar(server, constraint, pattern, mode):
-    for choice in complete(server, max_tokens=60, **constraint, **mode)["choices"]:
+    choices = complete(server, max_tokens=60, **constraint, **mode)["choices"]
+    assert len(choices) == mode["n"]
+    for choice in choices:
         assert re.fullmatch(pattern, choice["text"]) and choice["finish_reason"] == "stop"
 
 
 def test_bad_words_are_never_completed(server):
     options = {"logit_bias": {CAT: 100, 3290: 60}, "max_tokens": 4, "temperature": 0}
     assert complete(server, bad_words=["cat cat"], **options)["choices"][0]["text"] == " cat dog cat dog"
-    assert not re.search(
-        "cat|dog", complete(server, bad_words=["cat", "dog"], **options)["choices"][0]["text"]
-    )
+    text = complete(server, bad_words=["cat", "dog"], **options)["choices"][0]["text"]
+    assert text and not re.search("cat|dog", text)
 
 
 @pytest.mark.parametrize(

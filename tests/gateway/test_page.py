@@ -1,24 +1,23 @@
 """The page, in headless Chromium."""
 
 import json
-import shutil
+import signal
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.processes import Server
+from tests.support.processes import ToyServer
 from tests.support.programs import program
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=60_000)
-MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
+HTML = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 
 
 @pytest.fixture(scope="module")
-def site(tiny_model, tmp_path_factory):
-    """Its model has no EOS, so replies are as long as asked."""
-    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("endless") / "model")
-    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [], "temperature": 0}))
-    with Server(model.parent, model=model, api_key="sesame") as server:
+def site(tmp_path_factory):
+    with ToyServer(tmp_path_factory.mktemp("site"), api_key="sesame") as server:
         yield server
 
 
@@ -36,16 +35,18 @@ def browser():
 
 @pytest.fixture
 def page(browser, site):
-    problems, page = [], browser.new_page()
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: request.url.startswith(site.url) or problems.append(request.url))
+    page = browser.new_page()
+    script_errors, fetched = [], []
+    page.on("pageerror", lambda error: script_errors.append(error))
+    page.on("request", lambda request: fetched.append(request.url))
     page.goto(site.url)
     page.get_by_label("API key").fill("sesame")
     page.get_by_role("button", name="Use key").click()
     expect(page.get_by_role("status")).to_have_text("Ready")
     yield page
     page.close()
-    assert not problems
+    assert not script_errors
+    assert fetched and all(url.startswith(site.url) for url in fetched)
 
 
 def ask(page, message, tokens, beams=1, **more):
@@ -68,35 +69,54 @@ def finished_text(page):
     return page.locator(".assistant").text_content()
 
 
+@contextmanager
+def no_restarts(server):
+    """Freezes the supervisor, or a stage could be back before the page had looked."""
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
 def test_a_reply_carries_on_after_a_reload_and_a_dead_worker_and_gateway(page, site):
-    request_id = ask(page, "Hello", 1500)
-    expect(page.locator(".assistant")).not_to_be_empty()
-    site.signal(site.pid("worker"))
-    expect(page.locator("#stages .down")).to_have_text("worker")
-    page.reload()
-    expect(page.get_by_role("button", name="Stop")).to_be_visible()
-    expect(page.locator(".assistant")).not_to_be_empty()
-    site.signal(site.pid("gateway"))
-    shown, result = finished_text(page), site.client.get(request_id)
-    assert shown == result["choices"][0]["text"] and result["usage"]["completion_tokens"] == 1500
+    with site.steps.held():
+        request_id = ask(page, "Hello", 60)
+        site.steps.allow(10)
+        expect(page.locator(".assistant")).not_to_be_empty()
+        with no_restarts(site):
+            site.signal(site.pid("worker"))
+            expect(page.locator("#stages .down")).to_have_text("worker")
+        page.reload()
+        expect(page.get_by_role("button", name="Stop")).to_be_visible()
+        expect(page.locator(".assistant")).not_to_be_empty()
+        site.signal(site.pid("gateway"))
+        site.wait_until_whole()
+    text = finished_text(page)
+    result = site.client.get(request_id)
+    assert text == result["choices"][0]["text"] and result["usage"]["completion_tokens"] == 60
     expect(page.locator("#stages .up")).to_have_count(5)
 
 
 def test_beams_are_live_and_can_be_stopped(page, site):
-    request_id = ask(page, "Hello", 20000, beams=3)
-    expect(page.locator("#beams li")).to_have_count(3)
-    expect(page.locator("#beams")).not_to_have_text(page.locator("#beams").text_content())
-    expect(page.locator("#stages")).to_contain_text("3 running")
-    page.get_by_role("button", name="Stop").click()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    assert site.client.get(request_id)["state"] == "cancelled"
+    with site.steps.held():
+        request_id = ask(page, "Hello", 60, beams=3)
+        site.steps.allow(1)
+        expect(page.locator("#beams li")).to_have_count(3)
+        after_one_step = page.locator("#beams").text_content()
+        site.steps.allow(1)
+        expect(page.locator("#beams")).not_to_have_text(after_one_step)
+        expect(page.locator("#stages")).to_contain_text("3 running")
+        page.get_by_role("button", name="Stop").click()
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        assert site.client.get(request_id)["state"] == "cancelled"
 
 
-def test_model_text_is_never_markup(page):
-    ask(page, MARKUP, 99, guided_choice=[MARKUP])
-    assert finished_text(page) == MARKUP
+def test_model_text_is_never_read_as_html(page):
+    ask(page, HTML, 99, guided_choice=[HTML])
+    assert finished_text(page) == HTML
     page.reload()
-    expect(page.locator(".turn")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".turn")).to_have_text([HTML, HTML])
     assert page.locator("img, b").count() == 0 and page.title() == "Tokenline"
 
 

@@ -8,7 +8,10 @@ import pydantic
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.openai_api import sdk
 from tests.support.processes import Server
+
+pytestmark = pytest.mark.slow
 
 
 class Weather(pydantic.BaseModel):
@@ -24,7 +27,7 @@ def smol(tmp_path_factory):
 
 @pytest.fixture
 def chat(smol):
-    return openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused").chat.completions
+    return sdk(smol).chat.completions
 
 
 def user(text):
@@ -32,7 +35,7 @@ def user(text):
 
 
 def test_a_chat_streams(smol, chat):
-    (model,) = openai.OpenAI(base_url=f"{smol.url}/v1", api_key="unused").models.list()
+    (model,) = sdk(smol).models.list()
     stream = chat.create(
         model=model.id,
         messages=user("What is the capital of France?"),
@@ -40,9 +43,8 @@ def test_a_chat_streams(smol, chat):
         max_tokens=8,
         stream=True,
     )
-    assert "".join(chunk.choices[0].delta.content for chunk in stream).startswith(
-        "The capital of France is Paris"
-    )
+    text = "".join(chunk.choices[0].delta.content for chunk in stream)
+    assert text.startswith("The capital of France is Paris")
     assert f"curl -N {smol.url}/v1/chat/completions" in smol.log
 
 

@@ -8,24 +8,19 @@ from tritonclient.utils import np_to_triton_dtype
 
 
 def connect(server, protocol=grpc):
-    return protocol.InferenceServerClient(
-        f"127.0.0.1:{server.settings['port' if protocol is http else 'grpc_port']}"
-    )
+    port = server.settings["port" if protocol is http else "grpc_port"]
+    return protocol.InferenceServerClient(f"127.0.0.1:{port}")
 
 
 def tensors(protocol=grpc, integers=np.int32, **values):
     """A bare value is a batch of one."""
+    dtype_by_kind = {"U": object, "i": integers, "f": np.float32, "b": bool}
     inputs = []
     for name, value in values.items():
         array = np.array(value, ndmin=2)
-        array = array.astype(
-            {"U": object, "i": np.uint64 if name == "random_seed" else integers, "f": np.float32, "b": bool}[
-                array.dtype.kind
-            ]
-        )
-        inputs.append(
-            protocol.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
-        )
+        array = array.astype(np.uint64 if name == "random_seed" else dtype_by_kind[array.dtype.kind])
+        tensor = protocol.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+        inputs.append(tensor.set_data_from_numpy(array))
     return inputs
 
 
