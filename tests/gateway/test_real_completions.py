@@ -36,7 +36,7 @@ def test_overlapping_requests_equal_their_solo_replies(gpt2, head_start):
     ("route", "body", "words"),
     [
         ("/v1/completions", {"prompt": " cat" * 2000}, ["2000", "1024"]),
-        ("/v1/completions", {"prompt": "Hi", "max_tokens": 1024}, ["`max_tokens`"]),
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 1024}, ["needs 1024", "at most 1024"]),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}, ["no chat template"]),
     ],
 )
