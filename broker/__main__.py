@@ -1,4 +1,4 @@
-from broker.service import BrokerService
+from broker.service import serve
 from tokenline.runtime.stage import run_stage
 
-run_stage("broker", lambda stage: BrokerService(stage).run())
+run_stage("broker", serve)

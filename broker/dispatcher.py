@@ -2,23 +2,24 @@
 
 Messages, store results and the time come in; messages and store operations go out, through
 `outbox` and `operations`. Operations must be run in order. Nothing here is more than a cache:
-when in doubt a ticket is forgotten, and the next sweep of Redis brings it back.
+when in doubt a request is forgotten, and the next sweep of Redis brings it back.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from broker.inbox import ingestion_of
+from broker.inbox import ingest_operation
 from broker.peers import Peer, Peers
-from broker.records import Progress, read_record
-from broker.request_state import RequestQueue, RequestState
+from broker.request_queue import RequestQueue
+from broker.request_state import RequestState
+from broker.resume import ResumePoint, read_record
 from tokenline.errors import DeadlineExceeded, ErrorRecord, RequestCrashed, TokenlineError, Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
-from tokenline.protocol.request import Request
+from tokenline.protocol.request import Job, Request
 from tokenline.runtime.logs import with_request_id
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
@@ -26,336 +27,424 @@ from tokenline.store import operations as store
 logger = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 0.5
+# Only a sweep shows that an isolated request has made progress, and others are waiting for that.
+ISOLATION_SWEEP_SECONDS = 0.1
 INBOX_SECONDS = 0.1
-# A request that was on this many crashed processes without progress runs alone next.
-ALONE_AFTER_CRASHES = 2
-_INBOX_BATCH = 32
+# A request that was on this many crashed processes without progress runs in isolation next.
+ISOLATE_AFTER_CRASHES = 2
+_MAX_INBOX_READ = 32
 _INBOX_BUSY_SECONDS = 10
 _DEADLINE_EVENT = error_event(DeadlineExceeded("The request's `timeout` passed.", "timeout").to_record())
 
+# What a queued request waits for: its turn to run in isolation, or a free slot on a stage of that role.
+QueueName = Literal["isolation", "tokenizer", "worker"]
+
 
 class Dispatcher:
-    def __init__(self, settings: Settings, own: wire.StageStatus, random_token: Callable[[], str]) -> None:
-        self.identity = random_token()
+    def __init__(self, settings: Settings, status: wire.StageStatus, random_id: Callable[[], str]) -> None:
+        self.identity = random_id()
         self.outbox: list[wire.Addressed] = []
         self.operations: list[store.Operation[Any]] = []
         self.peers = Peers()
-        self.tickets: dict[str, RequestState] = {}
+        self.requests: dict[str, RequestState] = {}
         self._settings = settings
-        self._own = own
-        self._random_token = random_token
-        self._attempts: dict[str, RequestState] = {}
-        self._queues = {"alone": RequestQueue(), "tokenizer": RequestQueue(), "worker": RequestQueue()}
-        # Tickets that have left each queue and are not yet with a stage.
-        self._starting: dict[RequestState, str] = {}
-        self._queue_classes: Counter[str] = Counter()
+        self._status = status
+        self._random_id = random_id
+        self._by_attempt: dict[str, RequestState] = {}
+        # In the order in which they are served.
+        self._queues: dict[QueueName, RequestQueue] = {
+            "isolation": RequestQueue(),
+            "tokenizer": RequestQueue(),
+            "worker": RequestQueue(),
+        }
+        # Requests that are waiting for Redis to begin their attempt, and the queue that each has left.
+        self._starting: dict[RequestState, QueueName] = {}
+        self._count_by_queue_class: Counter[str] = Counter()
         self._now = 0.0
         # Rises with each round of welcomes and each sweep, to order reports against changes.
         self._epoch = 1
+        # The epoch of the sweep in flight, if there is one.
         self._sweep_epoch: int | None = None
-        self._inbox_operations = 0
+        self._inbox_operations_in_flight = 0
         self._inbox_busy_until = 0.0
-        self._due = {"welcome": 0.0, "sweep": 0.0, "inbox": 0.0}
-        self._store_works = False
-        self._complete_at: float | None = None
+        self._next_welcome_at = 0.0
+        self._next_sweep_at = 0.0
+        self._next_inbox_read_at = 0.0
+        self._store_is_up = False
+        self._all_roles_seen_at: float | None = None
 
     def receive(self, sender: str, message: wire.Message, now: float) -> None:
         self._now = now
-        ticket = self._attempts.get(getattr(message, "attempt", ""))
+        req_state = self._by_attempt.get(getattr(message, "attempt", ""))
         match message:
             case wire.Heartbeat():
                 self._on_heartbeat(sender, message)
             case wire.Goodbye():
-                self.lose(sender, crashed=False)
-            case wire.Submit(request_id) if request_id not in self.tickets:
+                self.remove_peer(sender, crashed=False)
+            case wire.Submit(request_id) if request_id not in self.requests:
                 self.operations.append(store.Describe(request_id))
             case wire.TokenizerCall() if tokenizer := self.peers.least_loaded("tokenizer"):
                 self.outbox.append((tokenizer.identity, message))
-            case wire.Tokenized(attempt, job) if ticket and self.peers.workers():
-                self._withdraw(ticket, abort=False)
-                event = accepted_event(job, ticket.summary.created)
-                stored, fingerprint = codec.to_json(job), self.peers.fingerprint()
-                self._ask(
-                    ticket,
-                    store.Accept(ticket.id, attempt, stored, fingerprint, event, job.prompt_tokens),
-                )
-            case wire.Failed(_, error) if ticket:
-                self._fail(ticket, error)
-            case wire.Released(_, True) if ticket:
-                self._forget(ticket)
-            case wire.Released() | wire.Tokenized() if ticket:
-                self._recover(ticket)
+            case wire.Tokenized(attempt, job) if req_state and self.peers.worker_statuses():
+                self._accept(req_state, attempt, job)
+            case wire.Failed(error=error) if req_state:
+                self._fail(req_state, error)
+            case wire.Released(ended=True) if req_state:
+                self._forget(req_state)
+            case wire.Released() | wire.Tokenized() if req_state:
+                self._recover(req_state)
 
-    def lose(self, identity: str, crashed: bool = True) -> None:
-        if (peer := self.peers.by_identity.pop(identity, None)) is None:
+    def remove_peer(self, identity: str, crashed: bool = True) -> None:
+        peer = self.peers.by_identity.pop(identity, None)
+        if peer is None:
             return
-        role, count = peer.status.role, len(peer.tickets)
+        role = peer.status.role
         level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
-        logger.log(level, "Lost the %s with pid %d; recovering %d requests", role, peer.status.pid, count)
-        for ticket in list(peer.tickets):
-            logger.info("Recovering a request from that %s", role, extra=with_request_id(ticket.id))
-            self._recover(ticket, role if crashed else None)
+        logger.log(
+            level,
+            "Lost the %s with pid %d; recovering %d requests",
+            role,
+            peer.status.pid,
+            len(peer.requests),
+        )
+        for req_state in list(peer.requests):
+            logger.info("Recovering a request from that %s", role, extra=with_request_id(req_state.id))
+            self._recover(req_state, crashed_role=role if crashed else None)
 
-    def stored(self, operation: store.Operation[Any], result: Any, now: float) -> None:
+    def on_store_result(self, operation: store.Operation[Any], result: Any, now: float) -> None:
         """Takes an operation's result, or the Unavailable error that it raised."""
         self._now = now
-        failed = isinstance(result, Unavailable)
-        self._inbox_operations -= isinstance(operation, store.ReadInbox | store.Ingest)
-        if isinstance(operation, store.Sweep):
-            self._store_works = not failed
-            if not failed:
-                self._reconcile(result)
-            self._sweep_epoch = None
-        elif isinstance(operation, store.ReadInbox):
-            if not failed and result:
-                self._inbox_operations += len(result)
-                self.operations += [ingestion_of(entry, self._settings) for entry in result]
-                self._due["inbox"], self._inbox_busy_until = now, now + _INBOX_BUSY_SECONDS
-        elif isinstance(operation, store.Describe | store.Ingest):
-            if not failed and result and result.id not in self.tickets:
-                self._adopt(result)
-        elif (ticket := self.tickets.get(getattr(operation, "id", ""))) and ticket.awaited is operation:
-            ticket.awaited = None
-            if failed or result is None or isinstance(operation, store.End):
-                self._forget(ticket)
-            elif isinstance(operation, store.Begin):
-                self._on_begun(ticket, result)
-            else:
-                self._enqueue(ticket, result)
+        if isinstance(result, Unavailable):
+            # Nothing was learned, which is handled just like a request that Redis does not have.
+            result = None
+        if isinstance(operation, store.ReadInbox | store.Ingest):
+            self._inbox_operations_in_flight -= 1
+        match operation:
+            case store.Sweep():
+                self._on_sweep(result)
+            case store.ReadInbox() if result:
+                self._on_inbox_entries(result)
+            case store.Describe() | store.Ingest() if result and result.id not in self.requests:
+                self._track(result)
+            case store.Begin() | store.Accept() | store.Requeue() | store.End():
+                self._on_request_result(operation, result)
 
     def advance(self, now: float) -> float:
         """Call after each batch of input. Returns the time by which to call it again."""
         self._now = now
-        if now >= self._due["welcome"]:
-            self._due["welcome"] = now + wire.HEARTBEAT_SECONDS
-            self._check_liveness()
+        if now >= self._next_welcome_at:
+            self._next_welcome_at = now + wire.HEARTBEAT_SECONDS
+            self._remove_silent_peers()
+            self._fail_requests_waiting_for_missing_roles()
             self._welcome(list(self.peers.by_identity.values()))
-        if now >= self._due["sweep"] and self._sweep_epoch is None:
-            # Only a sweep shows that a request running alone has made progress.
-            self._due["sweep"] = now + (INBOX_SECONDS if self._isolating() else SWEEP_SECONDS)
-            self._epoch = self._sweep_epoch = self._epoch + 1
-            self.operations.append(store.Sweep(_DEADLINE_EVENT))
+        if now >= self._next_sweep_at and self._sweep_epoch is None:
+            self._start_sweep()
         # Even tokenizing needs a worker, for its limits and its fingerprint.
-        if self.peers.workers():
-            self._start_what_fits()
-        if not self.peers.missing():
+        if self.peers.worker_statuses():
+            self._start_attempts()
+        if not self.peers.missing_roles():
             self._read_inbox()
-        return min(due for due in self._due.values() if due > now)
+        timers = (self._next_welcome_at, self._next_sweep_at, self._next_inbox_read_at)
+        return min(due_at for due_at in timers if due_at > now)
 
     # Liveness
 
     def _on_heartbeat(self, sender: str, heartbeat: wire.Heartbeat) -> None:
         peer = self.peers.by_identity.get(sender)
         if peer is None:
-            if objection := self.peers.objection_to(heartbeat.status):
-                logger.warning("Refused a %s: %s", heartbeat.status.role, objection)
-                self.outbox.append((sender, wire.Refusal(objection)))
+            if reason := self.peers.refusal_reason(heartbeat.status):
+                logger.warning("Refused a %s: %s", heartbeat.status.role, reason)
+                self.outbox.append((sender, wire.Refusal(reason)))
                 return
-            peer = self.peers.by_identity[sender] = Peer(sender, heartbeat.status, self._now)
-            self._welcome([peer, *(gateway for gateway in self.peers.of("gateway") if gateway is not peer)])
-        peer.status, peer.heard_at = heartbeat.status, self._now
-        held = set(heartbeat.held)
+            gateways = self.peers.with_role("gateway")
+            peer = Peer(sender, heartbeat.status, self._now)
+            self.peers.by_identity[sender] = peer
+            self._welcome([peer, *gateways])
+        peer.status = heartbeat.status
+        peer.last_heartbeat_at = self._now
         for attempt in heartbeat.held:
-            if self._attempts.get(attempt) not in peer.tickets:
+            if self._by_attempt.get(attempt) not in peer.requests:
                 self.outbox.append((sender, wire.Abort(attempt)))
-        for ticket in list(peer.tickets):
-            # A epoch that this broker never gave out is left over from the one before.
-            if (
-                ticket.attempt is None
-                or ticket.attempt in held
-                or not ticket.epoch < heartbeat.epoch <= self._epoch
-            ):
+        self._check_for_dropped_attempts(peer, heartbeat)
+
+    def _check_for_dropped_attempts(self, peer: Peer, heartbeat: wire.Heartbeat) -> None:
+        """Finds attempts that were sent to the peer before its heartbeat, and that it does not report."""
+        held = set(heartbeat.held)
+        for req_state in list(peer.requests):
+            # An epoch that this broker has not reached yet is left over from the broker before.
+            is_conclusive = req_state.epoch < heartbeat.epoch <= self._epoch
+            if req_state.attempt is None or req_state.attempt in held or not is_conclusive:
                 continue
             if peer.status.role == "worker":
                 # It may simply have finished. Only the detokenizer can tell.
-                self.outbox.append((ticket.holders["detokenizer"], wire.WorkerDone(ticket.attempt)))
+                self.outbox.append((req_state.assigned_to["detokenizer"], wire.WorkerDone(req_state.attempt)))
             else:
-                self._recover(ticket)
+                self._recover(req_state)
 
     def _welcome(self, peers: list[Peer]) -> None:
         self._epoch += 1
+        peer_statuses = [peer.status_with_requests() for peer in self.peers.by_identity.values()]
+        missing = self.peers.missing_roles()
+        if not self._store_is_up:
+            missing += ("redis",)
         cluster = wire.ClusterStatus(
-            stages=(self._own, *(peer.report() for peer in self.peers.by_identity.values())),
-            missing=self.peers.missing() + (() if self._store_works else ("redis",)),
+            stages=(self._status, *peer_statuses),
+            missing=missing,
             queued=sum(map(len, self._queues.values())),
         )
         for peer in peers:
-            shown = cluster if peer.status.role == "gateway" else None
-            self.outbox.append((peer.identity, wire.Welcome(self._epoch, shown)))
+            welcome = wire.Welcome(self._epoch, cluster if peer.status.role == "gateway" else None)
+            self.outbox.append((peer.identity, welcome))
 
-    def _check_liveness(self) -> None:
+    def _remove_silent_peers(self) -> None:
+        timeout = max(self._settings.stall_timeout / 4, 4 * wire.HEARTBEAT_SECONDS)
         for peer in list(self.peers.by_identity.values()):
-            if self._now - peer.heard_at > max(self._settings.stall_timeout / 4, 4 * wire.HEARTBEAT_SECONDS):
-                self.lose(peer.identity)
-        missing, patience = self.peers.missing(), self._settings.unavailable_timeout
-        if not missing or self._complete_at is None:
-            self._complete_at = self._now
-        if self._now - self._complete_at > patience:
-            error = Unavailable(f"No {' or '.join(missing)} has been up for {patience:g} s.").to_record()
-            for queue in self._queues.values():
-                for ticket in queue.tickets():
-                    if self._now - ticket.queued_at > patience:
-                        self._fail(ticket, error)
+            if self._now - peer.last_heartbeat_at > timeout:
+                self.remove_peer(peer.identity)
+
+    def _fail_requests_waiting_for_missing_roles(self) -> None:
+        missing = self.peers.missing_roles()
+        timeout = self._settings.unavailable_timeout
+        if not missing or self._all_roles_seen_at is None:
+            self._all_roles_seen_at = self._now
+        if self._now - self._all_roles_seen_at <= timeout:
+            return
+        error = Unavailable(f"No {' or '.join(missing)} has been up for {timeout:g} s.").to_record()
+        for queue in self._queues.values():
+            for req_state in queue.requests():
+                if self._now - req_state.queued_at > timeout:
+                    self._fail(req_state, error)
 
     # Learning from Redis
 
-    def _reconcile(self, summaries: list[store.Summary]) -> None:
+    def _start_sweep(self) -> None:
+        interval = ISOLATION_SWEEP_SECONDS if self._is_isolating() else SWEEP_SECONDS
+        self._next_sweep_at = self._now + interval
+        self._epoch += 1
+        self._sweep_epoch = self._epoch
+        self.operations.append(store.Sweep(_DEADLINE_EVENT))
+
+    def _on_sweep(self, summaries: list[store.Summary] | None) -> None:
         assert self._sweep_epoch is not None
-        current = {summary.id: summary for summary in summaries}
-        for ticket in list(self.tickets.values()):
-            if ticket.epoch >= self._sweep_epoch:
+        self._store_is_up = summaries is not None
+        if summaries is not None:
+            self._reconcile(summaries, self._sweep_epoch)
+        self._sweep_epoch = None
+
+    def _reconcile(self, summaries: list[store.Summary], sweep_epoch: int) -> None:
+        by_id = {summary.id: summary for summary in summaries}
+        for req_state in list(self.requests.values()):
+            if req_state.epoch >= sweep_epoch:
                 continue
-            summary = current.get(ticket.id)
-            if summary is None or (summary.attempt or None) != ticket.attempt:
-                self._forget(ticket)
-            elif ticket.holders and summary.crashes < ticket.summary.crashes:
-                ticket.summary = summary
-                for identity in ticket.holders.values():
-                    self.peers.by_identity[identity].reserved_for = None
+            summary = by_id.get(req_state.id)
+            if summary is None or (summary.attempt or None) != req_state.attempt:
+                self._forget(req_state)
+            elif req_state.assigned_to and summary.crashes < req_state.summary.crashes:
+                # Progress has cleared its count of crashes, which ends its isolation.
+                req_state.summary = summary
+                for identity in req_state.assigned_to.values():
+                    self.peers.by_identity[identity].isolated_request = None
         for summary in summaries:
-            if summary.id not in self.tickets:
-                self._adopt(summary)
+            if summary.id not in self.requests:
+                self._track(summary)
 
     def _read_inbox(self) -> None:
+        if self._now < self._next_inbox_read_at or not self._store_is_up or self._inbox_operations_in_flight:
+            return
         # Enough to keep every worker full. The rest stays in Redis.
-        window = 2 * sum(worker.max_batch_size for worker in self.peers.workers())
-        room = min(window - self._queue_classes["inbox"], _INBOX_BATCH)
-        if room > 0 and self._now >= self._due["inbox"] and self._store_works and not self._inbox_operations:
-            # An inbox that has long been empty is read only when the broker wakes anyway.
-            busy = self._now < self._inbox_busy_until
-            self._due["inbox"] = self._now + INBOX_SECONDS if busy else self._due["welcome"]
-            self._inbox_operations += 1
-            self.operations.append(store.ReadInbox(room))
+        window = 2 * sum(worker.max_batch_size for worker in self.peers.worker_statuses())
+        num_entries = min(window - self._count_by_queue_class["inbox"], _MAX_INBOX_READ)
+        if num_entries <= 0:
+            return
+        # An inbox that has long been empty is read only when the broker wakes anyway.
+        is_busy = self._now < self._inbox_busy_until
+        self._next_inbox_read_at = self._now + INBOX_SECONDS if is_busy else self._next_welcome_at
+        self._inbox_operations_in_flight += 1
+        self.operations.append(store.ReadInbox(num_entries))
 
-    def _adopt(self, summary: store.Summary) -> None:
-        ticket = self.tickets[summary.id] = RequestState(summary, self._epoch)
-        self._queue_classes[summary.queue_class] += 1
-        self._enqueue(ticket, summary)
+    def _on_inbox_entries(self, entries: list[store.InboxEntry]) -> None:
+        self._inbox_operations_in_flight += len(entries)
+        self.operations += [ingest_operation(entry, self._settings) for entry in entries]
+        self._next_inbox_read_at = self._now
+        self._inbox_busy_until = self._now + _INBOX_BUSY_SECONDS
 
-    def _enqueue(self, ticket: RequestState, summary: store.Summary) -> None:
-        ticket.summary, ticket.epoch, ticket.queued_at = summary, self._epoch, self._now
-        if summary.attempt:
-            self._ask(ticket, store.Requeue(ticket.id, summary.attempt, None, ALONE_AFTER_CRASHES))
-        elif summary.crashes > ALONE_AFTER_CRASHES:
-            logger.error(
-                "A request crashed a %s on its own", summary.suspect, extra=with_request_id(ticket.id)
-            )
-            error = RequestCrashed(f"The request crashed a {summary.suspect} even when it ran alone.")
-            self._fail(ticket, error.to_record())
-        elif summary.crashes == ALONE_AFTER_CRASHES:
-            self._queues["alone"].add(ticket)
+    def _update_store(self, req_state: RequestState, operation: store.Operation[Any]) -> None:
+        """The request goes on in `_on_request_result`, unless a later operation has replaced this one."""
+        req_state.pending_operation = operation
+        req_state.epoch = self._epoch
+        self.operations.append(operation)
+
+    def _on_request_result(
+        self, operation: store.Begin | store.Accept | store.Requeue | store.End, result: Any
+    ) -> None:
+        req_state = self.requests.get(operation.id)
+        if req_state is None or req_state.pending_operation is not operation:
+            return
+        req_state.pending_operation = None
+        if result is None or isinstance(operation, store.End):
+            self._forget(req_state)
+        elif isinstance(operation, store.Begin):
+            self._dispatch(req_state, result)
         else:
-            self._queues["worker" if summary.tokenized else "tokenizer"].add(ticket)
+            self._enqueue(req_state, result)
+
+    def _track(self, summary: store.Summary) -> None:
+        req_state = RequestState(summary, self._epoch)
+        self.requests[summary.id] = req_state
+        self._count_by_queue_class[summary.queue_class] += 1
+        self._enqueue(req_state, summary)
+
+    def _enqueue(self, req_state: RequestState, summary: store.Summary) -> None:
+        req_state.summary = summary
+        req_state.epoch = self._epoch
+        req_state.queued_at = self._now
+        if summary.attempt:
+            # Redis has an attempt that this broker does not know, or has forgotten.
+            self._requeue(req_state, summary.attempt, crashed_role=None)
+        elif summary.crashes > ISOLATE_AFTER_CRASHES:
+            role = summary.crashed_role
+            logger.error("A request crashed a %s in isolation", role, extra=with_request_id(req_state.id))
+            error = RequestCrashed(f"The request crashed a {role} even when it ran alone.")
+            self._fail(req_state, error.to_record())
+        elif summary.crashes == ISOLATE_AFTER_CRASHES:
+            self._queues["isolation"].add(req_state)
+        elif summary.tokenized:
+            self._queues["worker"].add(req_state)
+        else:
+            self._queues["tokenizer"].add(req_state)
 
     # Starting attempts
 
-    def _isolating(self) -> bool:
-        return "alone" in self._starting.values() or any(
-            p.reserved_for for p in self.peers.by_identity.values()
-        )
+    def _is_isolating(self) -> bool:
+        if "isolation" in self._starting.values():
+            return True
+        return any(peer.isolated_request for peer in self.peers.by_identity.values())
 
-    def _start_what_fits(self) -> None:
-        for name, queue in self._queues.items():
-            while (ticket := queue.first()) and self._has_room(name, ticket):
-                queue.discard(ticket)
-                self._starting[ticket] = name
-                ticket.attempt = self._random_token()
-                self._ask(ticket, store.Begin(ticket.id, ticket.attempt, self.identity))
+    def _start_attempts(self) -> None:
+        for queue_name, queue in self._queues.items():
+            while (req_state := queue.peek()) and self._can_start(queue_name, req_state):
+                queue.discard(req_state)
+                self._starting[req_state] = queue_name
+                req_state.attempt = self._random_id()
+                self._update_store(req_state, store.Begin(req_state.id, req_state.attempt, self.identity))
 
-    def _has_room(self, queue: str, ticket: RequestState) -> bool:
-        if queue == "alone":
-            return not self._isolating() and not self.peers.missing()
-        if "alone" in self._starting.values() or (
-            queue == "worker" and not self.peers.unreserved("detokenizer")
-        ):
+    def _can_start(self, queue_name: QueueName, req_state: RequestState) -> bool:
+        if queue_name == "isolation":
+            return not self._is_isolating() and not self.peers.missing_roles()
+        starting_from = list(self._starting.values())
+        if "isolation" in starting_from:
             return False
-        return self.peers.room(queue, ticket.summary.priority) > list(self._starting.values()).count(queue)
+        if queue_name == "worker" and not self.peers.available("detokenizer"):
+            return False
+        free_slots = self.peers.free_slots(role=queue_name, priority=req_state.summary.priority)
+        return free_slots > starting_from.count(queue_name)
 
-    def _on_begun(self, ticket: RequestState, record: store.Record) -> None:
-        alone = self._starting.pop(ticket) == "alone"
-        if not self.peers.workers():
-            self._recover(ticket)
+    def _dispatch(self, req_state: RequestState, record: store.Record) -> None:
+        """Sends an attempt that Redis has begun to the stages that will run it."""
+        isolate = self._starting.pop(req_state) == "isolation"
+        if not self.peers.worker_statuses():
+            self._recover(req_state)
             return
         try:
             work = read_record(record, self.peers.fingerprint())
         except TokenlineError as error:
-            self._fail(ticket, error.to_record())
+            self._fail(req_state, error.to_record())
             return
-        takers = self._takers(ticket, work)
-        if takers is None:
-            self._recover(ticket)
+        peers = self._select_peers(req_state, work)
+        if peers is None:
+            self._recover(req_state)
             return
-        assert ticket.attempt is not None
-        self._attempts[ticket.attempt] = ticket
-        ticket.epoch = self._epoch
-        ticket.weight = (
-            1 if isinstance(work, Request) else len(work.unfinished) * work.job.sampling.beam_width
-        )
-        ticket.holders = {peer.status.role: peer.identity for peer in takers}
-        message = self._message_for(ticket, ticket.attempt, work)
-        for peer in takers:
-            if alone and peer.status.role == ticket.summary.suspect:
-                for other in list(peer.tickets):
+        assert req_state.attempt is not None
+        self._by_attempt[req_state.attempt] = req_state
+        req_state.epoch = self._epoch
+        req_state.num_seqs = _num_seqs(work)
+        req_state.assigned_to = {peer.status.role: peer.identity for peer in peers}
+        message = self._dispatch_message(req_state, req_state.attempt, work)
+        for peer in peers:
+            if isolate and peer.status.role == req_state.summary.crashed_role:
+                for other in list(peer.requests):
                     self._recover(other)
-                peer.reserved_for = ticket
-            peer.take(ticket)
+                peer.isolated_request = req_state
+            peer.assign(req_state)
             self.outbox.append((peer.identity, message))
 
-    def _takers(self, ticket: RequestState, work: Request | Progress) -> list[Peer] | None:
+    def _select_peers(self, req_state: RequestState, work: Request | ResumePoint) -> list[Peer] | None:
         if isinstance(work, Request):
             tokenizer = self.peers.least_loaded("tokenizer")
             return [tokenizer] if tokenizer else None
         detokenizer = self.peers.least_loaded("detokenizer")
-        worker = self.peers.worker_for(work.job.prompts[0], ticket.summary.priority, work.job.tenant)
+        worker = self.peers.select_worker(work.job.prompts[0], req_state.summary.priority, work.job.tenant)
         # The detokenizer is told first, so that it is ready for the first token.
         return [detokenizer, worker] if detokenizer and worker else None
 
-    def _message_for(self, ticket: RequestState, attempt: str, work: Request | Progress) -> wire.Message:
+    def _dispatch_message(
+        self, req_state: RequestState, attempt: str, work: Request | ResumePoint
+    ) -> wire.Message:
         if isinstance(work, Request):
-            longest = min(worker.max_sequence_tokens for worker in self.peers.workers())
-            return wire.Tokenize(attempt, work, longest, ticket.id)
+            max_sequence_tokens = min(worker.max_sequence_tokens for worker in self.peers.worker_statuses())
+            return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id)
         return wire.Assignment(
             attempt=attempt,
-            request_id=ticket.id,
+            request_id=req_state.id,
             job=work.job,
-            priority=ticket.summary.priority,
+            priority=req_state.summary.priority,
             unfinished=work.unfinished,
             next_event=work.next_event,
-            worker=ticket.holders["worker"],
-            detokenizer=ticket.holders["detokenizer"],
+            worker=req_state.assigned_to["worker"],
+            detokenizer=req_state.assigned_to["detokenizer"],
         )
 
     # Ending attempts
 
-    def _recover(self, ticket: RequestState, crashed: str | None = None) -> None:
+    def _accept(self, req_state: RequestState, attempt: str, job: Job) -> None:
+        self._drop_attempt(req_state, abort=False)
+        accept = store.Accept(
+            id=req_state.id,
+            attempt=attempt,
+            job=codec.to_json(job),
+            fingerprint=self.peers.fingerprint(),
+            event=accepted_event(job, req_state.summary.created),
+            prompt_tokens=job.prompt_tokens,
+        )
+        self._update_store(req_state, accept)
+
+    def _recover(self, req_state: RequestState, crashed_role: str | None = None) -> None:
         """The one way back from every fault: give up the attempt and queue for another."""
-        attempt = ticket.attempt or ""
-        self._withdraw(ticket)
-        self._ask(ticket, store.Requeue(ticket.id, attempt, crashed, ALONE_AFTER_CRASHES))
+        attempt = req_state.attempt or ""
+        self._drop_attempt(req_state)
+        self._requeue(req_state, attempt, crashed_role)
 
-    def _fail(self, ticket: RequestState, error: ErrorRecord) -> None:
-        attempt = ticket.attempt or ""
-        logger.info("Failed with %s", error.code, extra=with_request_id(ticket.id))
-        self._withdraw(ticket)
-        self._ask(ticket, store.End(ticket.id, error_event(error), attempt))
+    def _requeue(self, req_state: RequestState, attempt: str, crashed_role: str | None) -> None:
+        requeue = store.Requeue(req_state.id, attempt, crashed_role, isolate_after=ISOLATE_AFTER_CRASHES)
+        self._update_store(req_state, requeue)
 
-    def _forget(self, ticket: RequestState) -> None:
-        self._withdraw(ticket)
-        del self.tickets[ticket.id]
-        self._queue_classes[ticket.summary.queue_class] -= 1
+    def _fail(self, req_state: RequestState, error: ErrorRecord) -> None:
+        attempt = req_state.attempt or ""
+        logger.info("Failed with %s", error.code, extra=with_request_id(req_state.id))
+        self._drop_attempt(req_state)
+        self._update_store(req_state, store.End(req_state.id, error_event(error), attempt))
 
-    def _withdraw(self, ticket: RequestState, abort: bool = True) -> None:
-        for identity in ticket.holders.values():
+    def _forget(self, req_state: RequestState) -> None:
+        self._drop_attempt(req_state)
+        del self.requests[req_state.id]
+        self._count_by_queue_class[req_state.summary.queue_class] -= 1
+
+    def _drop_attempt(self, req_state: RequestState, abort: bool = True) -> None:
+        """Takes the request off its stages and out of every queue. Redis is not told."""
+        for identity in req_state.assigned_to.values():
             if peer := self.peers.by_identity.get(identity):
-                peer.give_up(ticket)
-                if abort and ticket.attempt:
-                    self.outbox.append((identity, wire.Abort(ticket.attempt)))
+                peer.unassign(req_state)
+                if abort and req_state.attempt:
+                    self.outbox.append((identity, wire.Abort(req_state.attempt)))
         for queue in self._queues.values():
-            queue.discard(ticket)
-        self._starting.pop(ticket, None)
-        self._attempts.pop(ticket.attempt or "", None)
-        ticket.attempt, ticket.holders = None, {}
+            queue.discard(req_state)
+        self._starting.pop(req_state, None)
+        self._by_attempt.pop(req_state.attempt or "", None)
+        req_state.attempt = None
+        req_state.assigned_to = {}
 
-    def _ask(self, ticket: RequestState, operation: store.Operation[Any]) -> None:
-        ticket.awaited, ticket.epoch = operation, self._epoch
-        self.operations.append(operation)
+
+def _num_seqs(work: Request | ResumePoint) -> int:
+    if isinstance(work, Request):
+        return 1
+    return len(work.unfinished) * work.job.sampling.beam_width

@@ -1,4 +1,4 @@
-"""The live stages, what each one holds, and which should take the next request."""
+"""The live stages, the requests assigned to each, and which should get the next one."""
 
 import zlib
 from collections import Counter, OrderedDict
@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from broker.request_state import RequestState
 from tokenline.protocol.messages import StageStatus, WorkerStatus
 
-NEEDED_ROLES = ("tokenizer", "worker", "detokenizer")
+REQUIRED_ROLES = ("tokenizer", "worker", "detokenizer")
 
 # Few, so that one huge prompt holds up little behind it.
 _TOKENIZER_SLOTS = 4
 _PREFIX_STRIDE = 32
-_PREFIXES_REMEMBERED = 16384
+_MAX_PREFIX_HASHES = 16384
 # How many tokens of saved prefill make up for sharing a worker with one more sequence.
 _TOKENS_PER_SEQUENCE = 64
 
@@ -22,102 +22,116 @@ _TOKENS_PER_SEQUENCE = 64
 class Peer:
     identity: str
     status: StageStatus
-    heard_at: float
+    last_heartbeat_at: float
     # A dict, for its stable order.
-    tickets: dict[RequestState, None] = field(default_factory=dict)
+    requests: dict[RequestState, None] = field(default_factory=dict)
     load_by_priority: Counter[int] = field(default_factory=Counter)
-    # The one request that it may hold, while that request is under suspicion.
-    reserved_for: RequestState | None = None
-    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    # While a request runs here in isolation, no other is assigned.
+    isolated_request: RequestState | None = None
+    # Of the prompts sent to this worker, least recently used first.
+    prefix_hashes: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
-    def take(self, ticket: RequestState) -> None:
-        self.tickets[ticket] = None
-        self.load_by_priority[ticket.summary.priority] += ticket.weight
+    def assign(self, req_state: RequestState) -> None:
+        self.requests[req_state] = None
+        self.load_by_priority[req_state.summary.priority] += req_state.num_seqs
 
-    def give_up(self, ticket: RequestState) -> None:
-        del self.tickets[ticket]
-        self.load_by_priority -= {ticket.summary.priority: ticket.weight}
-        if self.reserved_for is ticket:
-            self.reserved_for = None
+    def unassign(self, req_state: RequestState) -> None:
+        del self.requests[req_state]
+        self.load_by_priority -= {req_state.summary.priority: req_state.num_seqs}
+        if self.isolated_request is req_state:
+            self.isolated_request = None
 
-    def report(self) -> StageStatus:
-        return replace(self.status, requests=len(self.tickets)) if self.tickets else self.status
+    def status_with_requests(self) -> StageStatus:
+        return replace(self.status, requests=len(self.requests)) if self.requests else self.status
 
     @property
     def load(self) -> int:
         return self.load_by_priority.total()
 
-    def room(self, priority: int) -> int:
+    def free_slots(self, priority: int) -> int:
         if self.status.worker is None:
             return max(0, _TOKENIZER_SLOTS - self.load)
         # Less urgent work does not count: the worker pre-empts it.
-        load = sum(weight for level, weight in self.load_by_priority.items() if level <= priority)
+        load = sum(num_seqs for level, num_seqs in self.load_by_priority.items() if level <= priority)
         return max(0, self.status.worker.max_batch_size - load)
+
+    def remember_prefixes(self, prefix_hashes: list[int]) -> None:
+        # Longest first, so that a prompt's end is evicted before its start.
+        for prefix_hash in reversed(prefix_hashes):
+            self.prefix_hashes[prefix_hash] = None
+            self.prefix_hashes.move_to_end(prefix_hash)
+        while len(self.prefix_hashes) > _MAX_PREFIX_HASHES:
+            self.prefix_hashes.popitem(last=False)
 
 
 class Peers:
     def __init__(self) -> None:
         self.by_identity: dict[str, Peer] = {}
 
-    def of(self, role: str) -> list[Peer]:
+    def with_role(self, role: str) -> list[Peer]:
         return [peer for peer in self.by_identity.values() if peer.status.role == role]
 
-    def unreserved(self, role: str) -> list[Peer]:
-        return [peer for peer in self.of(role) if peer.reserved_for is None]
+    def available(self, role: str) -> list[Peer]:
+        """Those that are not running a request in isolation."""
+        return [peer for peer in self.with_role(role) if peer.isolated_request is None]
 
-    def missing(self) -> tuple[str, ...]:
+    def missing_roles(self) -> tuple[str, ...]:
         present = {peer.status.role for peer in self.by_identity.values()}
-        return tuple(role for role in NEEDED_ROLES if role not in present)
+        return tuple(role for role in REQUIRED_ROLES if role not in present)
 
-    def workers(self) -> list[WorkerStatus]:
+    def worker_statuses(self) -> list[WorkerStatus]:
         return [peer.status.worker for peer in self.by_identity.values() if peer.status.worker]
 
     def fingerprint(self) -> str:
         """Needs a live worker."""
-        status = self.of("worker")[0].status
+        status = self.with_role("worker")[0].status
         return f"{status.tokenizer_fingerprint}-{status.weights_fingerprint}"
 
-    def objection_to(self, newcomer: StageStatus) -> str | None:
-        if (newcomer.role == "worker") != (newcomer.worker is not None):
+    def refusal_reason(self, joining: StageStatus) -> str | None:
+        """Why a stage may not join these, if it may not."""
+        if (joining.role == "worker") != (joining.worker is not None):
             return "its role and its status disagree."
         for peer in self.by_identity.values():
-            for part in ("tokenizer", "weights"):
-                theirs, ours = (getattr(status, f"{part}_fingerprint") for status in (newcomer, peer.status))
-                if theirs and ours and theirs != ours:
+            fingerprints = {
+                "tokenizer": (joining.tokenizer_fingerprint, peer.status.tokenizer_fingerprint),
+                "weights": (joining.weights_fingerprint, peer.status.weights_fingerprint),
+            }
+            for part, (actual, expected) in fingerprints.items():
+                if actual and expected and actual != expected:
                     return (
-                        f"its {part} fingerprint is {theirs}, and the {peer.status.role} on "
-                        f"{peer.status.host} has {ours}. Give every stage the same model."
+                        f"its {part} fingerprint is {actual}, and the {peer.status.role} on "
+                        f"{peer.status.host} has {expected}. Give every stage the same model."
                     )
         return None
 
-    def room(self, role: str, priority: int) -> int:
-        return sum(peer.room(priority) for peer in self.unreserved(role))
+    def free_slots(self, role: str, priority: int) -> int:
+        return sum(peer.free_slots(priority) for peer in self.available(role))
 
     def least_loaded(self, role: str) -> Peer | None:
-        return min(self.unreserved(role), key=lambda peer: peer.load, default=None)
+        return min(self.available(role), key=lambda peer: peer.load, default=None)
 
-    def worker_for(self, prompt: Sequence[int], priority: int, tenant: str = "") -> Peer | None:
-        """Weighs each worker's load against how much of the prompt it has probably cached."""
-        workers = self.unreserved("worker")
+    def select_worker(self, prompt: Sequence[int], priority: int, tenant: str = "") -> Peer | None:
+        """Trades each worker's load against how much of the prompt it has probably cached."""
+        workers = self.available("worker")
         if len(workers) <= 1:
-            return next(iter(workers), None)
-        prefixes = _prefix_hashes(prompt, tenant)
+            return workers[0] if workers else None
+        prefix_hashes = _prefix_hashes(prompt, tenant)
 
         def cost(peer: Peer) -> tuple[bool, int]:
-            cached = sum(prefix in peer.prefixes for prefix in prefixes) * _PREFIX_STRIDE
-            return peer.room(priority) == 0, peer.load * _TOKENS_PER_SEQUENCE - cached
+            is_full = peer.free_slots(priority) == 0
+            hits = [prefix_hash for prefix_hash in prefix_hashes if prefix_hash in peer.prefix_hashes]
+            return is_full, peer.load * _TOKENS_PER_SEQUENCE - len(hits) * _PREFIX_STRIDE
 
-        chosen = min(workers, key=cost)
-        for prefix in reversed(prefixes):
-            chosen.prefixes[prefix] = None
-            chosen.prefixes.move_to_end(prefix)
-        while len(chosen.prefixes) > _PREFIXES_REMEMBERED:
-            chosen.prefixes.popitem(last=False)
-        return chosen
+        selected = min(workers, key=cost)
+        selected.remember_prefixes(prefix_hashes)
+        return selected
 
 
 def _prefix_hashes(prompt: Sequence[int], tenant: str) -> list[int]:
-    hashes = [zlib.crc32(tenant.encode())]
+    """A hash of the prompt up to each multiple of the stride."""
+    hashes = []
+    prefix_hash = zlib.crc32(tenant.encode())
     for end in range(_PREFIX_STRIDE, len(prompt) + 1, _PREFIX_STRIDE):
-        hashes.append(hash((hashes[-1], *prompt[end - _PREFIX_STRIDE : end])))
-    return hashes[1:]
+        prefix_hash = hash((prefix_hash, *prompt[end - _PREFIX_STRIDE : end]))
+        hashes.append(prefix_hash)
+    return hashes

@@ -13,18 +13,18 @@ from tokenline.errors import StartupError
 def _byte_level_alphabet() -> dict[str, bytes]:
     """Byte-level vocabularies spell each unprintable byte as a character from U+0100 up."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    spelling = {byte: byte for byte in printable} | {byte: 0x100 + index for index, byte in enumerate(others)}
-    return {chr(character): bytes([byte]) for byte, character in spelling.items()}
+    unprintable = [byte for byte in range(0x100) if byte not in printable]
+    alphabet = {chr(byte): bytes([byte]) for byte in printable}
+    return alphabet | {chr(0x100 + index): bytes([byte]) for index, byte in enumerate(unprintable)}
 
 
 _ALPHABET = _byte_level_alphabet()
 
 
-def _decoder_kinds(decoder: dict[str, Any] | None) -> set[str]:
+def _decoder_types(decoder: dict[str, Any] | None) -> set[str]:
     if not decoder:
         return set()
-    return {decoder["type"]}.union(*map(_decoder_kinds, decoder.get("decoders", [])))
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))
 
 
 class Vocabulary:
@@ -36,26 +36,26 @@ class Vocabulary:
         except Exception as error:
             raise StartupError(f"Cannot read {path}: {error}") from error
         decoder = self._tokenizer.decoder
-        self._kinds = _decoder_kinds(json.loads(decoder.__getstate__()) if decoder else None)
+        self._decoder_types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._pieces: dict[int, bytes] = {}
-        if "ByteLevel" in self._kinds:
+        if "ByteLevel" in self._decoder_types:
             self._pieces = {token: entry.content.encode() for token, entry in added.items()}
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:
-            self._pieces[token] = self._spell(token)
+            self._pieces[token] = self._decode_piece(token)
         return self._pieces[token]
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_piece(self, token: int) -> bytes:
         name: str | None = self._tokenizer.id_to_token(token)
         if name is None:
             # Models often have more rows than their tokenizer has tokens.
             return b""
-        if "ByteLevel" in self._kinds:
+        if "ByteLevel" in self._decoder_types:
             return b"".join(_ALPHABET.get(character) or character.encode() for character in name)
-        if "ByteFallback" in self._kinds and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", name):
+        if "ByteFallback" in self._decoder_types and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", name):
             return bytes.fromhex(name[3:5])
         if self._tokenizer.decoder is None:
             return b" " + name.encode()

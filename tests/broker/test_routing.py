@@ -4,11 +4,13 @@ import pytest
 
 from broker.dispatcher import Dispatcher
 from broker.peers import Peer, Peers
-from broker.records import read_record
 from broker.request_state import RequestState
+from broker.resume import read_record
 from tests.support.simulation import status_of
 from tokenline.errors import ModelChanged, RequestLost
+from tokenline.protocol import codec
 from tokenline.protocol.messages import Heartbeat, Refusal
+from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.settings import Settings
 from tokenline.store.operations import Record, Summary
 
@@ -19,27 +21,37 @@ def two_workers():
     return peers
 
 
-def place(peers, prompt, priority=0):
-    peer = peers.worker_for(prompt, priority)
-    peer.take(RequestState(Summary("id", "", "interactive", priority, 0, 0, "", True), 0))
+def route(peers, prompt, priority=0):
+    peer = peers.select_worker(prompt, priority)
+    summary = Summary(
+        id="id",
+        attempt="",
+        queue_class="interactive",
+        priority=priority,
+        created=0,
+        crashes=0,
+        crashed_role="",
+        tokenized=True,
+    )
+    peer.assign(RequestState(summary, epoch=0))
     return peer.identity
 
 
 def test_unrelated_prompts_are_spread():
     peers = two_workers()
-    assert [place(peers, [index] * 500) for index in range(4)] == list("abab")
+    assert [route(peers, [index] * 500) for index in range(4)] == list("abab")
 
 
 def test_a_shared_prefix_stays_on_one_worker_until_it_is_full():
     peers = two_workers()
-    assert [place(peers, [0] * 500 + [index]) for index in range(5)] == list("aaaab")
+    assert [route(peers, [0] * 500 + [index]) for index in range(5)] == list("aaaab")
 
 
-def test_background_work_leaves_room_for_interactive_work():
+def test_background_work_leaves_slots_for_interactive_work():
     peers = two_workers()
     for index in range(8):
-        place(peers, [index], priority=10)
-    assert (peers.room("worker", 10), peers.room("worker", 0)) == (0, 8)
+        route(peers, [index], priority=10)
+    assert (peers.free_slots("worker", 10), peers.free_slots("worker", 0)) == (0, 8)
 
 
 def test_a_stage_with_another_model_is_refused_by_name():
@@ -47,22 +59,38 @@ def test_a_stage_with_another_model_is_refused_by_name():
     dispatcher.receive("one", Heartbeat(status_of("worker"), (), 0), 0)
     dispatcher.receive("two", Heartbeat(replace(status_of("worker"), weights_fingerprint="other"), (), 0), 0)
     identity, refusal = dispatcher.outbox[-1]
-    assert (
-        identity == "two"
-        and isinstance(refusal, Refusal)
-        and "weights fingerprint is other" in refusal.reason
-    )
+    assert identity == "two" and isinstance(refusal, Refusal)
+    assert "weights fingerprint is other" in refusal.reason
     assert list(dispatcher.peers.by_identity) == ["one"]
 
 
-@pytest.mark.parametrize(
-    ("record", "error"),
-    [
-        (Record("1", b"", b"{}", "old", 0, []), ModelChanged),
-        (Record("2", b"{}", None, "", 0, []), RequestLost),
-        (Record("1", b"", b"{}", "new", 3, []), RequestLost),
+STORED = Record(
+    format="1",
+    request=b"",
+    job=codec.to_json(Job(prompts=((1,),), max_tokens=(4,), sampling=SamplingParams())),
+    fingerprint="model",
+    event_count=2,
+    events=[
+        b'{"type":"accepted","choices":1,"prompt_tokens":1}',
+        b'{"type":"token","choice":0,"token_id":7}',
     ],
 )
-def test_a_record_that_cannot_be_continued_faithfully_fails(record, error):
+
+
+def test_a_record_resumes_after_its_logged_tokens():
+    resume_point = read_record(STORED, "model")
+    assert (resume_point.unfinished, resume_point.next_event) == ({0: (7,)}, 3)
+
+
+@pytest.mark.parametrize(
+    ("damage", "error"),
+    [
+        ({"fingerprint": "old model"}, ModelChanged),
+        ({"format": "2"}, RequestLost),
+        ({"event_count": 3}, RequestLost),
+        ({"job": b"{}"}, RequestLost),
+    ],
+)
+def test_a_record_that_cannot_be_resumed_faithfully_fails(damage, error):
     with pytest.raises(error):
-        read_record(record, "new")
+        read_record(STORED._replace(**damage), "model")

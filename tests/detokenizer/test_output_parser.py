@@ -57,7 +57,7 @@ def parse(pieces, tool_format, **options):
     parser = OutputParser(
         OutputParserConfig(tool_format=tool_format, tool_names=("f", "g"), **options), "seed"
     )
-    choice = Choice([parser.push(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)])
+    choice = Choice([parser.update(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)])
     assert len({call["id"] for call in choice.tool_calls}) == len(choice.tool_calls)
     return choice.reasoning, choice.text, [(call["name"], call["arguments"]) for call in choice.tool_calls]
 
@@ -68,7 +68,7 @@ def test_a_reply_parses_the_same_cut_anywhere(tool_format, text, reasoning, cont
         assert parse(pieces, tool_format) == (reasoning, content, calls)
 
 
-def test_no_jumble_depends_on_its_cuts():
+def test_random_text_parses_the_same_whole_and_by_character():
     rng = random.Random(0)
     parts = [
         *'{}[]",: \\f',
@@ -82,10 +82,8 @@ def test_no_jumble_depends_on_its_cuts():
         "</think>",
     ]
     for _ in range(3000):
-        text, tool_format = (
-            "".join(rng.choices(parts, k=12)),
-            rng.choice(["hermes", "llama3", "mistral", "json"]),
-        )
+        text = "".join(rng.choices(parts, k=12))
+        tool_format = rng.choice(["hermes", "llama3", "mistral", "json"])
         assert parse(list(text), tool_format) == parse([text], tool_format)
 
 

@@ -1,4 +1,4 @@
-"""The real dispatcher, scheduler, assembler and Redis script, on a network and clock that a seed controls.
+"""The real dispatcher, scheduler, output processor and Redis script, on a seeded network and clock.
 
 Many seeds: python -m tests.support.simulation [FIRST] END
 """
@@ -10,6 +10,7 @@ import random
 import sys
 import tempfile
 from collections import Counter, deque
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -34,35 +35,46 @@ ROLES = ["tokenizer", "worker", "worker", "detokenizer", "detokenizer"]
 
 
 def status_of(role):
-    worker = wire.WorkerStatus("toy", True, (), 100, 4, 100) if role == "worker" else None
-    return wire.StageStatus(role, 0, "host", "tokenizer", "weights" if worker else "", worker)
+    status = wire.StageStatus(role, pid=0, host="host", tokenizer_fingerprint="tokenizer")
+    if role != "worker":
+        return status
+    worker = wire.WorkerStatus(
+        backend="toy", deterministic=True, ranks=(), max_sequence_tokens=100, max_batch_size=4, kv_tokens=100
+    )
+    return replace(status, weights_fingerprint="weights", worker=worker)
 
 
 class Process:
     """What a stage's loop and its link do, less the waiting."""
 
     def __init__(self, world, role):
-        self.world, self.role = world, role
+        self.world = world
+        self.role = role
         self.identity = f"{role}-{next(world.serials)}"
-        self.mail, self.epoch, self.beat_at = [], 0, 0
+        self.received = []
+        self.epoch = 0
+        self.next_heartbeat_at = 0
         self.asleep_until = world.now + world.rng.random() * world.chaos
         self.held = {}
         if role == "worker":
-            self.logic = Worker(Engine(SchedulerConfig(7, 100, 24, 4), ToyRunner(), None))
+            config = SchedulerConfig(
+                num_blocks=7, max_model_len=100, max_num_batched_tokens=24, max_num_seqs=4
+            )
+            self.logic = Worker(Engine(config, ToyRunner(), None))
             self.held = self.logic.detokenizers
         elif role == "detokenizer":
             self.logic = OutputProcessor(ToyVocabulary())
-            self.held = self.logic.streams
+            self.held = self.logic.attempts
 
     def send(self, to, message):
         self.world.post(self.identity, to, message)
 
     def turn(self):
-        if self.world.now >= self.beat_at:
-            self.beat_at = self.world.now + wire.HEARTBEAT_SECONDS
+        if self.world.now >= self.next_heartbeat_at:
+            self.next_heartbeat_at = self.world.now + wire.HEARTBEAT_SECONDS
             self.send(wire.BROKER, wire.Heartbeat(status_of(self.role), tuple(self.held), self.epoch))
-        mail, self.mail = self.mail, []
-        for _, message in mail:
+        received, self.received = self.received, []
+        for _, message in received:
             if isinstance(message, wire.Welcome):
                 self.epoch = message.epoch
             elif isinstance(message, wire.Tokenize):
@@ -75,11 +87,11 @@ class Process:
             return
         if self.role == "worker" and self.held:
             self.logic.step()
-        elif self.role == "detokenizer" and (append := self.logic.pending()):
-            taken = self.world.run(append)
-            self.logic.appended(
-                append, [False] * len(append.entries) if isinstance(taken, Unavailable) else taken
-            )
+        elif self.role == "detokenizer" and (append := self.logic.take_append()):
+            written = self.world.run(append)
+            if isinstance(written, Unavailable):
+                written = [False] * len(append.entries)
+            self.logic.on_append_result(append, written)
         for addressed in self.logic.outbox:
             self.world.maybe_crash()
             self.send(*addressed)
@@ -89,28 +101,33 @@ class Process:
 class CountingDispatcher(Dispatcher):
     """To the broker, a process that stays silent has crashed too."""
 
-    def lose(self, identity, crashed=True):
-        self.world.losses += identity in self.peers.by_identity
-        super().lose(identity, crashed)
+    def remove_peer(self, identity, crashed=True):
+        if identity in self.peers.by_identity:
+            self.world.lost_peers += 1
+        super().remove_peer(identity, crashed)
 
 
 class Broker:
-    identity, role = wire.BROKER, "broker"
+    identity = wire.BROKER
+    role = "broker"
 
     def __init__(self, world):
-        self.world, self.mail, self.results = world, [], deque()
+        self.world = world
+        self.received = []
+        self.results = deque()
         self.asleep_until = world.now + world.rng.random() * world.chaos
         self.logic = CountingDispatcher(SETTINGS, status_of("broker"), lambda: f"token-{next(world.serials)}")
         self.logic.world = world
 
     def turn(self):
-        world, logic = self.world, self.logic
-        mail, self.mail = self.mail, []
-        for sender, message in mail:
+        world = self.world
+        logic = self.logic
+        received, self.received = self.received, []
+        for sender, message in received:
             logic.receive(sender, message, world.now)
         for _ in range(world.rng.randint(1, 4)):
             while self.results and not world.chance(0.2):
-                logic.stored(*self.results.popleft(), world.now)
+                logic.on_store_result(*self.results.popleft(), world.now)
             logic.advance(world.now)
             while logic.operations and not world.chance(0.2):
                 operation = logic.operations.pop(0)
@@ -121,17 +138,23 @@ class Broker:
             if to in world.processes:
                 world.post(wire.BROKER, to, message)
             else:
-                logic.lose(to)
+                logic.remove_peer(to)
 
 
 class World:
     def __init__(self, redis, seed, chaos):
-        self.redis, self.rng, self.chaos = redis.client, random.Random(seed), chaos
+        self.redis = redis.client
+        self.rng = random.Random(seed)
+        # Scales the probability of every fault.
+        self.chaos = chaos
         self.redis.flushall()
-        self.now, self.serials = 1000.0, count()
+        self.now = 1000.0
+        self.serials = count()
         self.store = Store(redis.url, lambda: int(self.now * 1000))
-        self.network, self.processes = [], {}
-        self.crashes = self.losses = 0
+        self.network = []
+        self.processes = {}
+        self.crashes = 0
+        self.lost_peers = 0
         for role in ["broker", *ROLES]:
             self.spawn(role)
 
@@ -147,7 +170,10 @@ class World:
             raise Crash
 
     def post(self, sender, to, message):
-        for _ in range(0 if self.chance(0.04) else 2 if self.chance(0.04) else 1):
+        if self.chance(0.04):
+            return
+        copies = 2 if self.chance(0.04) else 1
+        for _ in range(copies):
             delay = self.rng.random() * 2 if self.chance(0.04) else 0
             heapq.heappush(self.network, (self.now + delay, next(self.serials), sender, to, message))
 
@@ -164,7 +190,7 @@ class World:
             while self.network and self.network[0][0] <= self.now:
                 *_, sender, to, message = heapq.heappop(self.network)
                 if to in self.processes:
-                    self.processes[to].mail.append((sender, message))
+                    self.processes[to].received.append((sender, message))
             if self.chance(0.003):
                 process.asleep_until = self.now + 3 * self.rng.random()
             try:
@@ -209,33 +235,48 @@ def random_requests(rng):
 def play(redis, seed, requests, chaos):
     """Returns the world, the final logs, what readers saw on the way, and what was cancelled."""
     world = World(redis, seed, chaos)
-    rng, seen, cancelled, saved = world.rng, {name: [] for name in requests}, set(), None
+    rng = world.rng
+    seen = {name: [] for name in requests}
+    cancelled = set()
+    snapshot = None
     for name, request in requests.items():
-        world.store.run(
-            op.Create(name, codec.to_json(request), "interactive", request.priority, None, 10**8, 1500, 99)
+        create = op.Create(
+            id=name,
+            request=codec.to_json(request),
+            queue_class="interactive",
+            priority=request.priority,
+            timeout=None,
+            retention=10**8,
+            pause_after=1500,
+            max_queue=99,
         )
+        world.store.run(create)
         world.post("gateway", wire.BROKER, wire.Submit(name))
-    away = dict.fromkeys(requests, 0)
+    reader_returns_at = dict.fromkeys(requests, 0)
     for tick in range(3000):
         if tick == 60:
             world.chaos = 0
         world.tick()
         if world.chance(0.03):
-            world.roll_back(saved) if saved else None
-            saved = None if saved else world.snapshot()
+            if snapshot:
+                world.roll_back(snapshot)
+                snapshot = None
+            else:
+                snapshot = world.snapshot()
         if world.chance(0.005):
-            cancelled.add(name := rng.choice(list(requests)))
+            name = rng.choice(list(requests))
+            cancelled.add(name)
             world.store.run(op.End(name))
         if world.chance(0.02):
-            away[rng.choice(list(requests))] = tick + rng.randint(10, 40)
+            reader_returns_at[rng.choice(list(requests))] = tick + rng.randint(10, 40)
         if tick % 5:
             continue
-        reading = [name for name in requests if away[name] <= tick]
+        reading = [name for name in requests if reader_returns_at[name] <= tick]
         records = world.store.run(op.Renew(reading))
         for name, record in zip(reading, records, strict=True):
             if record.event_count > len(seen[name]):
                 seen[name] += world.store.run(op.Read(name, len(seen[name]) + 1, 999)).events
-        holding = world.processes[wire.BROKER].logic.tickets or any(
+        holding = world.processes[wire.BROKER].logic.requests or any(
             getattr(process, "held", None) for process in world.processes.values()
         )
         if not holding and sum(record.state in op.ENDED_STATES for record in records) == len(requests):
@@ -263,7 +304,7 @@ def check(redis, seed):
     poisoned = seed % 4 == 0
     if poisoned:
         requests["poison"] = Request(((POISON,),), max_tokens=1)
-    # With poison alone, nothing else may fail. With chaos too, three crashes can condemn anyone.
+    # With no chaos, only the poisoned request may fail. With chaos, three crashes can fail any request.
     chaos = 0 if seed % 8 == 0 else rng.choice([0.3, 1, 2])
     world, logs, seen, cancelled = play(redis, seed, requests, chaos)
     if poisoned and "poison" not in cancelled:
@@ -275,14 +316,15 @@ def check(redis, seed):
         for event, wanted in zip(seen[name], unbroken, strict=False):
             assert event == wanted or event["type"] in ("done", "error"), f"seed {seed}: a reader saw {event}"
         if last["type"] == "error":
-            assert last["error"]["code"] == "request_crashed" and chaos and world.losses >= 3, f"seed {seed}"
+            assert last["error"]["code"] == "request_crashed" and chaos and world.lost_peers >= 3, (
+                f"seed {seed}"
+            )
         elif last["state"] == "cancelled":
             assert name in cancelled, f"seed {seed}"
         else:
             assert logs[name] == unbroken, f"seed {seed}: {name} was cut short"
-    return Counter(
-        log[-1].get("state", "failed") for name, log in logs.items() if name != "poison"
-    ) + Counter(crashes=world.crashes)
+    end_states = Counter(log[-1].get("state", "failed") for name, log in logs.items() if name != "poison")
+    return end_states + Counter(crashes=world.crashes)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import pickle
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import msgpack
 import pytest
@@ -13,11 +14,29 @@ from tokenline.protocol.request import Chat, Job, Request, SamplingParams
 
 SAMPLING = SamplingParams(seed=2**64 - 1, temperature=0.1, logit_bias=((3, -1.5),), stop=("é",))
 REQUEST = Request(("text", (1, 2), Chat(({"role": "user", "content": "a"},))), SAMPLING)
+STEP = wire.StepOutput(
+    attempts=("a",),
+    seq_groups=(0,),
+    positions=(1,),
+    token_ids=(2,),
+    logprobs=(-0.1,),
+    top_logprobs=(((2, -0.1),),),
+    finish_reasons=(None,),
+)
 MESSAGES = [
     wire.Heartbeat(wire.StageStatus("tokenizer", 1, "host"), ("a",), 3),
     wire.Tokenize("a", REQUEST, 10),
-    wire.Assignment("a", "id", Job(((1,),), (4,), SAMPLING), 0, {0: (5, 6)}, 4, "w", "d"),
-    wire.StepOutput(("a",), (0,), (1,), (2,), (-0.1,), (((2, -0.1),),), (None,)),
+    wire.Assignment(
+        attempt="a",
+        request_id="id",
+        job=Job(((1,),), (4,), SAMPLING),
+        priority=0,
+        unfinished={0: (5, 6)},
+        next_event=4,
+        worker="w",
+        detokenizer="d",
+    ),
+    STEP,
     wire.Goodbye(),
 ]
 
@@ -38,7 +57,7 @@ def test_stored_requests_round_trip():
         pickle.dumps({"a": 1}),
         msgpack.packb([wire.PROTOCOL_VERSION, "Nope", {}]),
         msgpack.packb([wire.PROTOCOL_VERSION, "Abort", {"attempt": 5}]),
-        codec.encode(wire.StepOutput(("a",), (), (), (), (), (), ())),
+        *(codec.encode(replace(STEP, **{column: ()})) for column in vars(STEP) if column != "beams"),
     ],
 )
 def test_garbage_is_refused(payload):
@@ -52,13 +71,15 @@ def test_another_protocol_is_refused_by_name():
 
 
 def test_damage_gives_a_message_or_bad_message_and_nothing_else():
-    rng, survived = random.Random(0), 0
+    rng = random.Random(0)
+    survived = 0
     for _ in range(5000):
         payload = bytearray(codec.encode(rng.choice(MESSAGES)))
         for _ in range(rng.randint(1, 3)):
             payload[rng.randrange(len(payload))] = rng.randrange(256)
         with suppress(codec.BadMessage):
-            survived += isinstance(codec.decode(bytes(payload)), wire.Message)
+            assert isinstance(codec.decode(bytes(payload)), wire.Message)
+            survived += 1
     assert 0 < survived < 5000
 
 

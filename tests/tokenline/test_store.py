@@ -8,14 +8,15 @@ from tokenline.store.connection import Store
 FAILURE = '{"type":"error"}'
 
 
-class Fixture:
+class ClockedStore:
     def __init__(self, url, client):
         self.now = 1_000_000
         self.run = Store(url, lambda: self.now).run
         self.redis = client
 
     def create(self, id="r", queue_class="interactive", timeout=None, **more):
-        return self.run(op.Create(id, b"{}", queue_class, 0, timeout, 3_600_000, 10_000, 2, **more))
+        limits = {"retention": 3_600_000, "pause_after": 10_000, "max_queue": 2}
+        return self.run(op.Create(id, b"{}", queue_class, priority=0, timeout=timeout, **limits, **more))
 
     def start(self, **options):
         self.create(**options)
@@ -37,7 +38,7 @@ class Fixture:
 
 @pytest.fixture
 def store(redis_url, redis_server):
-    return Fixture(redis_url, redis_server.client)
+    return ClockedStore(redis_url, redis_server.client)
 
 
 def test_only_the_current_attempt_appends_and_only_in_order(store):
@@ -79,9 +80,11 @@ def test_background_work_never_pauses_but_keeps_its_deadline(store):
     assert store.state_after(1) == "failed"
 
 
-def test_each_lane_has_its_own_limit_and_a_retry_is_not_new(store):
-    assert store.create("a", idempotency_key="key", digest="body") and store.create("b")
-    assert store.create("c") == "queue_class" and store.create("d", queue_class="background")
+def test_each_queue_class_has_a_separate_limit_and_a_retry_is_not_new(store):
+    assert store.create("a", idempotency_key="key", digest="body") == ("a", True)
+    assert store.create("b") == ("b", True)
+    assert store.create("c") == "queue_class"
+    assert store.create("d", queue_class="background") == ("d", True)
     assert store.create("e", idempotency_key="key", digest="body") == ("a", True)
     assert store.create("e", idempotency_key="key", digest="other") == ("a", False)
     assert store.run(op.Erase("a"))
@@ -94,7 +97,7 @@ def test_a_broker_without_the_lease_starts_nothing(store):
     assert store.run(op.Begin("r", "a", "two")) is None and store.run(op.Begin("r", "a", "one"))
 
 
-def test_a_tenants_place_comes_back_when_its_record_is_evicted(store):
+def test_a_tenants_slot_comes_back_when_its_record_is_evicted(store):
     limited = {"tenant": "t", "max_tenant_requests": 1}
     assert store.create("a", **limited).id == "a" and store.create("b", **limited) == "tenant"
     store.redis.delete("tokenline:request:a")

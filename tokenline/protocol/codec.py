@@ -10,7 +10,7 @@ from tokenline.protocol.messages import PROTOCOL_VERSION, Message, StepOutput
 
 Stored = TypeVar("Stored")
 
-_TYPES: dict[str, type] = {kind.__name__: kind for kind in get_args(Message)}
+_TYPES: dict[str, type] = {cls.__name__: cls for cls in get_args(Message)}
 # Fields that JSON in Redis has under another name. The stored names never change.
 _STORED_NAMES = {"output_parser": "markup"}
 
@@ -24,15 +24,15 @@ class ProtocolMismatch(BadMessage):
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def _adapter(cls: type) -> TypeAdapter[Any]:
     # A one-element tuple, because a bare dataclass takes no config.
-    return TypeAdapter(tuple[kind], config=ConfigDict(hide_input_in_errors=True))  # type: ignore[valid-type]
+    return TypeAdapter(tuple[cls], config=ConfigDict(hide_input_in_errors=True))  # type: ignore[valid-type]
 
 
 @cache
-def _stored_adapter(kind: type) -> TypeAdapter[Any]:
+def _stored_adapter(cls: type) -> TypeAdapter[Any]:
     config = ConfigDict(hide_input_in_errors=True, alias_generator=lambda name: _STORED_NAMES.get(name, name))
-    return TypeAdapter(tuple[kind], config=config)  # type: ignore[valid-type]
+    return TypeAdapter(tuple[cls], config=config)  # type: ignore[valid-type]
 
 
 def encode(message: Message) -> bytes:
@@ -52,17 +52,19 @@ def decode(payload: bytes) -> Message:
         raise
     except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
         raise BadMessage(f"{type(error).__name__}: {error}"[:200]) from error
-    if isinstance(message, StepOutput) and len(set(map(len, message.columns))) > 1:
+    if isinstance(message, StepOutput) and not message.has_equal_columns:
         raise BadMessage("the columns of a step differ in length")
     return message
 
 
 def to_json(value: object) -> bytes:
-    kind: type = type(value)
-    return _stored_adapter(kind).dump_json((value,), by_alias=True)[1:-1]
+    cls: type = type(value)
+    json_array = _stored_adapter(cls).dump_json((value,), by_alias=True)
+    # Without the brackets of the adapter's tuple.
+    return json_array[1:-1]
 
 
-def from_json(kind: type[Stored], text: bytes) -> Stored:
-    known: type = kind
-    value: Stored = _stored_adapter(known).validate_json(b"[" + text + b"]")[0]
+def from_json(cls: type[Stored], text: bytes) -> Stored:
+    plain_type: type = cls
+    value: Stored = _stored_adapter(plain_type).validate_json(b"[" + text + b"]")[0]
     return value

@@ -24,10 +24,15 @@ def compact_json(value: object) -> str:
 
 
 def accepted_event(job: Job, created_milliseconds: int) -> str:
-    sizes = {"choices": job.choices, "prompt_tokens": job.prompt_tokens, "max_tokens": min(job.max_tokens)}
-    return compact_json(
-        {"type": "accepted", "created": created_milliseconds // 1000, "seed": job.sampling.seed} | sizes
-    )
+    event = {
+        "type": "accepted",
+        "created": created_milliseconds // 1000,
+        "seed": job.sampling.seed,
+        "choices": job.choices,
+        "prompt_tokens": job.prompt_tokens,
+        "max_tokens": min(job.max_tokens),
+    }
+    return compact_json(event)
 
 
 def error_event(error: ErrorRecord) -> str:
@@ -35,8 +40,8 @@ def error_event(error: ErrorRecord) -> str:
 
 
 def error_of(event: Event) -> TokenlineError:
-    given = event["error"]
-    return ErrorRecord(given["code"], given["message"], given["param"], given["retryable"]).to_error()
+    fields = event["error"]
+    return ErrorRecord(fields["code"], fields["message"], fields["param"], fields["retryable"]).to_error()
 
 
 def is_terminal(data: bytes) -> bool:
@@ -75,11 +80,12 @@ class Choice:
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
-        """Each has `index` and `arguments`, and `id` and `name` if its first piece is here."""
+        """Each has `index` and `arguments`, and `id` and `name` if its first delta is here."""
         calls: dict[int, dict[str, Any]] = {}
         for token in self.tokens:
-            for piece in token.get("tool_calls", ()):
-                calls.setdefault(piece["index"], piece | {"arguments": ""})["arguments"] += piece["arguments"]
+            for delta in token.get("tool_calls", ()):
+                call = calls.setdefault(delta["index"], delta | {"arguments": ""})
+                call["arguments"] += delta["arguments"]
         return list(calls.values())
 
 

@@ -1,10 +1,10 @@
 """Everything that processes say to each other. Any message may be lost, late or repeated.
 
-Work is named by its attempt: a random token that stands for one try at one request.
+Work is named by its attempt: a random id that stands for one try at one request.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from tokenline.errors import ErrorRecord
 from tokenline.protocol.request import Job, Prompt, Request
@@ -54,7 +54,7 @@ class StageStatus:
     tokenizer_fingerprint: str = ""
     weights_fingerprint: str = ""
     worker: WorkerStatus | None = None
-    # How many it holds. A gateway counts its own, and the broker fills in the others.
+    # How many it holds. A gateway reports this itself, and the broker fills it in for the other roles.
     requests: int = 0
 
 
@@ -68,7 +68,10 @@ class ClusterStatus:
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """Also the hello. `held` is as it stood after all messages up to the Welcome with `epoch`."""
+    """The first one asks to join.
+
+    `held` lists the sender's attempts, once it had handled every message up to the Welcome with `epoch`.
+    """
 
     status: StageStatus
     held: tuple[str, ...]
@@ -77,7 +80,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Welcome:
-    """The broker's own heartbeat. Only gateways are sent the cluster's status."""
+    """The broker's heartbeat. Only gateways are sent the cluster's status."""
 
     epoch: int
     cluster: ClusterStatus | None = None
@@ -85,7 +88,7 @@ class Welcome:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The sender of a hello does not fit this cluster."""
+    """Tells a stage that asked to join why it does not fit this cluster."""
 
     reason: str
 
@@ -133,7 +136,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class LiveBeam:
-    # Its place among the beams of the step before.
+    # Its index among the beams of the step before.
     parent: int
     token_id: int
     score: float
@@ -163,7 +166,7 @@ class BeamStep:
 
 @dataclass(frozen=True)
 class StepOutput:
-    """One step's tokens for one detokenizer, in columns."""
+    """One step's output for one detokenizer. All but `beams` are columns, with a row for each token."""
 
     attempts: tuple[str, ...] = ()
     seq_groups: tuple[int, ...] = ()
@@ -175,8 +178,16 @@ class StepOutput:
     beams: tuple[BeamStep, ...] = ()
 
     @property
-    def columns(self) -> list[tuple[Any, ...]]:
-        return [column for name, column in vars(self).items() if name != "beams"]
+    def has_equal_columns(self) -> bool:
+        return (
+            len(self.attempts)
+            == len(self.seq_groups)
+            == len(self.positions)
+            == len(self.token_ids)
+            == len(self.logprobs)
+            == len(self.top_logprobs)
+            == len(self.finish_reasons)
+        )
 
 
 @dataclass(frozen=True)
@@ -201,7 +212,7 @@ class TokenizerResult:
 
 @dataclass(frozen=True)
 class Failed:
-    """Another try would fail too. A worker sends this the way its tokens went, to keep order."""
+    """Another attempt would fail too. A worker sends this to the detokenizer, behind its tokens."""
 
     attempt: str
     error: ErrorRecord

@@ -1,4 +1,7 @@
-"""The one request type that every dialect turns into, before and after tokenizing."""
+"""The one request type that every dialect turns into, before and after tokenizing.
+
+These are stored in Redis as JSON, so a renamed field needs an entry in codec.py's `_STORED_NAMES`.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +12,7 @@ BACKGROUND_PRIORITY = 10
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How tokens are picked, when a choice stops, and what is reported of it."""
+    """How tokens are sampled, when a choice stops, and what is reported of it."""
 
     seed: int = 0
     n: int = 1
@@ -41,7 +44,7 @@ class SamplingParams:
 
     @property
     def seq_groups_per_prompt(self) -> int:
-        """A sequence group is a part of a job that runs on its own: one sequence, or one beam search."""
+        """A sequence group is a part of a job that runs independently: one sequence, or one beam search."""
         return 1 if self.beam_width > 1 else self.best_of or self.n
 
     @property

@@ -16,6 +16,7 @@ _OPTIONS: dict[str, Any] = {
     "socket_connect_timeout": TIMEOUT_SECONDS,
 }
 _SENTINEL_FORM = "redis+sentinel://[:PASSWORD@]HOST:PORT[,HOST:PORT...]/SERVICE[/DATABASE]"
+_SENTINEL_PORT = 26379
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs"}
 
 
@@ -38,17 +39,23 @@ def _sentinel_pool(library: Any, url: str) -> Any:
     if not (match := re.fullmatch(form, url)):
         raise ValueError(f"with Sentinel it has the form {_SENTINEL_FORM}")
     scheme, username, password, hosts, service, database, query = match.groups("")
-    given = dict(parse_qsl(query))
-    logins = {name: given.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-    for name in sorted(given.keys() - (_TLS_OPTIONS if scheme == "rediss" else set())):
-        raise ValueError(f"the option {name} cannot go with {scheme}+sentinel://")
-    tls = {"ssl": True, **given} if scheme == "rediss" else {}
-    addresses = [
-        (one.hostname, one.port or 26379) for one in (urlsplit(f"//{host}") for host in hosts.split(","))
-    ]
+    options = dict(parse_qsl(query))
+    sentinel_login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
+    uses_tls = scheme == "rediss"
+    allowed_options = _TLS_OPTIONS if uses_tls else set()
+    if unknown_options := options.keys() - allowed_options:
+        raise ValueError(f"the option {min(unknown_options)} cannot go with {scheme}+sentinel://")
+    tls = {"ssl": True, **options} if uses_tls else {}
+    host_urls = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    addresses = [(host_url.hostname, host_url.port or _SENTINEL_PORT) for host_url in host_urls]
     # A Sentinel that is down must not hold up the question to the next one.
-    hurried = {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": library.retry.Retry(NoBackoff(), 0)}
-    sentinels = library.sentinel.Sentinel(addresses, sentinel_kwargs=_OPTIONS | hurried | logins | tls)
+    fail_fast = {
+        "socket_timeout": 1,
+        "socket_connect_timeout": 1,
+        "retry": library.retry.Retry(NoBackoff(), 0),
+    }
+    sentinel_options = _OPTIONS | fail_fast | sentinel_login | tls
+    sentinels = library.sentinel.Sentinel(addresses, sentinel_kwargs=sentinel_options)
     return library.sentinel.SentinelConnectionPool(
         unquote(service),
         sentinels,

@@ -20,7 +20,9 @@ from tokenline.store.operations import Operation, Result
 PublishedEvents = tuple[bytes, int, list[bytes]]
 
 _SCRIPT = files("tokenline.store").joinpath("script.lua").read_text()
-_CALLS_AT_ONCE = 7
+_MAX_CONCURRENT_CALLS = 7
+# In place of a time, tells the script to read the clock itself.
+_REDIS_CLOCK = ""
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def _arguments(operation: Operation[Any], channel: str, now: int | str) -> list[
 
 
 class Store:
-    """`clock` gives milliseconds, in place of Redis's own."""
+    """`clock` gives milliseconds, in place of Redis's clock."""
 
     def __init__(self, url: str, clock: Callable[[], int] | None = None) -> None:
         pool = open_pool(redis, url)
@@ -56,10 +58,9 @@ class Store:
         self._clock = clock
 
     def run(self, operation: Operation[Result]) -> Result:
+        now = self._clock() if self._clock else _REDIS_CLOCK
         with _as_unavailable():
-            reply = self._script(
-                args=_arguments(operation, self._channel, self._clock() if self._clock else "")
-            )
+            reply = self._script(args=_arguments(operation, self._channel, now))
         return operation.parse(msgpack.unpackb(reply, raw=True))
 
     def ping(self) -> None:
@@ -72,7 +73,7 @@ class AsyncStore:
 
     def __init__(self, url: str) -> None:
         pool = open_pool(redis.asyncio, url)
-        self._places = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
         self._redis = redis.asyncio.Redis(connection_pool=pool)
         self._script = self._redis.register_script(_SCRIPT)
         self._channel = _channel(pool)
@@ -80,11 +81,11 @@ class AsyncStore:
     async def run(self, operation: Operation[Result]) -> Result:
         with _as_unavailable():
             async with asyncio.timeout(2 * TIMEOUT_SECONDS):
-                await self._places.acquire()
+                await self._semaphore.acquire()
             try:
-                reply = await self._script(args=_arguments(operation, self._channel, ""))
+                reply = await self._script(args=_arguments(operation, self._channel, _REDIS_CLOCK))
             finally:
-                self._places.release()
+                self._semaphore.release()
         return operation.parse(msgpack.unpackb(reply, raw=True))
 
     async def published_events(self) -> AsyncIterator[list[PublishedEvents]]:
@@ -92,16 +93,16 @@ class AsyncStore:
         with _as_unavailable():
             async with self._redis.pubsub() as subscription:
                 await subscription.subscribe(self._channel)
-                answered = True
+                ping_is_unanswered = False
                 while True:
                     message = await subscription.get_message(timeout=TIMEOUT_SECONDS)
                     if message is None:
                         # A connection that died without closing looks just like a quiet one.
-                        if not answered:
+                        if ping_is_unanswered:
                             raise TimeoutError("no answer to a ping")
                         await subscription.ping()
                     elif message["type"] == "subscribe":
                         yield []
                     elif message["type"] == "message":
                         yield msgpack.unpackb(message["data"], raw=True)
-                    answered = message is not None
+                    ping_is_unanswered = message is None

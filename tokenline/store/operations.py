@@ -10,12 +10,16 @@ STORED_FORMAT = "1"
 ENDED_STATES = ("completed", "failed", "cancelled")
 
 Result = TypeVar("Result")
-# Each queue_class has its own queue limit, and only the first ever pauses.
+# Each class has a separate queue limit. Only interactive requests ever pause.
 QueueClass = Literal["interactive", "background", "inbox"]
 
 
 def milliseconds(seconds: float) -> int:
     return max(1, round(seconds * 1000))
+
+
+def _to_dict(keys_and_values: list[bytes]) -> dict[bytes, bytes]:
+    return dict(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
 
 
 class Operation(Generic[Result]):
@@ -35,7 +39,7 @@ class Summary(NamedTuple):
     created: int
     # Crashes since it last made progress, and the role that crashed last.
     crashes: int
-    suspect: str
+    crashed_role: str
     tokenized: bool
 
 
@@ -43,7 +47,7 @@ def _summary(reply: list[Any]) -> Summary:
     return Summary._make(value.decode() if isinstance(value, bytes) else value for value in reply)
 
 
-class Summarising(Operation[Summary | None]):
+class SummaryOperation(Operation[Summary | None]):
     """Gives None when the request is not, or no longer, queued or running."""
 
     def parse(self, reply: Any) -> Summary | None:
@@ -78,7 +82,8 @@ class Create(Operation[Created | Literal["queue_class", "tenant"]]):
     def parse(self, reply: Any) -> Created | Literal["queue_class", "tenant"]:
         if isinstance(reply, bytes):
             return "queue_class" if reply == b"queue_class" else "tenant"
-        return Created(reply[0].decode(), reply[1])
+        request_id, same_body = reply
+        return Created(request_id.decode(), same_body)
 
 
 class InboxEntry(NamedTuple):
@@ -91,18 +96,18 @@ class ReadInbox(Operation[list[InboxEntry]]):
     count: int
 
     def parse(self, reply: Any) -> list[InboxEntry]:
-        return [InboxEntry(id.decode(), dict(zip(flat[::2], flat[1::2], strict=True))) for id, flat in reply]
+        return [InboxEntry(entry_id.decode(), _to_dict(fields)) for entry_id, fields in reply]
 
 
 @dataclass(frozen=True)
-class Ingest(Summarising):
-    """Turns an inbox entry into a request. If `id` is taken, it fails under the entry's own id."""
+class Ingest(SummaryOperation):
+    """Turns an inbox entry into a request. If `id` is in use, it fails under the entry's id."""
 
     entry: str
     id: str
     created: int
     retention: int
-    taken_error: str
+    duplicate_id_error: str
     error: str | None = None
     request: bytes | None = None
     priority: int = 0
@@ -111,13 +116,13 @@ class Ingest(Summarising):
 
 
 @dataclass(frozen=True)
-class Describe(Summarising):
+class Describe(SummaryOperation):
     id: str
 
 
 class Record(NamedTuple):
     format: str
-    # The first until it has been tokenized, and then the second.
+    # `request` is set until it has been tokenized, and `job` from then on.
     request: bytes
     job: bytes | None
     fingerprint: str
@@ -137,11 +142,18 @@ class Begin(Operation[Record | None]):
         if not reply:
             return None
         format, request, job, fingerprint, event_count, events = reply
-        return Record(format.decode(), request or b"", job or None, fingerprint.decode(), event_count, events)
+        return Record(
+            format=format.decode(),
+            request=request or b"",
+            job=job or None,
+            fingerprint=fingerprint.decode(),
+            event_count=event_count,
+            events=events,
+        )
 
 
 @dataclass(frozen=True)
-class Accept(Summarising):
+class Accept(SummaryOperation):
     """Stores the tokenized job and logs `accepted`."""
 
     id: str
@@ -153,13 +165,14 @@ class Accept(Summarising):
 
 
 @dataclass(frozen=True)
-class Requeue(Summarising):
-    """Gives up an attempt. `crashed` is the role that died holding it, if one did."""
+class Requeue(SummaryOperation):
+    """Gives up an attempt. `crashed_role` is that of the stage that died holding it, if one did."""
 
     id: str
     attempt: str
-    crashed: str | None
-    alone_after: int
+    crashed_role: str | None
+    # The number of crashes after which a request runs in isolation.
+    isolate_after: int
 
 
 @dataclass(frozen=True)
@@ -177,7 +190,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Append(Operation[list[bool]]):
-    """An entry is taken only from the current attempt, and only at the next number."""
+    """An entry is written only from the current attempt, and only at the next number."""
 
     entries: list[Entry]
 
@@ -208,6 +221,11 @@ class Renewal(NamedTuple):
     resumed: bool
 
 
+def _renewal(reply: list[Any]) -> Renewal:
+    state, event_count, resumed = reply
+    return Renewal(state.decode(), event_count, resumed)
+
+
 @dataclass(frozen=True)
 class Renew(Operation[list[Renewal | None]]):
     """Says that these requests have a reader, which queues a paused one again."""
@@ -216,7 +234,7 @@ class Renew(Operation[list[Renewal | None]]):
     tenant: str | None = None
 
     def parse(self, reply: Any) -> list[Renewal | None]:
-        return [Renewal(found[0].decode(), found[1], found[2]) if found else None for found in reply]
+        return [_renewal(found) if found else None for found in reply]
 
 
 class Page(NamedTuple):
@@ -236,7 +254,10 @@ class Read(Operation[Page | None]):
     tenant: str | None = None
 
     def parse(self, reply: Any) -> Page | None:
-        return Page(reply[0].decode(), reply[1].decode(), *reply[2:]) if reply else None
+        if not reply:
+            return None
+        state, digest, event_count, events, dialect_state = reply
+        return Page(state.decode(), digest.decode(), event_count, events, dialect_state)
 
 
 @dataclass(frozen=True)
@@ -271,6 +292,6 @@ class Count(Operation[Totals]):
     added: dict[str, int]
 
     def parse(self, reply: Any) -> Totals:
-        flat, backlog, bounds = reply
-        counts = {name.decode(): int(value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
+        metrics, backlog, bounds = reply
+        counts = {name.decode(): int(value) for name, value in _to_dict(metrics).items()}
         return Totals(counts, backlog, bounds)

@@ -1,4 +1,4 @@
-"""Reads a stored request, to the point from which a new attempt goes on."""
+"""Reads a stored request, up to the point from which a new attempt resumes it."""
 
 import json
 from typing import NamedTuple
@@ -10,13 +10,15 @@ from tokenline.protocol.request import Job, Request
 from tokenline.store.operations import STORED_FORMAT, Record
 
 
-class Progress(NamedTuple):
+class ResumePoint(NamedTuple):
     job: Job
+    # The logged tokens of each sequence group that has yet to finish.
     unfinished: dict[int, tuple[int, ...]]
     next_event: int
 
 
-def read_record(record: Record, fingerprint: str) -> Request | Progress:
+def read_record(record: Record, fingerprint: str) -> Request | ResumePoint:
+    """Gives the request itself if it has not been tokenized yet."""
     if record.format != STORED_FORMAT:
         raise RequestLost(
             f"The request is stored in format {record.format}; this release reads {STORED_FORMAT}."
@@ -29,10 +31,14 @@ def read_record(record: Record, fingerprint: str) -> Request | Progress:
         if len(record.events) != record.event_count:
             raise ValueError("events are missing")
         job = codec.from_json(Job, record.job)
-        if job.sampling.reruns:
-            return Progress(job, job.fresh_seq_groups(), record.event_count + 1)
-        choices = enumerate(Transcript.of(map(json.loads, record.events)).choices)
-        unfinished = {index: tuple(choice.token_ids) for index, choice in choices if not choice.finish_reason}
-        return Progress(job, unfinished, record.event_count + 1)
+        unfinished = job.fresh_seq_groups() if job.sampling.reruns else _unfinished_choices(record.events)
+        return ResumePoint(job, unfinished, next_event=record.event_count + 1)
     except (ValueError, LookupError) as error:
         raise RequestLost("The request's record or log in Redis is damaged.") from error
+
+
+def _unfinished_choices(events: list[bytes]) -> dict[int, tuple[int, ...]]:
+    choices = Transcript.of(map(json.loads, events)).choices
+    return {
+        index: tuple(choice.token_ids) for index, choice in enumerate(choices) if not choice.finish_reason
+    }

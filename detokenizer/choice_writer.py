@@ -1,0 +1,96 @@
+"""Makes the `token` events of one choice."""
+
+from collections.abc import Sequence
+
+from detokenizer.incremental_detokenizer import IncrementalDetokenizer
+from detokenizer.output_parser import MARKERS, OutputParser
+from detokenizer.vocabulary import Vocabulary
+from tokenline.protocol.events import Event
+from tokenline.protocol.request import Job
+
+
+class ChoiceWriter:
+    def __init__(
+        self, request_id: str, index: int, job: Job, vocabulary: Vocabulary, logged_tokens: Sequence[int] = ()
+    ) -> None:
+        sampling = job.sampling
+        self.position = 0
+        self.finished = False
+        self._sampling = sampling
+        self._index = index
+        self._vocabulary = vocabulary
+        self._detokenizer = IncrementalDetokenizer(sampling.stop, sampling.include_stop_str_in_output)
+        # With `echo`, the prompt's tokens come first. Stop strings do not apply to them.
+        self._prompt_detokenizer = IncrementalDetokenizer()
+        self._num_echoed_tokens = 0
+        if sampling.echo:
+            choices_per_prompt = sampling.best_of or sampling.n
+            self._num_echoed_tokens = len(job.prompts[index // choices_per_prompt])
+        self._parser: OutputParser | None = None
+        if job.output_parser:
+            self._parser = OutputParser(job.output_parser, call_id_seed=f"{request_id} {index}")
+        # Replaying what is logged leaves the same text held back as the first time.
+        for token in logged_tokens:
+            self._detokenize(token, None)
+
+    def write(
+        self,
+        token: int,
+        logprob: float | None,
+        top_logprobs: Sequence[tuple[int, float]],
+        finish_reason: str | None,
+    ) -> Event:
+        event: Event = {"type": "token", "choice": self._index, "token_id": token, "logprob": logprob}
+        event |= self._detokenize(token, finish_reason)
+        if self._sampling.top_logprobs is not None:
+            event |= self._byte_fields(token)
+            event["top_logprobs"] = [
+                {"token_id": top_token, "logprob": top_logprob} | self._byte_fields(top_token)
+                for top_token, top_logprob in top_logprobs
+            ]
+        self.finished = "finish_reason" in event
+        return event
+
+    def _byte_fields(self, token: int) -> Event:
+        fields: Event = {"bytes": list(self._vocabulary.piece(token))}
+        if token in self._vocabulary.special:
+            fields["special"] = True
+        return fields
+
+    def _detokenize(self, token: int, finish_reason: str | None) -> Event:
+        """Moves on by one token, and returns the event's fields that depend on the text so far."""
+        sampling = self._sampling
+        parser = self._parser
+        self.position += 1
+        piece = self._vocabulary.piece(token)
+        if finish_reason == "stop" and not sampling.include_stop_str_in_output:
+            piece = b""
+        elif sampling.skip_special_tokens and token in self._vocabulary.special:
+            parser_needs_it = parser is not None and piece in MARKERS
+            if not parser_needs_it:
+                piece = b""
+        if self.position <= self._num_echoed_tokens:
+            return self._echo(piece, finish_reason)
+
+        is_last = finish_reason is not None
+        may_stop = self.position - self._num_echoed_tokens > sampling.min_tokens
+        text, stop_string = self._detokenizer.update(piece, is_last, may_stop)
+        text_has_ended = is_last or stop_string is not None
+        fields: Event = parser.update(text, text_has_ended) if parser else {"text": text}
+        if stop_string is not None:
+            finish_reason = "stop"
+            fields["stop_reason"] = stop_string
+        elif finish_reason == "stop" and token in sampling.stop_token_ids:
+            fields["stop_reason"] = token
+        if parser and parser.num_tool_calls and (finish_reason == "stop" or parser.finished):
+            finish_reason = "tool_calls"
+        if finish_reason:
+            fields["finish_reason"] = finish_reason
+        return fields
+
+    def _echo(self, piece: bytes, finish_reason: str | None) -> Event:
+        text, _ = self._prompt_detokenizer.update(piece, is_last=self.position == self._num_echoed_tokens)
+        fields: Event = {"text": text, "prompt": True}
+        if finish_reason:
+            fields["finish_reason"] = finish_reason
+        return fields

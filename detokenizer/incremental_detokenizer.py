@@ -1,0 +1,54 @@
+"""Turns one choice's bytes into text that never has to be taken back, and finds its stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class IncrementalDetokenizer:
+    """Holds back only an unfinished character, and what may be the start of a stop string."""
+
+    def __init__(self, stop_strings: Sequence[str] = (), include_stop_str: bool = False) -> None:
+        self._stop_strings = stop_strings
+        self._include_stop_str = include_stop_str
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # The end of the text that may begin a stop string. Already sent, if stop strings are included.
+        self._buffer = ""
+
+    def update(self, piece: bytes, is_last: bool, may_stop: bool = True) -> tuple[str, str | None]:
+        """Returns the text that is now certain, and the stop string if one was met."""
+        new_text = self._decoder.decode(piece, is_last)
+        if not self._stop_strings:
+            return new_text, None
+        num_buffered = len(self._buffer)
+        text = self._buffer + new_text
+        if may_stop and (match := self._find_stop_string(text, num_buffered)):
+            end, start, stop_string = match
+            if self._include_stop_str:
+                return text[num_buffered:end], stop_string
+            return text[:start], stop_string
+        if is_last:
+            num_certain = len(text)
+        else:
+            num_certain = min(partial_match_start(text, stop_string) for stop_string in self._stop_strings)
+        self._buffer = text[num_certain:]
+        if self._include_stop_str:
+            return new_text, None
+        return text[:num_certain], None
+
+    def _find_stop_string(self, text: str, num_buffered: int) -> tuple[int, int, str] | None:
+        """The end, start and text of the match that ends first, which no cut between tokens can change."""
+        matches = []
+        for stop_string in self._stop_strings:
+            # A match must reach into the new text.
+            start = text.find(stop_string, max(0, num_buffered - len(stop_string) + 1))
+            if start >= 0:
+                matches.append((start + len(stop_string), start, stop_string))
+        return min(matches) if matches else None
+
+
+def partial_match_start(text: str, target: str) -> int:
+    """Where the end of `text` begins to look like `target`; its length if nowhere."""
+    start = text.find(target[0], max(0, len(text) - len(target) + 1))
+    while start >= 0 and not target.startswith(text[start:]):
+        start = text.find(target[0], start + 1)
+    return len(text) if start < 0 else start

@@ -1,0 +1,94 @@
+import random
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from detokenizer.choice_writer import ChoiceWriter
+from detokenizer.incremental_detokenizer import IncrementalDetokenizer
+from detokenizer.vocabulary import Vocabulary
+from tests.support import hashed_models
+from tokenline.protocol.request import Job, SamplingParams
+from tokenline.runtime.model_files import ModelFiles
+
+
+@pytest.fixture(scope="module")
+def byte_tokenizer_path(tmp_path_factory):
+    """Token n is byte n."""
+    return hashed_models.write_model(tmp_path_factory.mktemp("model"), "llama") / "tokenizer.json"
+
+
+def sentencepiece_tokenizer():
+    """Spaces as in Llama 2: a word mark, byte fallback, and a decoder that strips the first space."""
+    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁hello", "▁world", "ing"]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    return tokenizer
+
+
+def texts(vocabulary, tokens, logged=(), **sampling):
+    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), SamplingParams(**sampling)), vocabulary, logged)
+    reasons = [None] * (len(tokens) - 1) + ["length"]
+    return [
+        writer.write(token, 0.0, (), reason)["text"] for token, reason in zip(tokens, reasons, strict=True)
+    ]
+
+
+def test_a_character_arrives_with_its_last_byte(byte_tokenizer_path):
+    vocabulary = Vocabulary(byte_tokenizer_path)
+    tokens = list("🙂".encode())
+    assert texts(vocabulary, tokens) == ["", "", "", "🙂"]
+    assert texts(vocabulary, tokens[2:], logged=tokens[:2]) == ["", "🙂"]
+
+
+def check_random_ids_stream_to_the_one_shot_text(path, vocab_size):
+    vocabulary = Vocabulary(path)
+    tokenizer = Tokenizer.from_file(str(path))
+    rng = random.Random(0)
+    for _ in range(300):
+        tokens = [rng.randrange(rng.choice([300, vocab_size])) for _ in range(rng.randint(1, 30))]
+        skip = rng.random() < 0.5
+        assert "".join(texts(vocabulary, tokens, skip_special_tokens=skip)) == tokenizer.decode(tokens, skip)
+
+
+def test_any_ids_stream_to_the_one_shot_text(byte_tokenizer_path):
+    # Some ids are past the tokenizer's last.
+    check_random_ids_stream_to_the_one_shot_text(byte_tokenizer_path, hashed_models.VOCABULARY + 20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_any_ids_of_a_real_tokenizer_stream_to_the_one_shot_text(model):
+    check_random_ids_stream_to_the_one_shot_text(ModelFiles(model).folder / "tokenizer.json", 50300)
+
+
+def test_sentencepiece_words_keep_their_spaces(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    pieces = texts(Vocabulary(tmp_path / "tokenizer.json"), tokenizer.encode("hello worlding é").ids)
+    assert pieces == [" hello", " world", "ing", " ", "", "é"]
+
+
+def test_stop_strings_do_not_depend_on_where_tokens_are_cut():
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices("abé", k=rng.randint(1, 14)))
+        stops = ["".join(rng.choices("abé", k=rng.randint(1, 5))) for _ in range(rng.randint(1, 3))]
+        include_stop = rng.random() < 0.3
+        ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        expected = text[: min(ends)[0 if include_stop else 1]] if ends else text
+
+        raw = text.encode()
+        detokenizer = IncrementalDetokenizer(stops, include_stop)
+        sent = ""
+        num_read = 0
+        stop = None
+        while num_read < len(raw) and stop is None:
+            end = num_read + rng.randint(1, 4)
+            new_text, stop = detokenizer.update(raw[num_read:end], is_last=end >= len(raw))
+            sent += new_text
+            num_read = end
+            assert stop or len(raw[:num_read].decode(errors="ignore")) - len(sent) < max(map(len, stops))
+        assert (sent, stop is not None) == (expected, bool(ends))
