@@ -3,8 +3,10 @@ import shutil
 
 import pytest
 import transformers
+from tokenizers import Tokenizer, processors
 
-from tests.support.checkpoints import EOS, FULL_STOP
+from tests.support import hashed_models
+from tests.support.hashed_models import EOS
 from tokenizer_workers.input_processor import InputProcessor
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError
 from tokenline.runtime.model_files import ModelFiles
@@ -12,45 +14,70 @@ from tokenline.runtime.settings import Settings
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
+FULL_STOP = ord(".")
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must be first') }}{% endif %}"
+    "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
 
 @pytest.fixture(scope="module")
-def preparer(tiny_model):
-    return InputProcessor(ModelFiles(str(tiny_model)), Settings())
+def model_folder(tmp_path_factory):
+    """Its tokenizer and its template each add a BOS, which is also an EOS, as "." is."""
+    folder = hashed_models.write_model(tmp_path_factory.mktemp("model"), "llama")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<|end|> $A", special_tokens=[("<|end|>", EOS)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    config |= {"bos_token": "<|end|>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, FULL_STOP]}))
+    return folder
 
 
-def prepare(preparer, **body):
-    return preparer.prepare(parse_body(NativeBody, body).to_request("model", 0), 100)
+@pytest.fixture(scope="module")
+def processor(model_folder):
+    return InputProcessor(ModelFiles(str(model_folder)), Settings())
 
 
-def test_there_is_exactly_one_bos(preparer, tiny_model):
+def process(processor, max_sequence_tokens=100, **body):
+    return processor.process_request(parse_body(NativeBody, body).to_request("model", 0), max_sequence_tokens)
+
+
+def test_there_is_exactly_one_bos(processor, model_folder):
     messages = [{"role": "user", "content": "Hi"}]
-    oracle = transformers.AutoTokenizer.from_pretrained(tiny_model)
-    (ids,) = prepare(preparer, messages=messages).prompts
+    oracle = transformers.AutoTokenizer.from_pretrained(model_folder)
+    (ids,) = process(processor, messages=messages).prompts
     assert list(ids) == oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert ids.count(EOS) == prepare(preparer, prompt="Hi").prompts[0].count(EOS) == 1
+    assert ids.count(EOS) == process(processor, prompt="Hi").prompts[0].count(EOS) == 1
 
 
-def test_every_eos_of_the_generation_config_stops(preparer):
-    assert prepare(preparer, prompt="Hi", stop_token_ids=[5]).sampling.stop_token_ids == (5, FULL_STOP, EOS)
-    assert prepare(preparer, prompt="Hi", stop_token_ids=[5], ignore_eos=True).sampling.stop_token_ids == (5,)
+def test_every_eos_of_the_generation_config_stops(processor):
+    assert process(processor, prompt="Hi", stop_token_ids=[5]).sampling.stop_token_ids == (5, FULL_STOP, EOS)
+    assert process(processor, prompt="Hi", stop_token_ids=[5], ignore_eos=True).sampling.stop_token_ids == (
+        5,
+    )
 
 
-def test_the_reply_may_use_exactly_what_is_left(preparer):
-    assert prepare(preparer, prompt=[[1] * 40, [1] * 99]).max_tokens == (60, 1)
-    assert prepare(preparer, prompt=[1] * 40, max_tokens=60).max_tokens == (60,)
+def test_the_reply_may_use_exactly_what_is_left(processor):
+    assert process(processor, prompt=[[1] * 40, [1] * 99]).max_tokens == (60, 1)
+    assert process(processor, prompt=[1] * 40, max_tokens=60).max_tokens == (60,)
     with pytest.raises(ContextLengthExceeded, match=r"40 .* 61.* 100"):
-        prepare(preparer, prompt=[1] * 40, max_tokens=61)
+        process(processor, prompt=[1] * 40, max_tokens=61)
 
 
-def test_a_template_that_objects_is_the_requests_fault(preparer):
+def test_a_template_that_raises_is_the_requests_fault(processor):
     with pytest.raises(InvalidRequest, match="system must be first"):
-        prepare(preparer, messages=[{"role": "user", "content": "a"}, {"role": "developer", "content": "b"}])
+        process(processor, messages=[{"role": "user", "content": "a"}, {"role": "developer", "content": "b"}])
 
 
-def test_the_models_sampling_defaults_fill_only_what_is_unset(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
+def test_the_models_sampling_defaults_fill_only_what_is_unset(model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"temperature": 0.6, "top_k": 20}))
-    sampling = prepare(
+    sampling = process(
         InputProcessor(ModelFiles(str(folder)), Settings()), prompt="Hi", temperature=1, top_k=None
     ).sampling
     assert (sampling.temperature, sampling.top_k) == (1, 20)
@@ -67,64 +94,68 @@ TOOL = {
 CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"n": 7}'}}]}
 
 
-def with_template(tiny_model, tmp_path, template):
+def with_template(model_folder, tmp_path, template):
     (tmp_path / "chat.jinja").write_text(template)
-    return InputProcessor(ModelFiles(str(tiny_model)), Settings(chat_template=tmp_path / "chat.jinja"))
+    return InputProcessor(ModelFiles(str(model_folder)), Settings(chat_template=tmp_path / "chat.jinja"))
 
 
 @pytest.mark.parametrize(
-    ("sign", "expected"),
+    ("marker", "expected"),
     [("<tool_call>", "hermes"), ("[TOOL_CALLS]", "mistral"), ("ipython", "llama3"), ("?", None)],
 )
-def test_the_tool_format_comes_from_the_template(tiny_model, tmp_path, sign, expected):
+def test_the_tool_format_comes_from_the_template(model_folder, tmp_path, marker, expected):
     template = (
         "{% if tools %}{{ tools[0].function.name }} {{ messages[0].tool_calls[0].function.arguments.n }}"
     )
-    preparer = with_template(tiny_model, tmp_path, template + "{% endif %} {{ mood }} " + sign + "<think>\n")
+    processor = with_template(
+        model_folder, tmp_path, template + "{% endif %} {{ mood }} " + marker + "<think>\n"
+    )
     body = {"messages": [CALL], "tools": [TOOL], "chat_template_kwargs": {"mood": "calm"}}
-    forced = prepare(preparer, **body, tool_choice="required")
-    assert preparer.look_up(forced.prompts[0], False)[1].startswith("f 7 calm") and forced.grammar
+    forced = process(processor, **body, tool_choice="required")
+    assert processor.token_ids_and_text(forced.prompts[0], False)[1].startswith("f 7 calm") and forced.grammar
     if expected is None:
         with pytest.raises(InvalidRequest, match="works on any model"):
-            prepare(preparer, **body)
+            process(processor, **body)
     else:
-        markup = prepare(preparer, **body).output_parser
-        assert (markup.tool_format, markup.starts_in_reasoning) == (expected, True)
+        parser_config = process(processor, **body).output_parser
+        assert (parser_config.tool_format, parser_config.starts_in_reasoning) == (expected, True)
 
 
-def test_a_template_with_no_tools_is_given_them_as_text(preparer):
+def test_a_template_with_no_tools_is_given_them_as_text(processor):
     messages = [
         {"role": "user", "content": "a"},
         CALL,
         {"role": "tool", "content": "42", "tool_call_id": "1"},
     ]
     body = parse_body(NativeBody, {"messages": messages, "tools": [TOOL]})
-    _, text = preparer.look_up(body.to_request("model", 0).prompts[0], False)
+    _, text = processor.token_ids_and_text(body.to_request("model", 0).prompts[0], False)
     assert all(part in text for part in ['"integer"', '"arguments": {"n": 7}', "<tool_response>\n42"])
 
 
-def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(preparer, tiny_model, tmp_path):
+def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(processor, model_folder, tmp_path):
     with pytest.raises(InvalidRequest, match="cannot set `chat_template`"):
-        prepare(preparer, messages=[CALL], chat_template_kwargs={"chat_template": "x"})
+        process(processor, messages=[CALL], chat_template_kwargs={"chat_template": "x"})
     with pytest.raises(StartupError, match="--chat-template"):
-        with_template(tiny_model, tmp_path, "{% if %}")
+        with_template(model_folder, tmp_path, "{% if %}")
 
 
 @pytest.mark.parametrize(
-    "reach", ["messages.__class__.__mro__", "cycler.__init__.__globals__.os", "messages.pop()"]
+    "expression", ["messages.__class__.__mro__", "cycler.__init__.__globals__.os", "messages.pop()"]
 )
-def test_templates_run_in_a_sandbox(reach, tiny_model, tmp_path):
+def test_templates_run_in_a_sandbox(expression, model_folder, tmp_path):
     with pytest.raises(StartupError, match="unsafe"):
-        with_template(tiny_model, tmp_path, "{{ " + reach + " }}")
+        with_template(model_folder, tmp_path, "{{ " + expression + " }}")
 
 
-def test_configured_length_limits_hold(tiny_model):
-    preparer = InputProcessor(ModelFiles(str(tiny_model)), Settings(max_input_tokens=5, max_total_tokens=8))
-    assert prepare(preparer, prompt=[1] * 9, truncate_prompt_tokens=5).max_tokens == (3,)
+def test_configured_length_limits_hold(model_folder):
+    processor = InputProcessor(
+        ModelFiles(str(model_folder)), Settings(max_input_tokens=5, max_total_tokens=8)
+    )
+    assert process(processor, prompt=[1] * 9, truncate_prompt_tokens=5).max_tokens == (3,)
     with pytest.raises(ContextLengthExceeded, match="may have 5"):
-        prepare(preparer, prompt=[1] * 6)
+        process(processor, prompt=[1] * 6)
 
 
-def test_arguments_that_are_not_sound_json_stay_text(preparer):
+def test_arguments_that_are_not_sound_json_stay_text(processor):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud800"'}}]}
-    assert "ud800" in preparer.look_up(prepare(preparer, messages=[call]).prompts[0], False)[1]
+    assert "ud800" in processor.token_ids_and_text(process(processor, messages=[call]).prompts[0], False)[1]

@@ -1,4 +1,4 @@
-"""Renders a conversation with the model's template, and works out how the reply will be marked up."""
+"""Renders a conversation with the model's template, and works out how to parse the reply."""
 
 import inspect
 import json
@@ -15,7 +15,7 @@ from tokenline.protocol.request import Chat, OutputParserConfig
 Message = dict[str, Any]
 
 # What a template must contain for the model to call tools in each format.
-_TOOL_FORMATS = {"hermes": "<tool_call>", "mistral": "[TOOL_CALLS]", "llama3": "ipython"}
+_TOOL_FORMAT_MARKERS = {"hermes": "<tool_call>", "mistral": "[TOOL_CALLS]", "llama3": "ipython"}
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n{tools}\n"
     "To call one, reply with its name and arguments in this form:\n"
@@ -28,7 +28,7 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._model_name = model_name
         # These steer Transformers itself, or would replace the conversation.
-        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        self._reserved_options = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         if template_path:
             try:
                 tokenizer.chat_template = template_path.read_text(encoding="utf-8-sig")
@@ -38,14 +38,15 @@ class ChatRenderer:
 
     def render(self, chat: Chat) -> str:
         template = self._template(chat)
-        for name in sorted(self._reserved & chat.template_options.keys()):
+        if reserved := self._reserved_options & chat.template_options.keys():
+            name = min(reserved)
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
-        knows_tools = _knows_tools(template)
-        messages = [_for_template(message, template) for message in chat.messages]
+        supports_tools = _supports_tools(template)
+        messages = [_adapt_message(message, template) for message in chat.messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages if knows_tools else _with_tools_as_text(messages, chat.tools),
-                tools=list(chat.tools) if knows_tools and chat.tools else None,
+                messages if supports_tools else _with_tools_as_text(messages, chat.tools),
+                tools=list(chat.tools) if supports_tools and chat.tools else None,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
@@ -58,14 +59,18 @@ class ChatRenderer:
             ) from error
         return text
 
-    def markup(self, chat: Chat, prompt: str, constrained: bool) -> OutputParserConfig | None:
-        names = tuple(tool["function"]["name"] for tool in chat.tools)
+    def output_parser_config(self, chat: Chat, prompt: str, has_grammar: bool) -> OutputParserConfig | None:
+        tool_names = tuple(tool["function"]["name"] for tool in chat.tools)
         if chat.required_tools:
-            return OutputParserConfig(False, "json", names, chat.single_call)
-        if constrained:
+            return OutputParserConfig(tool_format="json", tool_names=tool_names, single_call=chat.single_call)
+        if has_grammar:
             return None
-        tool_format = self._tool_format(chat) if chat.tools else None
-        return OutputParserConfig(prompt.rstrip().endswith("<think>"), tool_format, names, chat.single_call)
+        return OutputParserConfig(
+            starts_in_reasoning=prompt.rstrip().endswith("<think>"),
+            tool_format=self._tool_format(chat) if chat.tools else None,
+            tool_names=tool_names,
+            single_call=chat.single_call,
+        )
 
     def _template(self, chat: Chat) -> str:
         if not self._tokenizer.chat_template:
@@ -77,12 +82,13 @@ class ChatRenderer:
 
     def _tool_format(self, chat: Chat) -> str:
         template = self._template(chat)
-        if not _knows_tools(template):
+        if not _supports_tools(template):
             return "hermes"
-        for name, sign in _TOOL_FORMATS.items():
-            # Some templates use Hermes's tag around XML.
-            if sign in template and "<function=" not in template and "<arg_key>" not in template:
-                return name
+        # Some templates use Hermes's tag around XML.
+        writes_xml = "<function=" in template or "<arg_key>" in template
+        for tool_format, marker in _TOOL_FORMAT_MARKERS.items():
+            if marker in template and not writes_xml:
+                return tool_format
         raise UnsupportedParameter(
             "This model's tool-call format is not one that Tokenline reads. "
             "Set `tool_choice` to `required` or to a function, which works on any model.",
@@ -90,11 +96,11 @@ class ChatRenderer:
         )
 
 
-def _knows_tools(template: str) -> bool:
+def _supports_tools(template: str) -> bool:
     return re.search(r"\{[{%][^}]*\btools\b", template) is not None
 
 
-def _for_template(message: Message, template: str) -> Message:
+def _adapt_message(message: Message, template: str) -> Message:
     if message["role"] == "developer" and "developer" not in template:
         return message | {"role": "system"}
     if "tool_calls" not in message:
@@ -111,23 +117,25 @@ def _for_template(message: Message, template: str) -> Message:
 
 def _with_tools_as_text(messages: list[Message], tools: tuple[dict[str, Any], ...]) -> list[Message]:
     """For a template that would drop tools, calls and results: writes them out in Hermes's form."""
-    plain = []
-    for message in messages:
-        role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            content += f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>"
-        if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
-        plain.append({name: value for name, value in message.items() if name != "tool_calls"})
-        plain[-1].update(role=role, content=content)
+    messages = [_calls_as_text(message) for message in messages]
     if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        instructions = _TOOL_INSTRUCTIONS.format(tools=functions)
         # Joined to the first message, since not every template takes a system message.
-        first, instructions = plain[0], _TOOL_INSTRUCTIONS.format(tools=listed)
-        parts = (
-            [first["content"], instructions]
-            if first["role"] == "system"
-            else [instructions, first["content"]]
-        )
-        first["content"] = "\n\n".join(parts)
-    return plain
+        first = messages[0]
+        if first["role"] == "system":
+            first["content"] = "\n\n".join([first["content"], instructions])
+        else:
+            first["content"] = "\n\n".join([instructions, first["content"]])
+    return messages
+
+
+def _calls_as_text(message: Message) -> Message:
+    message = dict(message)
+    for call in message.pop("tool_calls", ()):
+        function = json.dumps(call["function"], ensure_ascii=False)
+        message["content"] += f"<tool_call>\n{function}\n</tool_call>"
+    if message["role"] == "tool":
+        message["role"] = "user"
+        message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+    return message
