@@ -100,7 +100,7 @@ class ModelNotFound(NotFound):
 
 
 class RequestLost(TokenlineError):
-    """The request's record vanished from Redis while it was being followed."""
+    """The request's record vanished from Redis while a client was reading it."""
 
     code = "request_lost"
     status = 410
@@ -123,13 +123,13 @@ class Cancelled(TokenlineError):
 
 
 class GenerationFailed(TokenlineError):
-    """The model gave logits from which no token can be picked."""
+    """The model gave logits from which no token can be sampled."""
 
     code = "generation_failed"
 
 
 class RequestCrashed(TokenlineError):
-    """The request crashed a process even when it ran alone."""
+    """The request crashed a process even when it ran in isolation."""
 
     code = "request_crashed"
 

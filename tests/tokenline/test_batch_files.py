@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tokenline.cli.batch_input import read_lines
-from tokenline.cli.batch_output import Results
+from tokenline.cli.batch_input import read_requests
+from tokenline.cli.batch_output import ResultsFile
 from tokenline.errors import InvalidRequest
 
 BODY = {"prompt": "é\u2028🙂"}
@@ -13,7 +13,7 @@ TEXT = json.dumps(BODY, ensure_ascii=False) + "\n\n" + json.dumps(CHAT)
 
 def read(tmp_path, raw):
     (tmp_path / "in.jsonl").write_bytes(raw)
-    return read_lines(tmp_path / "in.jsonl")
+    return read_requests(tmp_path / "in.jsonl")
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -21,7 +21,7 @@ def read(tmp_path, raw):
 def test_files_read_the_same_however_they_were_saved(encoding, newline, tmp_path):
     lines = read(tmp_path, TEXT.replace("\n", newline).encode(encoding))
     assert lines == read(tmp_path, TEXT.encode() + b"\n")
-    assert [(line.number, line.custom_id, line.route, line.body) for line in lines] == [
+    assert [(line.line_number, line.custom_id, line.route, line.body) for line in lines] == [
         (1, "line-1", "/v1/completions", BODY),
         (3, "c", "/v1/chat/completions", {"messages": []}),
     ]
@@ -39,19 +39,19 @@ def test_files_read_the_same_however_they_were_saved(encoding, newline, tmp_path
 )
 def test_a_bad_line_spoils_only_itself(raw, message, tmp_path):
     *good, bad = read(tmp_path, TEXT.encode() + b"\n" + raw)
-    assert not any(line.problem for line in good) and bad.number == 4 and message in bad.problem.message
+    assert not any(line.error for line in good) and bad.line_number == 4 and message in bad.error.message
 
 
-def test_a_torn_last_row_is_redone_and_a_foreign_file_is_left_alone(tmp_path):
+def test_a_row_cut_short_is_redone_and_a_foreign_file_is_not_touched(tmp_path):
     first, second = read(tmp_path, TEXT.encode())
     path = tmp_path / "out.jsonl"
-    results = Results(path)
+    results = ResultsFile(path)
     results.add_reply(first, "a", {})
     results.add_reply(second, "b", {})
     path.write_bytes(path.read_bytes()[:-9])
-    again = Results(path)
+    again = ResultsFile(path)
     assert again.has(first) and not again.has(second) and again.run_key == results.run_key
 
     with pytest.raises(InvalidRequest, match="left alone"):
-        Results(tmp_path / "in.jsonl")
+        ResultsFile(tmp_path / "in.jsonl")
     assert (tmp_path / "in.jsonl").read_text() == TEXT

@@ -45,10 +45,14 @@ def test_restarts_back_off():
     ("modules", "absent"),
     [
         (
-            "gateway.app, broker.service, detokenizer.output_processor, tokenline.supervisor.serve",
+            "gateway.app, broker.service, detokenizer.service, tokenline.supervisor.serve",
             "torch transformers",
         ),
-        ("gpu_workers.loading", "zmq pydantic redis fastapi transformers"),
+        ("gpu_workers.engine.engine", "zmq pydantic redis fastapi transformers torch"),
+        # It imports torch, which takes seconds.
+        pytest.param(
+            "gpu_workers.loading", "zmq pydantic redis fastapi transformers", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_nothing_heavy_is_imported_unseen(modules, absent):

@@ -22,7 +22,8 @@ from tokenline.runtime.model_files import ModelFiles
 
 
 def run(flags: argparse.Namespace) -> int:
-    for name in set(flags.workloads) - WORKLOADS.keys():
+    if unknown_names := set(flags.workloads) - WORKLOADS.keys():
+        name = min(unknown_names)
         raise InvalidRequest(f"There is no workload {name}. Choose from: {', '.join(WORKLOADS)}.")
     endpoint = Endpoint(flags.url or default_url(), flags.api_key)
     model = flags.model or endpoint.first_model()
@@ -33,7 +34,8 @@ def run(flags: argparse.Namespace) -> int:
     seed = secrets.randbits(32) if flags.seed is None else flags.seed
     prose = Prose(tokenizer, seed)
     options = {"model": model, "temperature": flags.temperature, "ignore_eos": True}
-    options |= {"top_k": 40, "top_p": 0.95} if flags.temperature else {}
+    if flags.temperature:
+        options |= {"top_k": 40, "top_p": 0.95}
 
     def measure(workload: Workload, label: str) -> Figures:
         bodies = [
@@ -41,15 +43,14 @@ def run(flags: argparse.Namespace) -> int:
             for ids in prose.prompts(workload)
         ]
         with tqdm(desc=label, total=len(bodies), unit="request", mininterval=1) as progress:
-            return figures_of(
-                send_all(endpoint, bodies, workload.clients, progress.update), workload.reply_tokens
-            )
+            timings = send_all(endpoint, bodies, workload.clients, progress.update)
+        return figures_of(timings, workload.reply_tokens)
 
     measure(WARM_UP, "warm-up")
     runs: dict[str, list[Figures]] = {name: [] for name in flags.workloads or WORKLOADS}
-    for turn in range(flags.runs):
+    for run_index in range(flags.runs):
         for name, figures in runs.items():
-            figures.append(measure(WORKLOADS[name], f"{name}, run {turn + 1} of {flags.runs}"))
+            figures.append(measure(WORKLOADS[name], f"{name}, run {run_index + 1} of {flags.runs}"))
     results = {name: medians(figures) for name, figures in runs.items()}
     print(table(results), file=sys.stderr if flags.json else sys.stdout)
     if flags.json:
@@ -60,7 +61,7 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def send_all(
-    endpoint: Endpoint, bodies: list[dict[str, Any]], clients: int, finished: Callable[[], object]
+    endpoint: Endpoint, bodies: list[dict[str, Any]], clients: int, on_finished: Callable[[], object]
 ) -> list[Timing]:
     """Each client sends its next request as soon as its last has ended."""
     waiting = iter(bodies)
@@ -78,8 +79,9 @@ def send_all(
         threading.Thread(target=client, daemon=True).start()
     timings = []
     for _ in bodies:
-        if isinstance(outcome := outcomes.get(), Exception):
+        outcome = outcomes.get()
+        if isinstance(outcome, Exception):
             raise outcome
         timings.append(outcome)
-        finished()
+        on_finished()
     return timings

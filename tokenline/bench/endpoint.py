@@ -11,7 +11,7 @@ from http import client
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from tokenline.client.calls import key_headers
+from tokenline.client.calls import auth_headers
 from tokenline.errors import InvalidRequest, TokenlineError, Unavailable
 
 _TIMEOUT_SECONDS = 1800
@@ -28,14 +28,15 @@ class Endpoint:
         self._parts = urlsplit(self.url)
         if self._parts.scheme not in ("http", "https") or not self._parts.hostname:
             raise InvalidRequest(f"--url must be like http://HOST:PORT, not {url!r}.")
-        self._headers = {"content-type": "application/json"} | key_headers(api_key)
+        self._headers = {"content-type": "application/json"} | auth_headers(api_key)
 
     def first_model(self) -> str:
         with self._call("/v1/models") as response:
             return str(json.load(response)["data"][0]["id"])
 
     def complete(self, body: dict[str, Any]) -> Timing:
-        timing, tokens = Timing(time.perf_counter(), []), None
+        timing = Timing(sent=time.perf_counter(), chunks=[])
+        tokens = None
         streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
         with self._call("/v1/completions", streamed) as response:
             for line in response:
@@ -57,15 +58,16 @@ class Endpoint:
 
     @contextmanager
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Iterator[client.HTTPResponse]:
-        kind = client.HTTPSConnection if self._parts.scheme == "https" else client.HTTPConnection
+        connection_type = client.HTTPSConnection if self._parts.scheme == "https" else client.HTTPConnection
         try:
-            with closing(kind(self._parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
-                method, content = ("POST", json.dumps(body).encode()) if body else ("GET", None)
+            with closing(connection_type(self._parts.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+                method = "POST" if body else "GET"
+                content = json.dumps(body).encode() if body else None
                 connection.request(method, self._parts.path + route, content, self._headers)
                 response = connection.getresponse()
                 if response.status != 200:
-                    said = response.read(500).decode(errors="replace")
-                    raise TokenlineError(f"{self.url}{route} answered {response.status}: {said}")
+                    detail = response.read(500).decode(errors="replace")
+                    raise TokenlineError(f"{self.url}{route} answered {response.status}: {detail}")
                 yield response
         except (OSError, client.HTTPException) as error:
             raise Unavailable(f"Cannot reach {self.url}: {error}") from error

@@ -9,10 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tokenline.cli import batch, commands, tgi_flags
+from tokenline.cli import batch, client_commands, tgi_flags
 from tokenline.errors import TokenlineError
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import URL_VARIABLE, add_flags, read_settings
+from tokenline.runtime.stage import STAGE_MODULES, stage_command
+
+Command = Callable[[argparse.Namespace], int]
 
 
 def _serve(flags: argparse.Namespace) -> int:
@@ -26,13 +29,19 @@ def _serve(flags: argparse.Namespace) -> int:
     return serve(settings)
 
 
+def _stage(flags: argparse.Namespace) -> NoReturn:
+    """Replaces this process, so the stage gets its pid and its signals, and none of the CLI's imports."""
+    command = [*stage_command(flags.role), *flags.stage_flags]
+    os.execv(command[0], command)
+
+
 def _bench(flags: argparse.Namespace) -> int:
     from tokenline.bench.command import run
 
     return run(flags)
 
 
-def _positive(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be a whole number from 1 up")
     return int(text)
@@ -54,42 +63,57 @@ def build_parser() -> argparse.ArgumentParser:
     tgi_flags.add_flags(serve)
     serve.set_defaults(run=_serve)
 
-    def client_command(
-        name: str, run: Callable[[argparse.Namespace], int], summary: str
-    ) -> argparse.ArgumentParser:
+    stage = subcommands.add_parser(
+        "stage",
+        help="run one stage of the pipeline",
+        description="Runs one stage. `tokenline stage ROLE --help` lists its flags.",
+    )
+    # The metavar is what the error for a missing role prints.
+    stage.add_argument("role", choices=STAGE_MODULES, metavar="{" + ",".join(STAGE_MODULES) + "}")
+    stage_flags = stage.add_argument(
+        "stage_flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="passed to the stage"
+    )
+    stage_flags.required = False
+    stage.set_defaults(run=_stage)
+
+    def client_command(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
         command = subcommands.add_parser(name, help=summary, description=summary)
         command.add_argument("--url", help=f"the server (default: {URL_VARIABLE}, or http://127.0.0.1:8000)")
         command.add_argument("--api-key", help="if the server needs one (default: TOKENLINE_API_KEY)")
         command.set_defaults(run=run)
         return command
 
-    chat = client_command("chat", commands.chat, "talk to the model")
+    chat = client_command("chat", client_commands.chat, "talk to the model")
     chat.add_argument("message", nargs="*", help="send only this, and exit")
     chat.add_argument("--system", help="the system prompt")
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
     chat.add_argument("--seed", type=int)
 
-    tail = client_command("tail", commands.tail, "print a request's text from its start, as it grows")
+    tail = client_command("tail", client_commands.tail, "print a request's text from its start, as it grows")
     tail.add_argument("id")
     tail.add_argument("--json", action="store_true", help="print each event as a line of JSON")
 
-    client_command("cancel", commands.cancel, "cancel a request").add_argument("id")
+    client_command("cancel", client_commands.cancel, "cancel a request").add_argument("id")
 
-    status = client_command("status", commands.status, "show the server's processes and load")
+    status = client_command("status", client_commands.status, "show the server's processes and load")
     status.add_argument("--json", action="store_true", help="print /v1/status as it is")
 
-    many = client_command("batch", batch.run, "run a JSON Lines file of requests; run it again to resume")
-    many.add_argument("input", type=Path, help="OpenAI batch lines or bare request bodies")
-    many.add_argument("-o", "--output", type=Path, required=True)
-    many.add_argument("--concurrency", type=_positive, default=64, help="requests in flight (default: 64)")
+    batch_command = client_command(
+        "batch", batch.run, "run a JSON Lines file of requests; run it again to resume"
+    )
+    batch_command.add_argument("input", type=Path, help="OpenAI batch lines or bare request bodies")
+    batch_command.add_argument("-o", "--output", type=Path, required=True)
+    batch_command.add_argument(
+        "--concurrency", type=_positive_int, default=64, help="requests in flight (default: 64)"
+    )
 
     bench = client_command("bench", _bench, "measure any OpenAI-compatible server with fixed workloads")
     bench.add_argument("workloads", nargs="*", help="single, chat, crowd, rag or agent (default: all)")
     bench.add_argument("--model", help="the name to ask for (default: the server's first)")
     bench.add_argument("--tokenizer", help="hub name or folder, to cut prompts with (default: the model)")
     bench.add_argument("--temperature", type=float, default=0.0, help="above 0, also top-k 40, top-p 0.95")
-    bench.add_argument("--runs", type=_positive, default=3, help="medians are of this many (default: 3)")
+    bench.add_argument("--runs", type=_positive_int, default=3, help="medians are of this many (default: 3)")
     bench.add_argument("--seed", type=int, help="for the same prompts on two servers (default: random)")
     bench.add_argument("--json", action="store_true", help="print JSON; the table goes to standard error")
     return parser

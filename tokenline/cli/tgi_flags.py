@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tokenline.errors import StartupError
 from tokenline.runtime.settings import flag_for
 
 # TGI's name, and the setting that it means.
-_HONOURED = {
+_RENAMED = {
     "model_id": "model",
     "num_shard": "tensor_parallel",
     "hostname": "host",
@@ -68,44 +69,58 @@ _WITHOUT_EFFECT = [
 ]
 
 
+class _TgiValue(NamedTuple):
+    # The flag or the variable that gave it.
+    source: str
+    text: str
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("TGI's names")
     group.add_argument("-p", dest="port", help="the same as --port")
-    for name, setting in _HONOURED.items():
+    for name, setting in _RENAMED.items():
         group.add_argument(flag_for(name), help=f"the same as {flag_for(setting)}")
     for name in [*_REFUSED, *_WITHOUT_EFFECT, "json_output"]:
         group.add_argument(flag_for(name), nargs="?", const="true", help=argparse.SUPPRESS)
 
 
 def translate(flags: argparse.Namespace, environment: Mapping[str, str]) -> list[str]:
-    """Fills in our own flags, and returns a notice for each setting that has no effect."""
-    # Names as plain as PORT are TGI's only where something else says that this was TGI.
-    is_tgi = flags.model_id or environment.get("MODEL_ID")
-
-    def given(name: str) -> tuple[str, str] | None:
-        if (value := getattr(flags, name)) is not None:
-            return flag_for(name), value
-        # Docker sets HOSTNAME to the container's name.
-        readable = name == "num_shard" or (is_tgi and name != "hostname")
-        return (name.upper(), value) if readable and (value := environment.get(name.upper())) else None
-
-    for name in _REFUSED:
-        if found := given(name):
-            raise StartupError(
-                f"{found[0]} is a TGI setting that Tokenline cannot honour. Remove it to go on."
-            )
-    if (found := given("json_output")) and found[1].lower() == "true":
+    """Fills in Tokenline's flags, and returns a notice for each TGI setting that has no effect."""
+    given = _read_tgi_values(flags, environment)
+    if refused := [given[name].source for name in _REFUSED if name in given]:
+        raise StartupError(f"{refused[0]} is a TGI setting that Tokenline cannot honour. Remove it to go on.")
+    if "json_output" in given and given["json_output"].text.lower() == "true":
         flags.log_format = flags.log_format or "json"
-    for name, setting in (_HONOURED | {name: name for name in _SAME_NAME}).items():
-        if not (found := given(name)):
-            continue
-        ours, from_flag = getattr(flags, setting), found[0].startswith("--")
-        if from_flag and ours not in (None, found[1]):
-            raise StartupError(f"{found[0]} and {flag_for(setting)} are the same setting, and disagree.")
-        if ours is None and (from_flag or not environment.get(f"TOKENLINE_{setting.upper()}")):
-            setattr(flags, setting, found[1])
+    for name, setting in (_RENAMED | {name: name for name in _SAME_NAME}).items():
+        if name in given:
+            _apply(given[name], setting, flags, environment)
     return [
-        f"{found[0]} is a TGI setting that has no effect here."
-        for found in map(given, _WITHOUT_EFFECT)
-        if found
+        f"{given[name].source} is a TGI setting that has no effect here."
+        for name in _WITHOUT_EFFECT
+        if name in given
     ]
+
+
+def _read_tgi_values(flags: argparse.Namespace, environment: Mapping[str, str]) -> dict[str, _TgiValue]:
+    # Variables as plain as PORT are TGI's only where something else says that this was TGI.
+    is_tgi = flags.model_id or environment.get("MODEL_ID")
+    given = {}
+    for name in [*_RENAMED, *_SAME_NAME, *_REFUSED, *_WITHOUT_EFFECT, "json_output"]:
+        variable = name.upper()
+        # Docker sets HOSTNAME to the container's name.
+        variable_counts = name == "num_shard" or (is_tgi and name != "hostname")
+        if getattr(flags, name) is not None:
+            given[name] = _TgiValue(flag_for(name), getattr(flags, name))
+        elif variable_counts and environment.get(variable):
+            given[name] = _TgiValue(variable, environment[variable])
+    return given
+
+
+def _apply(value: _TgiValue, setting: str, flags: argparse.Namespace, environment: Mapping[str, str]) -> None:
+    """A flag wins over a variable, and Tokenline's variable wins over TGI's."""
+    current = getattr(flags, setting)
+    from_flag = value.source.startswith("--")
+    if from_flag and current not in (None, value.text):
+        raise StartupError(f"{value.source} and {flag_for(setting)} are the same setting, and disagree.")
+    if current is None and (from_flag or not environment.get(f"TOKENLINE_{setting.upper()}")):
+        setattr(flags, setting, value.text)

@@ -1,4 +1,4 @@
-"""Clients for the native API that reconnect by themselves and raise the server's own errors."""
+"""Clients for the native API that reconnect by themselves and raise the server's errors."""
 
 import asyncio
 import time
@@ -10,20 +10,19 @@ import httpx2
 from tokenline.client.calls import (
     LIMITS,
     TIMEOUT,
-    TRANSIENT,
-    RetryPolicy,
+    auth_headers,
     call_options,
-    content_of,
     default_url,
-    key_headers,
+    json_or_raise,
     request_path,
 )
-from tokenline.client.cursor import Cursor
+from tokenline.client.event_reader import EventReader
+from tokenline.client.retry import TRANSIENT_ERRORS, RetryPolicy
 from tokenline.errors import Cancelled, Unavailable
 from tokenline.protocol.events import Event
 
 
-def _completed(result: dict[str, Any]) -> dict[str, Any]:
+def _unless_cancelled(result: dict[str, Any]) -> dict[str, Any]:
     if result["state"] == "cancelled":
         raise Cancelled(f"Request {result['id']} was cancelled.")
     return result
@@ -34,9 +33,9 @@ class Client:
 
     def __init__(self, url: str | None = None, patience: float = 60.0, api_key: str | None = None) -> None:
         self.url = url or default_url()
-        self._patience = patience
+        self._retry_timeout = patience
         self._http = httpx2.Client(
-            base_url=self.url, headers=key_headers(api_key), timeout=TIMEOUT, limits=LIMITS
+            base_url=self.url, headers=auth_headers(api_key), timeout=TIMEOUT, limits=LIMITS
         )
 
     def __enter__(self) -> Self:
@@ -54,23 +53,25 @@ class Client:
 
     def events(self, request_id: str, after: int = 0) -> Iterator[Event]:
         """Each event once, in order and with its `number`, up to `done`. A failure is raised."""
-        patience = RetryPolicy(self._patience, self.url)
-        cursor = Cursor(request_id, after, patience)
-        while not cursor.ended:
+        retry_policy = RetryPolicy(self._retry_timeout, self.url)
+        reader = EventReader(request_id, after, retry_policy)
+        while not reader.ended:
             try:
-                with self._http.stream(**cursor.connect()) as response:
+                with self._http.stream(**reader.start_connection()) as response:
                     if response.status_code == 204:
-                        cursor.nothing_after()
+                        reader.rewind_to_last_event()
                         continue
                     if not response.is_success:
                         response.read()
-                        content_of(response)
-                    yield from filter(None, map(cursor.feed, response.iter_lines()))
-                if not cursor.ended:
+                        json_or_raise(response)
+                    for line in response.iter_lines():
+                        if event := reader.read_line(line):
+                            yield event
+                if not reader.ended:
                     raise Unavailable("The stream closed before its last event.")
-            except TRANSIENT as error:
-                time.sleep(0 if cursor.ended else patience.delay_after(error))
-        cursor.raise_if_failed()
+            except TRANSIENT_ERRORS as error:
+                time.sleep(0 if reader.ended else retry_policy.delay_after(error))
+        reader.raise_if_failed()
 
     def stream(self, **body: Any) -> Iterator[Event]:
         """Submits, then yields the request's events."""
@@ -81,7 +82,7 @@ class Client:
         request_id = self.submit(**body)
         for _ in self.events(request_id):
             pass
-        return _completed(self.get(request_id))
+        return _unless_cancelled(self.get(request_id))
 
     def get(self, request_id: str) -> dict[str, Any]:
         return self._call(call_options("GET", request_path(request_id)))
@@ -96,12 +97,12 @@ class Client:
         return self._call(call_options("GET", "/v1/status"))
 
     def _call(self, options: dict[str, Any]) -> dict[str, Any]:
-        patience = RetryPolicy(self._patience, self.url)
+        retry_policy = RetryPolicy(self._retry_timeout, self.url)
         while True:
             try:
-                return content_of(self._http.request(**options))
-            except TRANSIENT as error:
-                time.sleep(patience.delay_after(error))
+                return json_or_raise(self._http.request(**options))
+            except TRANSIENT_ERRORS as error:
+                time.sleep(retry_policy.delay_after(error))
 
 
 class AsyncClient:
@@ -109,9 +110,9 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None, patience: float = 60.0, api_key: str | None = None) -> None:
         self.url = url or default_url()
-        self._patience = patience
+        self._retry_timeout = patience
         self._http = httpx2.AsyncClient(
-            base_url=self.url, headers=key_headers(api_key), timeout=TIMEOUT, limits=LIMITS
+            base_url=self.url, headers=auth_headers(api_key), timeout=TIMEOUT, limits=LIMITS
         )
 
     async def __aenter__(self) -> Self:
@@ -127,25 +128,25 @@ class AsyncClient:
         return str((await self._call(call_options("POST", "/v1/requests", body)))["id"])
 
     async def events(self, request_id: str, after: int = 0) -> AsyncIterator[Event]:
-        patience = RetryPolicy(self._patience, self.url)
-        cursor = Cursor(request_id, after, patience)
-        while not cursor.ended:
+        retry_policy = RetryPolicy(self._retry_timeout, self.url)
+        reader = EventReader(request_id, after, retry_policy)
+        while not reader.ended:
             try:
-                async with self._http.stream(**cursor.connect()) as response:
+                async with self._http.stream(**reader.start_connection()) as response:
                     if response.status_code == 204:
-                        cursor.nothing_after()
+                        reader.rewind_to_last_event()
                         continue
                     if not response.is_success:
                         await response.aread()
-                        content_of(response)
+                        json_or_raise(response)
                     async for line in response.aiter_lines():
-                        if event := cursor.feed(line):
+                        if event := reader.read_line(line):
                             yield event
-                if not cursor.ended:
+                if not reader.ended:
                     raise Unavailable("The stream closed before its last event.")
-            except TRANSIENT as error:
-                await asyncio.sleep(0 if cursor.ended else patience.delay_after(error))
-        cursor.raise_if_failed()
+            except TRANSIENT_ERRORS as error:
+                await asyncio.sleep(0 if reader.ended else retry_policy.delay_after(error))
+        reader.raise_if_failed()
 
     async def stream(self, **body: Any) -> AsyncIterator[Event]:
         async for event in self.events(await self.submit(**body)):
@@ -155,7 +156,7 @@ class AsyncClient:
         request_id = await self.submit(**body)
         async for _ in self.events(request_id):
             pass
-        return _completed(await self.get(request_id))
+        return _unless_cancelled(await self.get(request_id))
 
     async def get(self, request_id: str) -> dict[str, Any]:
         return await self._call(call_options("GET", request_path(request_id)))
@@ -170,9 +171,9 @@ class AsyncClient:
         return await self._call(call_options("GET", "/v1/status"))
 
     async def _call(self, options: dict[str, Any]) -> dict[str, Any]:
-        patience = RetryPolicy(self._patience, self.url)
+        retry_policy = RetryPolicy(self._retry_timeout, self.url)
         while True:
             try:
-                return content_of(await self._http.request(**options))
-            except TRANSIENT as error:
-                await asyncio.sleep(patience.delay_after(error))
+                return json_or_raise(await self._http.request(**options))
+            except TRANSIENT_ERRORS as error:
+                await asyncio.sleep(retry_policy.delay_after(error))

@@ -17,13 +17,13 @@ class Matcher(Protocol):
 
 
 class Grammars:
-    def __init__(self, files: ModelFiles, vocabulary: int) -> None:
+    def __init__(self, files: ModelFiles, vocab_size: int) -> None:
         self._files = files
-        self._vocabulary = vocabulary
-        self._by_eos: dict[int, Any] = {}
+        self._vocab_size = vocab_size
+        self._tokenizers_by_eos: dict[int, Any] = {}
 
     @cached_property
-    def _description(self) -> str:
+    def _tokenizer_json(self) -> str:
         return (self._files.folder / "tokenizer.json").read_text(encoding="utf-8")
 
     def matcher(self, grammar: str, eos: int) -> Matcher:
@@ -31,11 +31,12 @@ class Grammars:
         # Not at the top, since the engine must run where only PyTorch and Transformers are installed.
         from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-        if eos not in self._by_eos:
+        if eos not in self._tokenizers_by_eos:
             # Takes a good part of a second, so only a server that is asked for grammars pays it.
-            tokenizer = LLTokenizer(self._description, eos_token=eos)
-            if tokenizer.vocab_size < self._vocabulary:
-                tokenizer = LLTokenizer(self._description, self._vocabulary, eos)
-            self._by_eos[eos] = tokenizer
+            tokenizer = LLTokenizer(self._tokenizer_json, eos_token=eos)
+            if tokenizer.vocab_size < self._vocab_size:
+                tokenizer = LLTokenizer(self._tokenizer_json, self._vocab_size, eos)
+            self._tokenizers_by_eos[eos] = tokenizer
         # Terse errors, since the full ones quote what has been generated.
-        return LLMatcher(self._by_eos[eos], grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizers_by_eos[eos], grammar, log_level=0, limits=limits)

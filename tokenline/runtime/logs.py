@@ -14,7 +14,7 @@ def with_request_id(request_id: str | None) -> dict[str, str | None]:
     return {"request_id": request_id}
 
 
-class _Readable(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, stage: str) -> None:
         super().__init__(f"%(asctime)s {stage}: %(message)s", "%H:%M:%S")
 
@@ -23,7 +23,7 @@ class _Readable(logging.Formatter):
         return super().formatMessage(record) + (f" [request {request_id}]" if request_id else "")
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def __init__(self, stage: str) -> None:
         super().__init__()
         self._stage = stage
@@ -43,7 +43,8 @@ class _Json(logging.Formatter):
 
 def configure_logging(stage: str, settings: Settings) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter((_Json if settings.log_format == "json" else _Readable)(stage))
+    formatter = _JsonFormatter(stage) if settings.log_format == "json" else _TextFormatter(stage)
+    handler.setFormatter(formatter)
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     for package in _PACKAGES:

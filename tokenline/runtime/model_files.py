@@ -15,8 +15,8 @@ from tokenline.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_REFUSALS = (401, 403, 404)
-_DESCRIPTION_FILES = [
+_NOT_FOUND_STATUSES = (401, 403, 404)
+_METADATA_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -32,14 +32,14 @@ class ModelFiles:
 
     def __init__(self, name: str, with_code: bool = False) -> None:
         self.name = name
-        self._patterns = _DESCRIPTION_FILES + ["*.py"] * with_code
+        self._patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
         local = Path(name).expanduser()
         self._on_hub = not local.is_dir()
         if self._on_hub and name.startswith(("/", ".", "~")):
             raise StartupError(f"The model folder {name} does not exist.")
         self.folder = local
         if self._on_hub:
-            self._fetch_description()
+            self._fetch_metadata()
         for required in ("config.json", "tokenizer.json"):
             if not (self.folder / required).is_file():
                 raise StartupError(f"The model {name} has no {required}.")
@@ -75,21 +75,22 @@ class ModelFiles:
 
     def tokenizer_fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for name in _DESCRIPTION_FILES:
+        for name in _METADATA_FILES:
             if (self.folder / name).exists():
                 digest.update((self.folder / name).read_bytes())
         return digest.hexdigest()[:16]
 
     def _weight_paths(self) -> list[Path]:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        return [self.folder / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        names = sorted(set(shards)) or ["model.safetensors"]
+        return [self.folder / name for name in names]
 
-    def _fetch_description(self) -> None:
+    def _fetch_metadata(self) -> None:
         # A whole model in the cache is used as it is: a restart then needs no network, and
         # cannot bring in a newer revision under requests that are half done.
         with self._hub_errors():
             cached = try_to_load_from_cache(self.name, "config.json")
-        if isinstance(cached, str) and self._patterns == _DESCRIPTION_FILES:
+        if isinstance(cached, str) and self._patterns == _METADATA_FILES:
             self.folder = Path(cached).parent
             tokenizer = [self.folder / "tokenizer.json", self.folder / "tokenizer_config.json"]
             if all(path.exists() for path in tokenizer + self._weight_paths()):
@@ -111,7 +112,7 @@ class ModelFiles:
                 problem = "it has no safetensors weights."
             elif (
                 isinstance(error, errors.HFValidationError)
-                or getattr(response, "status_code", 0) in _REFUSALS
+                or getattr(response, "status_code", 0) in _NOT_FOUND_STATUSES
             ):
                 problem = "no such folder or hub name. Check the spelling, or set HF_TOKEN if it is private."
             else:

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+_UNBOUNDED = 1 << 31
 
-def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+
+def integer(minimum: int, maximum: int = _UNBOUNDED) -> Callable[[str], int]:
     def parse(text: str) -> int:
         with suppress(ValueError):
-            if least <= int(text) <= most:
+            if minimum <= int(text) <= maximum:
                 return int(text)
-        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < 1 << 31 else " up"))
+        upper_end = f"to {maximum}" if maximum < _UNBOUNDED else "up"
+        raise ValueError(f"a whole number from {minimum} {upper_end}")
 
     return parse
 
@@ -49,7 +52,8 @@ def starting_with(*schemes: str) -> Callable[[str], str]:
     return parse
 
 
-def keys(text: str) -> str:
+def api_keys(text: str) -> str:
+    # The class is printable ASCII without the space and the comma.
     if not re.fullmatch(r"[!-+\--~]+(\s*,\s*[!-+\--~]+)*", text.strip()):
         raise ValueError("one or more keys of printable ASCII with no spaces, separated by commas")
     return text
@@ -71,7 +75,7 @@ def split_list(text: str | None) -> list[str]:
     return [item.strip() for item in text.split(",")] if text else []
 
 
-def switch(text: str) -> bool:
+def boolean(text: str) -> bool:
     return one_of("true", "false", "1", "0")(text) in ("true", "1")
 
 

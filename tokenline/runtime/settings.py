@@ -24,14 +24,14 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str, secret
 @dataclass(frozen=True)
 class Settings:
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
-    trust_remote_code: bool = _setting(False, values.switch, "run Python code that comes with the model")
+    trust_remote_code: bool = _setting(False, values.boolean, "run Python code that comes with the model")
     chat_template: Path | None = _setting(
         None, values.path, "a Jinja file to use in place of the model's template"
     )
     host: str = _setting("127.0.0.1", str, "address to listen on")
-    port: int = _setting(8000, values.whole(0, 65535), "HTTP port; 0 takes any free one")
+    port: int = _setting(8000, values.integer(0, 65535), "HTTP port; 0 takes any free one")
     grpc_port: int | None = _setting(
-        None, values.whole(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
+        None, values.integer(0, 65535), "gRPC port; 0 is off (default: the next after --port)"
     )
     data_dir: Path | None = _setting(
         None, values.path, "folder of the private Redis (default: ~/.local/share/tokenline/PORT)"
@@ -43,7 +43,7 @@ class Settings:
         secret=True,
     )
     redis_port: int | None = _setting(
-        None, values.whole(1, 65535), "also open the private Redis on this loopback port"
+        None, values.integer(1, 65535), "also open the private Redis on this loopback port"
     )
     broker_address: str | None = _setting(
         None,
@@ -57,20 +57,20 @@ class Settings:
         secret=True,
     )
     api_key: str | None = _setting(
-        None, values.keys, "keys that clients must send, separated by commas", secret=True
+        None, values.api_keys, "keys that clients must send, separated by commas", secret=True
     )
     cors_allow_origin: str | None = _setting(
         None, values.origins, "web origins that may call, separated by commas"
     )
-    workers: int = _setting(1, values.whole(1), "workers, each with its own copy of the model")
+    workers: int = _setting(1, values.integer(1), "workers, each with its own copy of the model")
     tensor_parallel: int = _setting(
-        1, values.whole(1, 64), "processes that each worker's model is split among"
+        1, values.integer(1, 64), "processes that each worker's model is split among"
     )
-    tokenizers: int = _setting(1, values.whole(1), "tokenizer processes")
-    detokenizers: int = _setting(1, values.whole(1), "detokenizer processes")
-    gateways: int = _setting(1, values.whole(1), "gateway processes, sharing the port")
+    tokenizers: int = _setting(1, values.integer(1), "tokenizer processes")
+    detokenizers: int = _setting(1, values.integer(1), "detokenizer processes")
+    gateways: int = _setting(1, values.integer(1), "gateway processes, sharing the port")
     threads: int | None = _setting(
-        None, values.whole(1, 1024), "threads of each rank (default: its share of cores)"
+        None, values.integer(1, 1024), "threads of each rank (default: its share of cores)"
     )
     device: str = _setting(
         "auto", values.one_of("auto", "cpu", "cuda"), "auto takes CUDA when there is a GPU"
@@ -86,26 +86,26 @@ class Settings:
     )
     quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
     speculate: int = _setting(
-        16, values.whole(0, 64), "most tokens guessed ahead from the text so far; 0 is off"
+        16, values.integer(0, 64), "most draft tokens for a sequence, by n-gram lookup; 0 is off"
     )
     kv_cache_tokens: int | None = _setting(
-        None, values.whole(16), "cache size of each worker (default: from available memory)"
+        None, values.integer(16), "cache size of each worker (default: from available memory)"
     )
-    max_batch_size: int = _setting(256, values.whole(1), "sequences that a worker runs at once")
+    max_batch_size: int = _setting(256, values.integer(1), "sequences that a worker runs at once")
     max_batch_tokens: int | None = _setting(
-        None, values.whole(1), "tokens in one step (default: by model size and hardware)"
+        None, values.integer(1), "tokens in one step (default: by model size and hardware)"
     )
     max_prefill_tokens: int | None = _setting(
-        None, values.whole(1), "prompt tokens in a step that also decodes (default: by hardware)"
+        None, values.integer(1), "prompt tokens in a step that also decodes (default: by hardware)"
     )
     max_input_tokens: int | None = _setting(
-        None, values.whole(1), "longest prompt (default: the model's context)"
+        None, values.integer(1), "longest prompt (default: the model's context)"
     )
     max_total_tokens: int | None = _setting(
-        None, values.whole(2), "longest prompt and reply (default: the model's context)"
+        None, values.integer(2), "longest prompt and reply (default: the model's context)"
     )
-    max_queue: int = _setting(4096, values.whole(1), "unfinished requests before new ones get 429")
-    max_key_requests: int = _setting(1024, values.whole(1), "the same, for each API key")
+    max_queue: int = _setting(4096, values.integer(1), "unfinished requests before new ones get 429")
+    max_key_requests: int = _setting(1024, values.integer(1), "the same, for each API key")
     keep_alive: float = _setting(4.0, values.seconds, "seconds between comment lines on a quiet stream")
     pause_after: float = _setting(10.0, values.seconds, "seconds with no reader before a request pauses")
     retention: float = _setting(3600.0, values.seconds, "seconds that a paused or ended request is kept")
@@ -140,8 +140,9 @@ class Settings:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     for setting in fields(Settings):
         default = "" if setting.default is None else f" (default: {setting.default})"
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
-        parser.add_argument(flag_for(setting.name), help=setting.metadata["help"] + default, **bare)
+        # A boolean flag needs no value.
+        options: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
+        parser.add_argument(flag_for(setting.name), help=setting.metadata["help"] + default, **options)
 
 
 def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os.environ) -> Settings:
@@ -150,18 +151,22 @@ def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os
     for name, text in environment.items():
         if name.startswith(_PREFIX) and text and name not in known:
             raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
-    chosen = {}
+    parsed = {}
     for setting in fields(Settings):
-        source, given = flag_for(setting.name), getattr(flags, setting.name)
+        source = flag_for(setting.name)
+        given = getattr(flags, setting.name)
         if given is None:
-            source, given = _variable(setting.name), environment.get(_variable(setting.name)) or None
-        if given is not None:
-            try:
-                chosen[setting.name] = setting.metadata["parse"](given)
-            except ValueError as error:
-                shown = f", not {given!r}" if setting.repr else ""
-                raise StartupError(f"{source} must be {error}{shown}.") from None
-    return Settings(**chosen)
+            source = _variable(setting.name)
+            given = environment.get(source) or None
+        if given is None:
+            continue
+        try:
+            parsed[setting.name] = setting.metadata["parse"](given)
+        except ValueError as error:
+            is_secret = not setting.repr
+            quoted = "" if is_secret else f", not {given!r}"
+            raise StartupError(f"{source} must be {error}{quoted}.") from None
+    return Settings(**parsed)
 
 
 def flag_for(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What every stage's process does around its own work: settings, logs, signals and a watchdog."""
+"""What every stage's process does around its work: settings, logs, signals and a watchdog."""
 
 import argparse
 import faulthandler
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # EX_CONFIG: the process has said what is wrong, and would fail the same way again.
 STARTUP_EXIT_CODE = 78
-WATCH_SECONDS = 0.5
+WATCHDOG_SECONDS = 0.5
 # What `python -m` runs for each role.
 STAGE_MODULES = {
     "gateway": "gateway",
@@ -33,6 +33,11 @@ STAGE_MODULES = {
     "worker": "gpu_workers",
     "detokenizer": "detokenizer",
 }
+
+
+def stage_command(role: str) -> list[str]:
+    # -P: a folder called gateway or broker in the current directory must not stand in.
+    return [sys.executable, "-P", "-m", STAGE_MODULES[role]]
 
 
 class Stage:
@@ -44,31 +49,32 @@ class Stage:
         # Called from another thread on SIGTERM or SIGINT, just before the process exits.
         self.on_stop: Callable[[], None] = lambda: None
         self._host = socket.gethostname()
-        self._idle_watches: int | None = None
+        # Turns of the watchdog since the last progress. None during start-up.
+        self._idle_turns: int | None = None
 
     def status(self, **details: Any) -> StageStatus:
         return StageStatus(self.role, os.getpid(), self._host, **details)
 
     def report_progress(self) -> None:
         """Once this has been called, going --stall-timeout without it ends the process."""
-        if self._idle_watches is None:
+        if self._idle_turns is None:
             # Start-up is over. A collection stops every stream, for longer the more objects it walks.
             gc.freeze()
             gc.set_threshold(20_000, 20, 50)
-        self._idle_watches = 0
+        self._idle_turns = 0
 
-    def watch(self, signals: int) -> NoReturn:
+    def run_watchdog(self, stop_fd: int) -> NoReturn:
         """Runs in a thread, so that a stop need not wait for a long step."""
-        while not select.select([signals], [], [], WATCH_SECONDS)[0]:
+        while not select.select([stop_fd], [], [], WATCHDOG_SECONDS)[0]:
             if self.flags.alive_file:
                 self.flags.alive_file.touch()
-            if self._idle_watches is None:
+            if self._idle_turns is None:
                 continue
             if self.flags.ready_file:
                 self.flags.ready_file.touch()
             # Counted, not timed: a machine that was suspended has not stalled.
-            self._idle_watches += 1
-            if self._idle_watches * WATCH_SECONDS > self.settings.stall_timeout:
+            self._idle_turns += 1
+            if self._idle_turns * WATCHDOG_SECONDS > self.settings.stall_timeout:
                 logger.error("No progress for %g s; exiting to be replaced.", self.settings.stall_timeout)
                 faulthandler.dump_traceback()
                 os._exit(1)
@@ -83,27 +89,28 @@ def run_stage(
 ) -> NoReturn:
     """A stage keeps nothing that Redis lacks, so every way out is an immediate exit."""
     parser = parser or argparse.ArgumentParser()
+    parser.prog = f"tokenline stage {role}"
     parser.description = f"One Tokenline {role}."
     add_flags(parser)
     parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
     parser.add_argument("--ready-file", type=Path, help="the same, but only once it has started up")
     flags = parser.parse_args()
-    code = 0
+    exit_code = 0
     try:
         _check_probe_files(flags)
         stage = Stage(role, read_settings(flags), flags)
         configure_logging(role, stage.settings)
         faulthandler.enable()
-        stops = signal_pipe([signal.SIGTERM, signal.SIGINT])
-        threading.Thread(target=stage.watch, args=[stops], name="watchdog", daemon=True).start()
+        stop_fd = signal_pipe([signal.SIGTERM, signal.SIGINT])
+        threading.Thread(target=stage.run_watchdog, args=[stop_fd], name="watchdog", daemon=True).start()
         main(stage)
     except StartupError as error:
         print(f"tokenline: {error}", file=sys.stderr, flush=True)
-        code = STARTUP_EXIT_CODE
+        exit_code = STARTUP_EXIT_CODE
     except Exception:
         logger.exception("Crashed")
-        code = 1
-    os._exit(code)
+        exit_code = 1
+    os._exit(exit_code)
 
 
 def _check_probe_files(flags: argparse.Namespace) -> None:

@@ -13,14 +13,16 @@ def die_with_parent() -> Callable[[], None] | None:
     """For Popen's preexec_fn. The kernel does the killing, so it works however the parent dies."""
     if sys.platform != "linux":
         return None
-    parent, prctl = os.getpid(), ctypes.CDLL(None).prctl
+    parent = os.getpid()
+    prctl = ctypes.CDLL(None).prctl
 
-    def arrange() -> None:
+    def set_death_signal() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # The parent may have died before that call.
         if os.getppid() != parent:
             os._exit(1)
 
-    return arrange
+    return set_death_signal
 
 
 def exit_text(code: int) -> str:

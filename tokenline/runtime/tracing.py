@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from tokenline.errors import StartupError
@@ -20,16 +20,16 @@ _SPAN_NAMES = {"tokenizer": "tokenize", "worker": "generate", "detokenizer": "de
 class Span:
     """Does nothing when tracing is off."""
 
-    def __init__(self, recorded: Any = None, traceparent: str = "") -> None:
-        self._recorded = recorded
+    def __init__(self, otel_span: Any = None, traceparent: str = "") -> None:
+        self._otel_span = otel_span
         # For the spans under this one.
         self.traceparent = traceparent
 
     def end(self, request_id: str | None = None, status: int | None = None) -> None:
-        if self._recorded is not None:
+        if self._otel_span is not None:
             attributes = {"tokenline.request_id": request_id, "http.response.status_code": status}
-            self._recorded.set_attributes({name: value for name, value in attributes.items() if value})
-            self._recorded.end()
+            self._otel_span.set_attributes({name: value for name, value in attributes.items() if value})
+            self._otel_span.end()
 
 
 class Tracer:
@@ -60,10 +60,12 @@ class Tracer:
             return Span()
         from opentelemetry.trace import set_span_in_context
 
-        context, carrier = self._propagator.extract({"traceparent": parent}), dict[str, str]()
-        recorded = self._tracer.start_span(name, context, start_time=time.time_ns() - int(1e9 * seconds_ago))
-        self._propagator.inject(carrier, set_span_in_context(recorded))
-        return Span(recorded, carrier.get("traceparent", ""))
+        context = self._propagator.extract({"traceparent": parent})
+        start_time = time.time_ns() - int(1e9 * seconds_ago)
+        otel_span = self._tracer.start_span(name, context, start_time=start_time)
+        carrier: dict[str, str] = {}
+        self._propagator.inject(carrier, set_span_in_context(otel_span))
+        return Span(otel_span, carrier.get("traceparent", ""))
 
 
 class AttemptSpans:
@@ -72,17 +74,21 @@ class AttemptSpans:
     def __init__(self, tracer: Tracer, role: str) -> None:
         self._tracer = tracer
         self._role = role
-        self._open: dict[str, Callable[[], None]] = {}
+        # The span and the request id of each attempt.
+        self._open: dict[str, tuple[Span, str]] = {}
 
     def notice(self, message: Message) -> None:
         if not isinstance(message, Tokenize | Assignment):
             return
         logger.debug("Took attempt %s", message.attempt, extra=with_request_id(message.request_id))
-        parent = (message.request if isinstance(message, Tokenize) else message.job).traceparent
+        parent = message.request.traceparent if isinstance(message, Tokenize) else message.job.traceparent
         if parent and message.attempt not in self._open:
-            span, request_id = self._tracer.start(_SPAN_NAMES[self._role], parent), message.request_id
-            self._open[message.attempt] = lambda: span.end(request_id)
+            span = self._tracer.start(_SPAN_NAMES[self._role], parent)
+            self._open[message.attempt] = (span, message.request_id)
 
     def keep_only(self, held: Collection[str]) -> None:
-        for attempt in self._open.keys() - held if self._open else ():
-            self._open.pop(attempt)()
+        if not self._open:
+            return
+        for attempt in self._open.keys() - held:
+            span, request_id = self._open.pop(attempt)
+            span.end(request_id)

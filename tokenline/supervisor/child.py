@@ -12,25 +12,28 @@ from tokenline.runtime.subprocesses import die_with_parent
 logger = logging.getLogger(__name__)
 
 # A run this long counts as a success, and the next restart is immediate.
-_STEADY_SECONDS = 5.0
-_LONGEST_DELAY_SECONDS = 10.0
+_STABLE_RUN_SECONDS = 5.0
+_MAX_RESTART_DELAY_SECONDS = 10.0
 
 
 def restart_delay(failures: int) -> float:
     """`failures` counts the short runs in a row."""
-    return 0.0 if failures <= 1 else min(_LONGEST_DELAY_SECONDS, 0.25 * 2.0 ** min(failures - 2, 10))
+    if failures <= 1:
+        return 0.0
+    doublings = min(failures - 2, 10)
+    return min(_MAX_RESTART_DELAY_SECONDS, 0.25 * 2.0**doublings)
 
 
-def touched(path: Path) -> Callable[[], bool]:
-    """A sign of life: whether the file has been touched since the last look."""
+def file_probe(path: Path) -> Callable[[], bool]:
+    """A liveness probe: whether the file has been touched since the last call."""
 
-    def look() -> bool:
+    def probe() -> bool:
         with suppress(FileNotFoundError):
             path.unlink()
             return True
         return False
 
-    return look
+    return probe
 
 
 class Child:
@@ -39,7 +42,7 @@ class Child:
         name: str,
         command: Sequence[str],
         environment: dict[str, str],
-        shows_life: Callable[[], bool],
+        liveness_probe: Callable[[], bool],
         pass_fds: Sequence[int] = (),
     ) -> None:
         self.name = name
@@ -47,14 +50,15 @@ class Child:
         self.process: subprocess.Popen[bytes] | None = None
         self._command = command
         self._environment = environment
-        self._shows_life = shows_life
+        self._liveness_probe = liveness_probe
         self._pass_fds = pass_fds
-        self._started_at = self._restart_at = 0.0
-        self._silence = 0.0
+        self._started_at = 0.0
+        self._restart_at = 0.0
+        self._unresponsive_seconds = 0.0
 
     def start_if_due(self, now: float) -> None:
         if self.process is None and now >= self._restart_at:
-            # In its own session, so that Ctrl-C reaches only the supervisor, which stops Redis last.
+            # In a new session, so that Ctrl-C reaches only the supervisor, which stops Redis last.
             self.process = subprocess.Popen(
                 self._command,
                 env=self._environment,
@@ -63,32 +67,38 @@ class Child:
                 start_new_session=True,
                 preexec_fn=die_with_parent(),
             )
-            self._started_at, self._silence = now, 0.0
+            self._started_at = now
+            self._unresponsive_seconds = 0.0
 
     def reap(self, now: float) -> int | None:
         """The exit code, if the process has ended since the last call."""
-        if self.process is None or (code := self.process.poll()) is None:
+        exit_code = self.process.poll() if self.process else None
+        if exit_code is None:
             return None
         self.process = None
-        self.failures = 1 if now - self._started_at > _STEADY_SECONDS else self.failures + 1
+        self.failures = 1 if now - self._started_at > _STABLE_RUN_SECONDS else self.failures + 1
         self._restart_at = now + restart_delay(self.failures)
-        return code
+        return exit_code
 
-    def kill_if_frozen(self, watched_seconds: float, limit: float) -> None:
-        if self.process:
-            self._silence = 0.0 if self._shows_life() else self._silence + watched_seconds
-            if self._silence > limit:
-                logger.warning("The %s has shown no life for %g s; killing it.", self.name, limit)
-                self.process.kill()
+    def kill_if_frozen(self, probe_interval: float, timeout: float) -> None:
+        if self.process is None:
+            return
+        if self._liveness_probe():
+            self._unresponsive_seconds = 0.0
+        else:
+            self._unresponsive_seconds += probe_interval
+        if self._unresponsive_seconds > timeout:
+            logger.warning("The %s has been unresponsive for %g s; killing it.", self.name, timeout)
+            self.process.kill()
 
 
-def stop_all(children: Sequence[Child], patience: float) -> None:
+def stop_all(children: Sequence[Child], grace_seconds: float) -> None:
     processes = [child.process for child in children if child.process]
     for process in processes:
         process.terminate()
         process.send_signal(signal.SIGCONT)
     for process in processes:
         with suppress(subprocess.TimeoutExpired):
-            process.wait(patience)
+            process.wait(grace_seconds)
         process.kill()
         process.wait()

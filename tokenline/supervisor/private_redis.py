@@ -28,35 +28,29 @@ def find_server() -> str:
     cache.mkdir(parents=True, exist_ok=True)
     with (cache / "redis.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        prefix, finished = cache / "redis", cache / "redis" / "installed"
-        if not finished.exists():
+        prefix = cache / "redis"
+        installed_marker = prefix / "installed"
+        if not installed_marker.exists():
             _install(prefix)
-            finished.touch()
+            installed_marker.touch()
     return str(prefix / "bin" / "redis-server")
 
 
 def _install(prefix: Path) -> None:
     problem = "Tokenline needs Redis, and neither redis-server nor valkey-server is on PATH."
-    if installer := next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None):
+    if installer := shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda"):
         logger.info("Installing Redis from conda-forge into %s", prefix)
         shutil.rmtree(prefix, ignore_errors=True)
-        command = [
-            installer,
-            "create",
-            "-y",
-            "-q",
-            "-p",
-            str(prefix),
-            "--override-channels",
-            "-c",
-            "conda-forge",
-        ]
-        result = subprocess.run([*command, "redis-server"], capture_output=True, text=True)
+        options = ["-y", "-q", "-p", str(prefix), "--override-channels", "-c", "conda-forge"]
+        result = subprocess.run(
+            [installer, "create", *options, "redis-server"], capture_output=True, text=True
+        )
         if result.returncode == 0:
             return
-        problem = f"Installing Redis from conda-forge failed: {result.stderr.strip().rpartition(chr(10))[2]}."
-    known = (command for manager, command in _INSTALL_COMMANDS.items() if shutil.which(manager))
-    raise StartupError(f"{problem} Run `{next(known, _INSTALL_COMMANDS['apt-get'])}`, or pass --redis-url.")
+        last_line = result.stderr.strip().rpartition("\n")[2]
+        problem = f"Installing Redis from conda-forge failed: {last_line}."
+    package_manager = next(filter(shutil.which, _INSTALL_COMMANDS), "apt-get")
+    raise StartupError(f"{problem} Run `{_INSTALL_COMMANDS[package_manager]}`, or pass --redis-url.")
 
 
 def server_command(binary: str, folder: Path, socket_path: Path, port: int | None) -> list[str]:
@@ -72,10 +66,13 @@ def server_command(binary: str, folder: Path, socket_path: Path, port: int | Non
         "save": "",
         "maxmemory-policy": "noeviction",
     }
-    return [binary, *(word for name, value in options.items() for word in (f"--{name}", str(value)))]
+    command = [binary]
+    for name, value in options.items():
+        command += [f"--{name}", str(value)]
+    return command
 
 
-def answers(socket_path: Path) -> bool:
+def answers_ping(socket_path: Path) -> bool:
     """Any reply will do: one that is still loading its data says so."""
     try:
         with socket.socket(socket.AF_UNIX) as connection:

@@ -1,16 +1,12 @@
 """Checks what it can, starts the pipeline, and watches it until told to stop."""
 
-import fcntl
 import http.client
 import json
 import logging
 import os
 import select
-import shutil
 import signal
 import socket
-import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -18,27 +14,28 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from tokenline.client.calls import key_headers
+from tokenline.client.calls import auth_headers
 from tokenline.errors import StartupError, Unavailable
 from tokenline.runtime.listening import grpc_port, listen
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.sockets import check_broker_address
-from tokenline.runtime.stage import STAGE_MODULES, STARTUP_EXIT_CODE, signal_pipe
+from tokenline.runtime.stage import STARTUP_EXIT_CODE, signal_pipe, stage_command
 from tokenline.runtime.subprocesses import exit_text
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store
 from tokenline.supervisor import private_redis
-from tokenline.supervisor.child import Child, stop_all, touched
+from tokenline.supervisor.child import Child, file_probe, stop_all
+from tokenline.supervisor.folders import default_data_folder, lock_data_folder, make_socket_folder
 
 logger = logging.getLogger(__name__)
 
-_TURN_SECONDS = 0.1
-_LOOK_SECONDS = 1.0
-_CRASHES_BEFORE_READY = 3
+# How often the loop turns while a process has yet to start or join.
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 1.0
+_MIN_LIVENESS_TIMEOUT_SECONDS = 4
+_MAX_CRASHES_BEFORE_READY = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A Unix socket's whole path must fit in about 100 bytes.
-_LONGEST_SOCKET_FOLDER = 85
 
 
 def serve(settings: Settings) -> int:
@@ -52,132 +49,170 @@ class Supervisor:
         self._listener = cleanup.enter_context(listen(settings.host, settings.port))
         self._files = ModelFiles(settings.model, settings.trust_remote_code)
         port = self._listener.getsockname()[1]
-        data = _claim_folder(settings.data_dir or _default_folder(port), cleanup)
-        self._sockets = _socket_folder(data, cleanup)
+        data_folder = settings.data_dir or default_data_folder(port)
+        lock_data_folder(data_folder, cleanup)
+        self._socket_folder = make_socket_folder(data_folder, cleanup)
+        self._redis_socket = self._socket_folder / "redis.sock"
         self._settings = replace(
             settings,
             port=port,
             grpc_port=_free_grpc_port(replace(settings, port=port)),
-            redis_url=settings.redis_url or f"unix://{quote(str(self._sockets / 'redis.sock'))}",
-            broker_address=settings.broker_address or f"ipc://{self._sockets / 'broker.sock'}",
+            redis_url=settings.redis_url or f"unix://{quote(str(self._redis_socket))}",
+            broker_address=settings.broker_address or f"ipc://{self._socket_folder / 'broker.sock'}",
         )
         check_broker_address(self._settings)
-        redis = self._redis(data, private=settings.redis_url is None)
+        if settings.redis_url:
+            self._check_external_redis()
+        redis = [] if settings.redis_url else [self._private_redis(data_folder)]
         stages = self._stages()
         self._children = redis + stages
-        cleanup.callback(stop_all, redis, patience=30)
-        cleanup.callback(stop_all, stages, patience=4)
+        self._is_ready = False
+        self._stop_requested = False
+        self._crashes: Counter[Child] = Counter()
+        # Callbacks run in reverse, so Redis stops last.
+        cleanup.callback(stop_all, redis, grace_seconds=30)
+        cleanup.callback(stop_all, stages, grace_seconds=4)
 
     def run(self) -> int:
-        ready, looked_at = False, time.monotonic()
-        crashes: Counter[Child] = Counter()
-        # From here on a signal only asks: an exception could land in the middle of a fork.
-        signals: list[int] = []
+        probed_at = time.monotonic()
+        # From here on a signal only sets a flag: an exception could land in the middle of a fork.
         for number in _STOP_SIGNALS:
-            signal.signal(number, lambda received, _: signals.append(received))
-        wake = signal_pipe([signal.SIGCHLD])
-        while not signals:
-            if looks := time.monotonic() - looked_at >= _LOOK_SECONDS:
-                looked_at = time.monotonic()
+            signal.signal(number, self._request_stop)
+        signal_fd = signal_pipe([signal.SIGCHLD])
+        while not self._stop_requested:
+            probe_is_due = time.monotonic() - probed_at >= _PROBE_SECONDS
+            if probe_is_due:
+                probed_at = time.monotonic()
             for child in self._children:
-                code = child.reap(time.monotonic())
-                if code == STARTUP_EXIT_CODE and not ready:
+                exit_code = child.reap(time.monotonic())
+                if exit_code == STARTUP_EXIT_CODE and not self._is_ready:
+                    # The stage has already said what is wrong.
                     return 1
-                if code is not None:
-                    crashes[child] += 1
-                    if not ready and crashes[child] >= _CRASHES_BEFORE_READY:
-                        raise StartupError(
-                            f"The {child.name} {exit_text(code)} each time that it was started."
-                        )
-                    logger.warning("The %s %s; restarting it.", child.name, exit_text(code))
+                if exit_code is not None:
+                    self._record_crash(child, exit_code)
                 child.start_if_due(time.monotonic())
-                if looks:
-                    # A first load from a cold disk can hold a process for a long while.
-                    limit = max(
-                        4, self._settings.stall_timeout / 2 if ready else 3 * self._settings.stall_timeout
-                    )
-                    child.kill_if_frozen(_LOOK_SECONDS, limit)
-            if not ready and (ready := self._all_joined()):
-                self._announce()
-            settled = ready and all(child.process for child in self._children)
-            if select.select([wake], [], [], _LOOK_SECONDS if settled else _TURN_SECONDS)[0]:
-                os.read(wake, 4096)
+                if probe_is_due:
+                    child.kill_if_frozen(_PROBE_SECONDS, self._liveness_timeout)
+            if not self._is_ready and self._all_stages_joined():
+                self._is_ready = True
+                self._print_banner()
+            self._wait_for_signal(signal_fd)
         return 0
 
-    def _redis(self, data: Path, private: bool) -> list[Child]:
-        settings = self._settings
-        if not private:
-            if settings.redis_port:
-                raise StartupError("--redis-port opens the private Redis, so it cannot go with --redis-url.")
-            try:
-                Store(settings.required("redis_url")).ping()
-            except Unavailable as error:
-                shown = without_password(settings.required("redis_url"))
-                raise StartupError(f"Cannot use the Redis at {shown}: {error.__cause__}") from error
-            return []
-        if settings.redis_port:
-            listen("127.0.0.1", settings.redis_port, "--redis-port").close()
-        path = self._sockets / "redis.sock"
-        command = private_redis.server_command(private_redis.find_server(), data, path, settings.redis_port)
-        name = f"Redis (its log is {data / 'redis.log'})"
-        return [Child(name, command, dict(os.environ), lambda: private_redis.answers(path))]
+    def _request_stop(self, *_: object) -> None:
+        self._stop_requested = True
 
-    def _stages(self) -> list[Child]:
-        settings = self._settings
-        environment = os.environ | settings.to_environment()
-        children = []
-        for role, count in [
-            ("worker", settings.workers),
-            ("broker", 1),
-            ("tokenizer", settings.tokenizers),
-            ("detokenizer", settings.detokenizers),
-            ("gateway", settings.gateways),
-        ]:
-            for index in range(count):
-                alive = self._sockets / f"{role}-{index}.alive"
-                # -P: a folder called gateway or broker in the current directory must not stand in.
-                command = [sys.executable, "-P", "-m", STAGE_MODULES[role], "--alive-file", str(alive)]
-                # The port stays open while a gateway restarts, so clients wait and are not refused.
-                shared = [self._listener.fileno()] if role == "gateway" else []
-                command += [f"--listen-fd={descriptor}" for descriptor in shared]
-                command += [f"--gpu={index * settings.tensor_parallel}"] if role == "worker" else []
-                children.append(Child(role, command, environment, touched(alive), shared))
-        return children
+    def _record_crash(self, child: Child, exit_code: int) -> None:
+        self._crashes[child] += 1
+        if not self._is_ready and self._crashes[child] >= _MAX_CRASHES_BEFORE_READY:
+            raise StartupError(f"The {child.name} {exit_text(exit_code)} each time that it was started.")
+        logger.warning("The %s %s; restarting it.", child.name, exit_text(exit_code))
 
     @property
-    def _own_host(self) -> str:
+    def _liveness_timeout(self) -> float:
+        stall_timeout = self._settings.stall_timeout
+        # A first load from a cold disk can hold a process for a long while.
+        timeout = stall_timeout / 2 if self._is_ready else 3 * stall_timeout
+        return max(_MIN_LIVENESS_TIMEOUT_SECONDS, timeout)
+
+    def _wait_for_signal(self, signal_fd: int) -> None:
+        """Or until the loop's next turn is due."""
+        all_running = self._is_ready and all(child.process for child in self._children)
+        readable, _, _ = select.select([signal_fd], [], [], _PROBE_SECONDS if all_running else _POLL_SECONDS)
+        if readable:
+            os.read(signal_fd, 4096)
+
+    def _check_external_redis(self) -> None:
+        if self._settings.redis_port:
+            raise StartupError("--redis-port opens the private Redis, so it cannot go with --redis-url.")
+        url = self._settings.required("redis_url")
+        try:
+            Store(url).ping()
+        except Unavailable as error:
+            raise StartupError(
+                f"Cannot use the Redis at {without_password(url)}: {error.__cause__}"
+            ) from error
+
+    def _private_redis(self, data_folder: Path) -> Child:
+        port = self._settings.redis_port
+        if port:
+            listen("127.0.0.1", port, "--redis-port").close()
+        binary = private_redis.find_server()
+        return Child(
+            name=f"Redis (its log is {data_folder / 'redis.log'})",
+            command=private_redis.server_command(binary, data_folder, self._redis_socket, port),
+            environment=dict(os.environ),
+            liveness_probe=lambda: private_redis.answers_ping(self._redis_socket),
+        )
+
+    def _stages(self) -> list[Child]:
+        counts = {
+            "worker": self._settings.workers,
+            "broker": 1,
+            "tokenizer": self._settings.tokenizers,
+            "detokenizer": self._settings.detokenizers,
+            "gateway": self._settings.gateways,
+        }
+        return [self._stage(role, index) for role, count in counts.items() for index in range(count)]
+
+    def _stage(self, role: str, index: int) -> Child:
+        alive_file = self._socket_folder / f"{role}-{index}.alive"
+        command = [*stage_command(role), "--alive-file", str(alive_file)]
+        pass_fds = []
+        if role == "gateway":
+            # The port stays open while a gateway restarts, so clients wait and are not refused.
+            pass_fds.append(self._listener.fileno())
+            command.append(f"--listen-fd={self._listener.fileno()}")
+        elif role == "worker":
+            command.append(f"--gpu={index * self._settings.tensor_parallel}")
+        return Child(
+            name=role,
+            command=command,
+            environment=os.environ | self._settings.to_environment(),
+            liveness_probe=file_probe(alive_file),
+            pass_fds=pass_fds,
+        )
+
+    @property
+    def _reachable_host(self) -> str:
         host: str = self._listener.getsockname()[0]
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
-    def _all_joined(self) -> bool:
-        connection = http.client.HTTPConnection(self._own_host, self._settings.port, timeout=0.2)
+    def _all_stages_joined(self) -> bool:
+        connection = http.client.HTTPConnection(self._reachable_host, self._settings.port, timeout=0.2)
         try:
-            connection.request("GET", "/v1/status", headers=key_headers(self._settings.api_key))
+            connection.request("GET", "/v1/status", headers=auth_headers(self._settings.api_key))
             status = json.load(connection.getresponse())
         except (OSError, http.client.HTTPException):
             return False
         finally:
             connection.close()
+        # A worker is listed once for each of its ranks.
         joined = Counter(stage["role"] for stage in status["stages"] if not stage.get("rank"))
-        wanted = Counter(child.name for child in self._children if child.name in joined)
-        return bool(status["ready"]) and joined >= wanted
+        expected = Counter(child.name for child in self._children if child.name in joined)
+        return bool(status["ready"]) and joined >= expected
 
-    def _announce(self) -> None:
+    def _print_banner(self) -> None:
         settings = self._settings
-        host = f"[{self._own_host}]" if self._listener.family == socket.AF_INET6 else self._own_host
+        host = self._reachable_host
+        if self._listener.family == socket.AF_INET6:
+            host = f"[{host}]"
         url = f"http://{host}:{settings.port}"
         if self._files.has_chat_template():
-            route, body = "chat/completions", '"messages": [{"role": "user", "content": "Hello!"}]'
+            route = "chat/completions"
+            body = '"messages": [{"role": "user", "content": "Hello!"}]'
         else:
-            route, body = "completions", '"prompt": "Once upon a time"'
+            route = "completions"
+            body = '"prompt": "Once upon a time"'
         redis = without_password(settings.required("redis_url"))
         if settings.log_format == "json":
             logger.info("Tokenline is serving %s at %s; Redis: %s", settings.model, url, redis)
             return
         key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
+        grpc = f"{host}:{settings.grpc_port}" if settings.grpc_port else "off"
         print(
             f"\nTokenline is serving {settings.model} at {url}\n"
-            f"gRPC: {f'{host}:{settings.grpc_port}' if settings.grpc_port else 'off'}\n"
+            f"gRPC: {grpc}\n"
             f"Redis: {redis}\n\n"
             f"  curl -N {url}/v1/{route}{key} -d '{{{body}, \"stream\": true}}'\n",
             flush=True,
@@ -195,27 +230,3 @@ def _free_grpc_port(settings: Settings) -> int:
             logger.warning("gRPC is off. %s", error)
             return 0
     return port
-
-
-def _default_folder(port: int) -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "tokenline" / str(port)
-
-
-def _claim_folder(folder: Path, cleanup: ExitStack) -> Path:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        fcntl.flock(cleanup.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise StartupError(f"Another Tokenline is using {folder}. Choose another with --data-dir.") from error
-    except OSError as error:
-        raise StartupError(f"Cannot use {folder} as --data-dir: {error.strerror}.") from error
-    return folder
-
-
-def _socket_folder(data: Path, cleanup: ExitStack) -> Path:
-    folder = data / "run"
-    if len(bytes(folder)) > _LONGEST_SOCKET_FOLDER:
-        folder = Path(tempfile.mkdtemp(prefix="tokenline-", dir="/tmp"))
-    folder.mkdir(mode=0o700, exist_ok=True)
-    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder

@@ -1,4 +1,4 @@
-"""chat, tail, cancel and status."""
+"""`tokenline chat`, `tail`, `cancel` and `status`."""
 
 import argparse
 import json
@@ -13,8 +13,8 @@ from tokenline.protocol.events import Event, Transcript
 
 
 def _connect(flags: argparse.Namespace) -> tuple[Client, dict[str, Any]]:
-    """A server that is not there at the start is reported at once; later gaps are waited out."""
-    with Client(flags.url, 0, flags.api_key) as probe:
+    """A client and the server's status. A server that is down now is an error; later outages are retried."""
+    with Client(flags.url, patience=0, api_key=flags.api_key) as probe:
         return Client(flags.url, api_key=flags.api_key), probe.status()
 
 
@@ -78,7 +78,8 @@ def chat(flags: argparse.Namespace) -> int:
 
 
 def tail(flags: argparse.Namespace) -> int:
-    events = _connect(flags)[0].events(_request_id(flags.id))
+    client, _ = _connect(flags)
+    events = client.events(_request_id(flags.id))
     if flags.json:
         for event in events:
             print(json.dumps(event), flush=True)
@@ -88,12 +89,13 @@ def tail(flags: argparse.Namespace) -> int:
 
 
 def cancel(flags: argparse.Namespace) -> int:
-    print(_connect(flags)[0].cancel(_request_id(flags.id))["state"])
+    client, _ = _connect(flags)
+    print(client.cancel(_request_id(flags.id))["state"])
     return 0
 
 
 def status(flags: argparse.Namespace) -> int:
-    server = _connect(flags)[1]
+    _, server = _connect(flags)
     if flags.json:
         print(json.dumps(server, indent=2))
     else:
