@@ -2,9 +2,8 @@
 
 import httpx2
 
-from gateway.api.kserve.inference import Inference
-from gateway.app import create_app
-from gateway.callers import Callers
+from gateway.app import create_app, create_routers
+from gateway.auth import Authenticator
 from gateway.request_service import RequestService
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.tracing import Tracer
@@ -12,8 +11,9 @@ from tokenline.runtime.tracing import Tracer
 
 def build_app():
     """With default settings, and neither Redis nor a broker: a request that needs one raises."""
-    service = RequestService(None, None, Settings())
-    return create_app(service, Inference(service), Callers([], Tracer("gateway", None)))
+    settings = Settings()
+    routers = create_routers(RequestService(None, None, settings))
+    return create_app(routers, Authenticator([], Tracer("gateway", None)), settings)
 
 
 class InProcessClient:
