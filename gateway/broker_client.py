@@ -91,6 +91,6 @@ class BrokerClient:
                     self._last_status = message.cluster
                     self.heard_at = time.monotonic()
                 elif isinstance(message, TokenizerResult):
-                    answer = self._tokenizer_calls.get(message.call)
+                    answer = self._tokenizer_calls.get(message.call_id)
                     if answer and not answer.done():
                         answer.set_result(message)

@@ -37,5 +37,5 @@ def _answer_call(processor: InputProcessor, call: TokenizerCall) -> TokenizerRes
         token_ids, text = processor.token_ids_and_text(call.prompt, call.add_special_tokens)
         spans = processor.token_spans(text, call.add_special_tokens) if call.with_spans else ()
     except TokenlineError as error:
-        return TokenizerResult(call.call, error=error.to_record())
-    return TokenizerResult(call.call, token_ids, text, spans)
+        return TokenizerResult(call.call_id, error=error.to_record())
+    return TokenizerResult(call.call_id, token_ids, text, spans)

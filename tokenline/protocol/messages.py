@@ -194,7 +194,7 @@ class StepOutput:
 class TokenizerCall:
     """Text or a chat to tokenize, or ids to turn into text, with no request made of it."""
 
-    call: str
+    call_id: str
     gateway: str
     prompt: Prompt
     add_special_tokens: bool
@@ -203,7 +203,7 @@ class TokenizerCall:
 
 @dataclass(frozen=True)
 class TokenizerResult:
-    call: str
+    call_id: str
     token_ids: tuple[int, ...] = ()
     text: str = ""
     spans: tuple[tuple[int, int], ...] = ()

@@ -112,7 +112,7 @@ class BaseBrokerLink:
             # Answering now wakes both sides once, where waiting for our own timer would make it twice.
             if self._heartbeat_due_at - time.monotonic() < _HEARTBEAT_INTERVAL_SECONDS / 2:
                 self._heartbeat_due_at = 0.0
-        self._spans.notice(message)
+        self._spans.start_for(message)
 
     def _send_locked(self, message: Message, to: str = BROKER) -> None:
         with suppress(zmq.Again):

@@ -77,7 +77,7 @@ class AttemptSpans:
         # The span and the request id of each attempt.
         self._open: dict[str, tuple[Span, str]] = {}
 
-    def notice(self, message: Message) -> None:
+    def start_for(self, message: Message) -> None:
         if not isinstance(message, Tokenize | Assignment):
             return
         logger.debug("Took attempt %s", message.attempt, extra=with_request_id(message.request_id))
