@@ -1,12 +1,21 @@
 import pytest
 
-from tests.support import checkpoints
-from tests.support.processes import GatedServer, RedisServer, free_port
+from tests.support import hashed_models
+from tests.support.processes import GatedServer, RedisServer, ToyServer, free_port
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    # This imports torch and Transformers, which takes seconds that most tests need not spend.
+    from tests.support import checkpoints
+
     return checkpoints.chat_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def hashed_model(tmp_path_factory):
+    """The toy worker's model. A real worker can load it too, and it is made without torch."""
+    return hashed_models.write_model(tmp_path_factory.mktemp("hashed"), "llama")
 
 
 @pytest.fixture(scope="session")
@@ -27,4 +36,11 @@ def server(tiny_model, tmp_path_factory):
     with GatedServer(
         tmp_path_factory.mktemp("server"), model=tiny_model, pause_after=1, grpc_port=free_port()
     ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def toy_server(tmp_path_factory):
+    """For tests that leave its processes alone, and need no real model."""
+    with ToyServer(tmp_path_factory.mktemp("toy")) as running:
         yield running

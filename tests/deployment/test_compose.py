@@ -1,14 +1,16 @@
-"""Runs each service's own command, environment and health check, with only places and the model changed."""
+"""Runs each service's command, environment and health check, changing only addresses and the model."""
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from tests.support.processes import clean_environment, free_port
+import pytest
+
+from tests.support.processes import ROOT, clean_environment, free_port, frozen
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 from tokenline import Client
@@ -20,10 +22,8 @@ SCALED = ("tokenizer", "worker", "detokenizer")
 
 def resolved(*files, **variables):
     command = [program("docker-compose"), *(f"--file={name}" for name in files), "config", "--format=json"]
-    environment = clean_environment(**variables)
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment))[
-        "services"
-    ]
+    config = subprocess.check_output(command, cwd=ROOT, env=clean_environment(**variables))
+    return json.loads(config)["services"]
 
 
 def test_the_defaults_are_safe_and_the_stages_can_scale():
@@ -49,50 +49,82 @@ def test_the_gpu_override_changes_only_the_worker():
     assert gpu["worker"]["environment"] == plain["worker"]["environment"] | {"TOKENLINE_DEVICE": "cuda"}
 
 
-def test_the_services_make_a_server_when_scaled(tiny_model, tmp_path):
-    services = resolved("compose.yaml", TOKENLINE_MODEL=str(tiny_model), TOKENLINE_WORKERS="2")
-    port, redis_port, redis = free_port(), free_port(), Path(find_server())
-    places = {
-        "redis:6379": f"127.0.0.1:{redis_port}",
-        "/run/tokenline": str(tmp_path),
-        "0.0.0.0": "127.0.0.1",
-        "redis-cli": f"{redis.with_name(redis.name.replace('server', 'cli'))} -p {redis_port}",
-        "/tmp/ready": "ready",
-    }
+class LocalServices:
+    """Runs each container as a process in a folder of its own."""
 
-    def local(text):
-        for theirs, ours in places.items():
-            text = text.replace(theirs, ours)
-        return {"python": sys.executable, "redis-server": str(redis)}.get(text, text)
+    def __init__(self, services, root, stack):
+        self.port = free_port()
+        self.processes = {}
+        self._services = services
+        self._root = root
+        self._stack = stack
+        self._redis_port = free_port()
+        redis_server = Path(find_server())
+        redis_cli = redis_server.with_name(redis_server.name.replace("server", "cli"))
+        self._programs = {"python": sys.executable, "redis-server": str(redis_server)}
+        self._replacements = {
+            "redis:6379": f"127.0.0.1:{self._redis_port}",
+            "/run/tokenline": str(root),
+            "0.0.0.0": "127.0.0.1",
+            "redis-cli": f"{redis_cli} -p {self._redis_port}",
+            "/tmp/ready": "ready",
+        }
 
-    def healthy(folder):
-        _, check = services[folder.name.rstrip("01")]["healthcheck"]["test"]
-        return subprocess.run(local(check), shell=True, cwd=folder, capture_output=True).returncode == 0
+    def folder(self, name, replica):
+        folder = self._root / f"{name}{replica}"
+        folder.mkdir(exist_ok=True)
+        return folder
 
-    processes = {}
+    def start(self, name, replica):
+        service = self._services[name]
+        variables = {key: self._localize(value) for key, value in service.get("environment", {}).items()}
+        executable, *arguments = map(self._localize, service["command"])
+        if name == "redis":
+            arguments += ["--port", str(self._redis_port), "--bind", "127.0.0.1"]
+        process = subprocess.Popen(
+            [self._programs[executable], *arguments],
+            env=clean_environment(TOKENLINE_PORT=str(self.port), TOKENLINE_GRPC_PORT="0", **variables),
+            cwd=self.folder(name, replica),
+            preexec_fn=die_with_parent(),
+        )
+        self.processes[name, replica] = self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+
+    def is_healthy(self, name, replica):
+        _, check = self._services[name]["healthcheck"]["test"]
+        folder = self.folder(name, replica)
+        return (
+            subprocess.run(self._localize(check), shell=True, cwd=folder, capture_output=True).returncode == 0
+        )
+
+    def _localize(self, text):
+        for in_container, local in self._replacements.items():
+            text = text.replace(in_container, local)
+        return text
+
+
+@pytest.mark.slow
+def test_the_services_make_a_server_when_scaled(hashed_model, tmp_path):
+    services = resolved("compose.yaml", TOKENLINE_MODEL=str(hashed_model), TOKENLINE_WORKERS="2")
+    containers = [(name, 0) for name in sorted(services, key=lambda name: name != "redis")]
+    containers += [(name, 1) for name in SCALED]
     with ExitStack() as stack:
-        for name in sorted(services, key=lambda name: name != "redis"):
-            environment = {key: local(value) for key, value in services[name].get("environment", {}).items()}
-            command = list(map(local, services[name]["command"]))
-            command += ["--port", str(redis_port), "--bind", "127.0.0.1"] if name == "redis" else []
-            for copy in range(2 if name in SCALED else 1):
-                (folder := tmp_path / f"{name}{copy}").mkdir()
-                assert not healthy(folder)
-                processes[folder] = subprocess.Popen(
-                    command,
-                    env=clean_environment(TOKENLINE_PORT=str(port), TOKENLINE_GRPC_PORT="0", **environment),
-                    cwd=folder,
-                    preexec_fn=die_with_parent(),
-                )
-                stack.enter_context(processes[folder])
-                stack.callback(processes[folder].kill)
-        wait_until(lambda: all(map(healthy, processes)), 120)
-        client = Client(f"http://127.0.0.1:{port}")
+        local = LocalServices(services, tmp_path, stack)
+        for container in containers:
+            assert not local.is_healthy(*container)
+            local.start(*container)
+        for container in containers:
+            wait_until(partial(local.is_healthy, *container), 120)
+        client = Client(f"http://127.0.0.1:{local.port}")
         wait_until(lambda: len(client.status()["stages"]) == 8)
         log = list(client.stream(prompt="Hi", max_tokens=3, ignore_eos=True))
         assert [event["type"] for event in log] == ["accepted", "token", "token", "token", "done"]
-        assert (tmp_path / "redis0" / "appendonlydir").exists()
+        assert (local.folder("redis", 0) / "appendonlydir").exists()
 
-        frozen = tmp_path / "worker0"
-        processes[frozen].send_signal(signal.SIGSTOP)
-        wait_until(lambda: os.utime(frozen / "ready", (0, 0)) or not healthy(frozen))
+        # As if long had passed: a running worker renews its file, and a frozen one does not.
+        with frozen(local.processes["worker", 0]):
+            for _ in range(2):
+                for replica in range(2):
+                    os.utime(local.folder("worker", replica) / "ready", (0, 0))
+                wait_until(lambda: local.is_healthy("worker", 1))
+            assert not local.is_healthy("worker", 0)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 import zmq
 
-from tests.support.processes import RedisServer, Stages, tokenline
+from tests.support.processes import TOY_WORKER, RedisServer, Stages, tokenline
 from tests.support.programs import program, require
 from tests.support.streams import Streams
 from tests.support.waiting import wait_until
@@ -52,34 +52,41 @@ def hosts():
         yield far, lambda function: pool.submit(function).result()
 
 
-def test_a_stream_outlives_a_worker_that_is_cut_off(hosts, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_a_stream_outlives_a_worker_that_is_cut_off(hosts, hashed_model, tmp_path):
     far, on_the_near_host = hosts
-    settings = {"model": tiny_model, "broker_address": BROKER, "cluster_secret": SECRET, "stall_timeout": 8}
-    there = [program("ip"), "netns", "exec", far]
+    settings = {"model": hashed_model, "broker_address": BROKER, "cluster_secret": SECRET, "stall_timeout": 8}
+    on_the_far_host = [program("ip"), "netns", "exec", far]
 
     def scenario():
-        with RedisServer(tmp_path) as redis, Stages(tmp_path, port=8000, threads=1, **settings) as stages:
+        with RedisServer(tmp_path) as redis, Stages(tmp_path, port=8000, **settings) as stages:
             for module in ("broker", "gateway", "tokenizer_workers", "detokenizer"):
                 stages.start(module, redis_url=redis.url)
-            stages.start("gpu_workers", "far worker", prefix=there)
-            stages.start("tokenizer_workers", "stranger", prefix=there, cluster_secret="not the right secret")
+            stages.start(TOY_WORKER, "far worker", prefix=on_the_far_host)
+            stages.start(
+                "tokenizer_workers", "stranger", prefix=on_the_far_host, cluster_secret="not the right secret"
+            )
             stages.wait_until_ready()
-            client, streams = Client(stages.url), Streams(stages.url)
+            client = Client(stages.url)
+            streams = Streams(stages)
 
             def pids(role):
                 return {stage["pid"] for stage in client.status()["stages"] if stage["role"] == role}
 
-            streams.begin(stages.url)
-            ip("-n", far, "link", "set", "wire", "down")
-            stages.start("gpu_workers", "near worker")
-            wait_until(lambda: pids("worker") == {stages.processes["near worker"].pid})
+            with streams.midway(stages):
+                ip("-n", far, "link", "set", "wire", "down")
+                # The far worker goes on, into a connection that nobody has closed.
+                stages.steps.allow(5)
+                stages.start(TOY_WORKER, "near worker")
+                wait_until(lambda: pids("worker") == {stages.processes["near worker"].pid})
             streams.assert_unchanged()
             assert "Recovering a request from that worker" in stages.log("broker")
 
             ip("-n", far, "link", "set", "wire", "up")
             wait_until(lambda: len(pids("worker")) == 2)
             stages.processes["near worker"].terminate()
-            streams.begin(stages.url)
+            wait_until(lambda: pids("worker") == {stages.processes["far worker"].pid})
+            streams.start(stages)
             streams.assert_unchanged()
             wait_until(lambda: "and its --cluster-secret" in stages.log("stranger"))
             assert pids("tokenizer") == {stages.processes["tokenizer_workers"].pid}
@@ -96,9 +103,11 @@ def test_only_the_secret_gets_an_answer_from_the_broker(redis_url, tmp_path):
     # This one knows the broker's public key, which is no secret in CURVE.
     informed = zmq.Context.instance().socket(zmq.DEALER)
     informed.curve_publickey, informed.curve_secretkey = zmq.curve_keypair()
-    informed.curve_serverkey, informed.linger = zmq.curve_public(_Keys(SECRET).broker), 0
+    informed.curve_serverkey = zmq.curve_public(_Keys(SECRET).broker)
+    informed.linger = 0
     informed.connect(address)
-    strangers, member = [peer(None), peer("another secret altogether"), informed], peer(SECRET)
+    strangers = [peer(None), peer("another secret altogether"), informed]
+    member = peer(SECRET)
     hello = b"", codec.encode(Heartbeat(StageStatus("gateway", 1, "host"), (), 0))
     with Stages(
         tmp_path, port=0, redis_url=redis_url, broker_address=address, cluster_secret=SECRET
@@ -124,6 +133,6 @@ def test_only_the_secret_gets_an_answer_from_the_broker(redis_url, tmp_path):
         (["--cluster-secret=hunter2"], "at least 16 characters"),
     ],
 )
-def test_an_unsafe_cluster_does_not_start(arguments, cause, tiny_model, tmp_path):
-    result = tokenline("serve", "--model", tiny_model, "--port=0", "--data-dir", tmp_path, *arguments)
+def test_an_unsafe_cluster_does_not_start(arguments, cause, hashed_model, tmp_path):
+    result = tokenline("serve", "--model", hashed_model, "--port=0", "--data-dir", tmp_path, *arguments)
     assert result.returncode == 1 and cause in result.stderr and "hunter2" not in result.stderr

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import pytest
 import redis
 
-from tests.support.processes import Stages, free_port
+from tests.support.processes import TOY_WORKER, Stages, free_port
 from tests.support.programs import program
 from tests.support.streams import Streams
 from tests.support.waiting import wait_until
@@ -15,88 +15,109 @@ from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.store.connection import Store
 from tokenline.supervisor.private_redis import find_server
 
+PASSWORD = "p@ss"
+QUOTED_PASSWORD = "p%40ss"
+SENTINEL_PASSWORD = "watch"
+DATA_CONFIG = [f"requirepass {PASSWORD}", f"masterauth {PASSWORD}", 'save ""', "repl-diskless-sync-delay 0"]
 
-class Trio:
+
+class RedisNodes:
+    """Starts with the primary only."""
+
     def __init__(self, folder, stack):
-        self.certificate, key = folder / "certificate.pem", folder / "key.pem"
-        request = [
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-subj",
-            "/CN=test",
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-        ]
-        command = [program("openssl"), *request, "-keyout", key, "-out", self.certificate]
+        self.certificate = folder / "certificate.pem"
+        self.ports = {}
+        self.processes = {}
+        self._key = folder / "key.pem"
+        self._folder = folder
+        self._stack = stack
+        command = [program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+        command += ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", self._key, "-out", self.certificate]
         subprocess.run(command, check=True, capture_output=True)
-        self.ports = {name: free_port() for name in ("primary", "replica", "sentinel")}
+        self._start("primary", DATA_CONFIG)
+        self._wait_until("primary", PASSWORD, lambda client: client.ping())
+
+    def add_replica_and_sentinel(self):
         primary = f"127.0.0.1 {self.ports['primary']}"
-        common = [
+        self._start("replica", [*DATA_CONFIG, f"replicaof {primary}"])
+        self._wait_until("replica", PASSWORD, lambda client: client.info()["master_link_status"] == "up")
+        sentinel_config = [
+            f"requirepass {SENTINEL_PASSWORD}",
+            f"sentinel monitor main {primary} 1",
+            f"sentinel auth-pass main {PASSWORD}",
+            "sentinel down-after-milliseconds main 1500",
+        ]
+        self._start("sentinel", sentinel_config, "--sentinel")
+
+        def knows_the_replica(client):
+            return [replica["master-link-status"] for replica in client.sentinel_slaves("main")] == ["ok"]
+
+        self._wait_until("sentinel", SENTINEL_PASSWORD, knows_the_replica)
+
+    def _start(self, name, config, *options):
+        self.ports[name] = free_port()
+        tls_config = [
             "bind 127.0.0.1",
             "port 0",
+            f"tls-port {self.ports[name]}",
             "tls-replication yes",
             "tls-auth-clients no",
-            f"tls-key-file {key}",
+            f"tls-key-file {self._key}",
+            f"tls-cert-file {self.certificate}",
+            f"tls-ca-cert-file {self.certificate}",
         ]
-        common += [f"tls-{name}-file {self.certificate}" for name in ("cert", "ca-cert")]
-        data = ["requirepass p@ss", "masterauth p@ss", 'save ""', "repl-diskless-sync-delay 0"]
-        watching = [f"monitor main {primary} 1", "auth-pass main p@ss", "down-after-milliseconds main 1500"]
-        own = {
-            "primary": data,
-            "replica": [*data, f"replicaof {primary}"],
-            "sentinel": ["requirepass watch", *(f"sentinel {line}" for line in watching)],
-        }
-        self.processes = {}
-        for name, port in self.ports.items():
-            (home := folder / name).mkdir()
-            (home / "redis.conf").write_text("\n".join([*common, f"tls-port {port}", *own[name], ""]))
-            command = [find_server(), home / "redis.conf", *["--sentinel"] * (name == "sentinel")]
-            self.processes[name] = subprocess.Popen(command, cwd=home, preexec_fn=die_with_parent())
-            stack.enter_context(self.processes[name])
-            stack.callback(self.processes[name].kill)
-            wait_until(lambda name=name: self._settled(name))
+        home = self._folder / name
+        home.mkdir()
+        (home / "redis.conf").write_text("\n".join([*tls_config, *config, ""]))
+        command = [find_server(), home / "redis.conf", *options]
+        self.processes[name] = subprocess.Popen(command, cwd=home, preexec_fn=die_with_parent())
+        self._stack.enter_context(self.processes[name])
+        self._stack.callback(self.processes[name].kill)
 
-    def _settled(self, name):
-        password = "watch" if name == "sentinel" else "p@ss"
+    def _wait_until(self, name, password, condition):
         options = {"ssl": True, "ssl_ca_certs": str(self.certificate), "protocol": 2, "password": password}
-        with suppress(redis.RedisError), redis.Redis("127.0.0.1", self.ports[name], **options) as client:
-            if name == "sentinel":
-                return [one["master-link-status"] for one in client.sentinel_slaves("main")] == ["ok"]
-            return client.info().get("master_link_status", "up") == "up"
+
+        def holds():
+            with suppress(redis.RedisError), redis.Redis("127.0.0.1", self.ports[name], **options) as client:
+                return condition(client)
+
+        wait_until(holds, what=f"the {name}")
 
 
 @pytest.fixture
-def trio(tmp_path):
+def nodes(tmp_path):
     with ExitStack() as stack:
-        yield Trio(tmp_path, stack)
+        yield RedisNodes(tmp_path, stack)
 
 
-def test_streams_go_on_through_a_failover(trio, tiny_model, tmp_path):
+@pytest.mark.slow
+def test_streams_go_on_through_a_failover(nodes, hashed_model, tmp_path):
+    nodes.add_replica_and_sentinel()
     # The first Sentinel listed is down.
-    sentinels = f"127.0.0.1:{free_port()},127.0.0.1:{trio.ports['sentinel']}"
-    url = f"rediss+sentinel://:p%40ss@{sentinels}/main/2?sentinel_password=watch&ssl_ca_certs={trio.certificate}"
-    settings = {"model": tiny_model, "redis_url": url, "broker_address": f"ipc://{tmp_path}/broker"}
-    with Stages(tmp_path, port=free_port(), grpc_port=0, threads=1, **settings) as stages:
-        for module in ("gpu_workers", "broker", "gateway", "tokenizer_workers", "detokenizer"):
+    sentinels = f"127.0.0.1:{free_port()},127.0.0.1:{nodes.ports['sentinel']}"
+    query = f"sentinel_password={SENTINEL_PASSWORD}&ssl_ca_certs={nodes.certificate}"
+    settings = {
+        "model": hashed_model,
+        "redis_url": f"rediss+sentinel://:{QUOTED_PASSWORD}@{sentinels}/main/2?{query}",
+        "broker_address": f"ipc://{tmp_path}/broker",
+    }
+    with Stages(tmp_path, port=free_port(), grpc_port=0, **settings) as stages:
+        for module in (TOY_WORKER, "broker", "gateway", "tokenizer_workers", "detokenizer"):
             stages.start(module)
         stages.wait_until_ready()
-        streams = Streams(stages.url)
-        streams.begin(stages.url)
-        trio.processes["primary"].kill()
-        assert streams.are_running()
+        streams = Streams(stages)
+        with streams.midway(stages):
+            nodes.processes["primary"].kill()
+            nodes.processes["primary"].wait()
         streams.assert_unchanged()
         assert "Redis is unavailable" in stages.log("broker")
-        assert not any(
-            secret in stages.log(name) for name in stages.processes for secret in ("p@ss", "p%40ss")
-        )
+        for name in stages.processes:
+            assert PASSWORD not in stages.log(name) and QUOTED_PASSWORD not in stages.log(name)
 
 
-def test_tls_checks_the_certificate(trio):
-    url = f"rediss://:p%40ss@127.0.0.1:{trio.ports['primary']}"
-    Store(f"{url}?ssl_ca_certs={trio.certificate}").ping()
+def test_tls_checks_the_certificate(nodes):
+    url = f"rediss://:{QUOTED_PASSWORD}@127.0.0.1:{nodes.ports['primary']}"
+    Store(f"{url}?ssl_ca_certs={nodes.certificate}").ping()
     with pytest.raises(Unavailable, match="CERTIFICATE_VERIFY_FAILED"):
         Store(url).ping()
 

@@ -1,4 +1,8 @@
+"""`tokenline bench`."""
+
 import json
+
+import pytest
 
 from tests.support.processes import free_port, tokenline
 from tokenline.bench.endpoint import Timing
@@ -15,22 +19,24 @@ def test_figures_come_from_arrival_times():
     }
 
 
-def test_bench_gives_progress_a_table_and_json(server):
+def test_bench_gives_progress_a_table_and_json(toy_server):
     result = tokenline(
-        "bench", "--url", f"{server.url}/v1", "--runs=2", "--temperature=0.8", "--json", "single"
+        "bench", "--url", f"{toy_server.url}/v1", "--runs=2", "--temperature=0.8", "--json", "single"
     )
     report = json.loads(result.stdout)
+    assert report["model"] == toy_server.model
     single = report["workloads"]["single"]
-    assert report["model"] == server.model and len(single["runs"]) == 2 and single["tokens_per_s"] > 0
+    assert len(single["runs"]) == 2 and single["tokens_per_s"] > 0
     assert "single, run 2 of 2" in result.stderr and "first token, ms" in result.stderr
 
 
-def test_bench_says_what_is_wrong(server):
+@pytest.mark.slow
+def test_bench_says_what_is_wrong(toy_server):
     for arguments, cause in [
         (["--url", f"http://127.0.0.1:{free_port()}"], "Cannot reach"),
         (["--url", "localhost"], "--url must be"),
-        (["--url", server.url, "sprint"], "no workload sprint"),
-        (["--url", server.url, "--model=other", "--tokenizer", server.model], "answered 404"),
+        (["--url", toy_server.url, "sprint"], "no workload sprint"),
+        (["--url", toy_server.url, "--model=other", "--tokenizer", toy_server.model], "answered 404"),
     ]:
         result = tokenline("bench", *arguments)
         assert result.returncode == 1 and cause in result.stderr and "Traceback" not in result.stderr

@@ -6,20 +6,24 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from tests.support.processes import Server, clean_environment, free_port
+import pytest
+
+from tests.support.processes import ROOT, ToyServer, clean_environment, free_port
 from tokenline.runtime.settings import Settings
 from tokenline.supervisor.private_redis import find_server
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 
 def examples(page):
     return re.findall(r"```(sh|python)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-def test_the_redis_and_client_examples_run(tiny_model, tmp_path):
-    port, redis = free_port(), Path(find_server())
-    with Server(tmp_path, model=tiny_model, redis_port=port) as server:
+@pytest.mark.slow
+def test_the_redis_and_client_examples_run(tmp_path):
+    port = free_port()
+    redis = Path(find_server())
+    with ToyServer(tmp_path, redis_port=port) as server:
         environment = clean_environment(REDIS_URL=f"redis://127.0.0.1:{port}", TOKENLINE_URL=server.url)
         environment["PATH"] += f":{redis.parent}"
 
@@ -28,10 +32,11 @@ def test_the_redis_and_client_examples_run(tiny_model, tmp_path):
             command = ["sh", "-ec", code] if language == "sh" else [sys.executable, "-c", code]
             return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
-        shell, follow, group = (run(*example) for example in examples("redis.md"))
+        shell, one_request, consumer_group = (run(*example) for example in examples("redis.md"))
         (client,) = (run(*example) for example in examples("client.md") if example[0] == "python")
-    assert '"type":"accepted"' in shell and "'state': 'completed'" in follow
-    assert "greeting completed" in group and len(group.splitlines()) == 2
+    assert '"type":"accepted"' in shell
+    assert "'state': 'completed'" in one_request
+    assert "greeting completed" in consumer_group and len(consumer_group.splitlines()) == 2
     assert "completed" in client
 
 

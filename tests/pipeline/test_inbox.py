@@ -1,33 +1,34 @@
+"""Requests that producers add straight to Redis."""
+
 import json
 
 import pytest
 
 from tests.support.waiting import wait_until
 
+INBOX = "tokenline:requests"
 BODY = {"prompt": "Hi", "max_tokens": 3, "seed": 1, "ignore_eos": True}
 
 
-def log_of(server, request_id):
-    wait_until(
-        lambda: server.redis.hget(f"tokenline:request:{request_id}", "state") in ("completed", "failed")
-    )
+def final_log(server, request_id):
+    record = f"tokenline:request:{request_id}"
+    wait_until(lambda: server.redis.hget(record, "state") in ("completed", "failed"))
     return [json.loads(entry["data"]) for _, entry in server.redis.xrange(f"tokenline:events:{request_id}")]
 
 
 def submit(server, **fields):
-    return server.redis.xadd("tokenline:requests", fields)
+    return server.redis.xadd(INBOX, fields)
 
 
-def test_an_entry_gives_what_http_gives(server):
-    log = log_of(server, submit(server, request=json.dumps(BODY)))
+def test_an_entry_gives_what_http_gives(toy_server):
+    log = final_log(toy_server, submit(toy_server, request=json.dumps(BODY)))
     assert [event["type"] for event in log] == ["accepted", "token", "token", "token", "done"]
-    assert [event["token_id"] for event in log[1:-1]] == server.client.generate(**BODY)["choices"][0][
-        "token_ids"
-    ]
+    (over_http,) = toy_server.client.generate(**BODY)["choices"]
+    assert [event["token_id"] for event in log[1:-1]] == over_http["token_ids"]
 
 
 @pytest.mark.parametrize(
-    ("fields", "words"),
+    ("fields", "cause"),
     [
         ({"request": "{"}, "not valid JSON"),
         ({"request": b"\xff\xfe"}, "not valid JSON"),
@@ -39,31 +40,46 @@ def test_an_entry_gives_what_http_gives(server):
         ({"request": json.dumps(BODY | {"prompt": [99999]})}, "99999"),
     ],
 )
-def test_a_bad_entry_gets_an_error_event(server, fields, words):
-    (event,) = log_of(server, submit(server, **fields))
-    assert words in event["error"]["message"]
+def test_a_bad_entry_gets_an_error_event(toy_server, fields, cause):
+    (event,) = final_log(toy_server, submit(toy_server, **fields))
+    assert cause in event["error"]["message"]
 
 
-def test_an_id_never_overwrites(server):
-    submit(server, id="mine", request=json.dumps(BODY))
-    second = submit(server, id="mine", request=json.dumps(BODY | {"max_tokens": 9}))
-    assert "already exists" in log_of(server, second)[0]["error"]["message"]
-    assert len(log_of(server, "mine")) == 5
+def test_an_id_never_overwrites(toy_server):
+    submit(toy_server, id="mine", request=json.dumps(BODY))
+    second = submit(toy_server, id="mine", request=json.dumps(BODY | {"max_tokens": 9}))
+    assert "already exists" in final_log(toy_server, second)[0]["error"]["message"]
+    assert len(final_log(toy_server, "mine")) == 5
 
 
-def test_a_backlog_drains_beside_a_long_stream_and_does_not_starve_it(server, streams):
-    server.redis.xgroup_create("tokenline:finished", "backlog", "$", mkstream=True)
-    with server.redis.pipeline() as pipeline:
-        for index in range(2000):
-            pipeline.xadd("tokenline:requests", {"id": f"bulk-{index}", "request": json.dumps(BODY)})
-        pipeline.execute()
-    assert server.client.generate(**BODY)["state"] == "completed"
-    assert server.redis.xlen("tokenline:requests") > 0
-    streams.begin(server.url)
+@pytest.mark.slow
+def test_a_backlog_drains_and_does_not_starve_streams(toy_server, toy_streams):
+    redis = toy_server.redis
+    backlog = [f"bulk-{index}" for index in range(2000)]
+    # Twice the worker's batch.
+    max_admitted = 512
+    redis.xgroup_create("tokenline:finished", "backlog", "$", mkstream=True)
+    with toy_server.steps.held():
+        with redis.pipeline() as pipeline:
+            for request_id in backlog:
+                pipeline.xadd(INBOX, {"id": request_id, "request": json.dumps(BODY)})
+            pipeline.execute()
+        toy_server.wait_for_sequences(256)
+        wait_until(lambda: redis.zcard("tokenline:active:inbox") >= max_admitted)
+        assert redis.xlen(INBOX) == len(backlog) - max_admitted
+
+        interactive = toy_server.client.submit(**BODY)
+        toy_server.wait_for_sequences(256 + 1)
+        # It needs only its own steps, though hundreds came before it.
+        toy_server.steps.allow(BODY["max_tokens"])
+        assert final_log(toy_server, interactive)[-1]["state"] == "completed"
+        with toy_streams.midway(toy_server):
+            assert redis.xlen(INBOX) > 0
+
     finished = []
-    while len(finished) < 2000:
-        assert server.redis.zcard("tokenline:active:inbox") <= 512
-        ((_, entries),) = server.redis.xreadgroup("backlog", "me", {"tokenline:finished": ">"}, block=60_000)
+    while len(finished) < len(backlog):
+        assert redis.zcard("tokenline:active:inbox") <= max_admitted
+        ((_, entries),) = redis.xreadgroup("backlog", "me", {"tokenline:finished": ">"}, block=60_000)
         finished += [(entry["id"], entry["state"]) for _, entry in entries if entry["id"].startswith("bulk")]
-    assert sorted(finished) == sorted((f"bulk-{index}", "completed") for index in range(2000))
-    streams.assert_unchanged()
+    assert sorted(finished) == sorted((request_id, "completed") for request_id in backlog)
+    toy_streams.assert_unchanged()

@@ -1,42 +1,45 @@
-"""Every decoding mode at once, on a group of two, through a crash."""
+"""Every decoding mode at once, on a group of two real workers, through a crash."""
 
 import pytest
 
-from tests.support.processes import Server
-from tests.support.streams import together
+from tests.support.processes import GatedServer
 from tests.support.waiting import wait_until
 
-LIST = {"type": "array", "items": {"enum": ["é🙂", 12]}, "minItems": 150, "maxItems": 150}
+pytestmark = pytest.mark.slow
+
+# Every mode needs more steps than this.
+STEPS_BEFORE_THE_CRASH = 18
+LIST = {"type": "array", "items": {"enum": ["é🙂", 12]}, "minItems": 40, "maxItems": 40}
 TOOL = {
     "type": "function",
     "function": {"name": "f", "parameters": {"properties": {"a": LIST}, "required": ["a"]}},
 }
-LONG = {"prompt": "Hi", "max_tokens": 300, "ignore_eos": True}
-MODES = [
-    LONG | {"beam_width": 3, "n": 2},
-    LONG | {"n": 2, "bad_words": ["the"]},
-    LONG | {"best_of": 2},
-    {"prompt": list(range(100, 6100)), "echo": True, "logprobs": True, "max_tokens": 2},
-    {"prompt": "Hi", "guided_json": LIST},
-    {
+COMPLETION = {"prompt": "Hi", "max_tokens": 80, "ignore_eos": True}
+MODES = {
+    "beams": COMPLETION | {"beam_width": 3, "n": 2},
+    "bad words": COMPLETION | {"n": 2, "bad_words": ["the"]},
+    "best of": COMPLETION | {"best_of": 2},
+    "prompt logprobs": {"prompt": list(range(100, 3100)), "echo": True, "logprobs": True, "max_tokens": 2},
+    "grammar": {"prompt": "Hi", "guided_json": LIST},
+    "tool call": {
         "messages": [{"role": "user", "content": "Hi"}],
         "tools": [TOOL],
         "tool_choice": "required",
         "parallel_tool_calls": False,
     },
-]
+}
 
 
 def submit_all(server):
-    return together(lambda mode: server.client.submit(seed=1, background=True, **mode), MODES)
+    return {mode: server.client.submit(seed=1, background=True, **body) for mode, body in MODES.items()}
 
 
-def final_logs(server, ids):
-    logs = [list(server.client.events(request_id))[1:] for request_id in ids]
-    for event in logs[-1]:
-        for piece in event.get("tool_calls", ()):
+def final_logs(server, request_ids):
+    logs = {mode: list(server.client.events(request_id))[1:] for mode, request_id in request_ids.items()}
+    for event in logs["tool call"]:
+        for tool_call in event.get("tool_calls", ()):
             # Made from the request's id.
-            piece.pop("id", None)
+            tool_call.pop("id", None)
     return logs
 
 
@@ -47,20 +50,26 @@ def unbroken(server):
 
 @pytest.fixture(scope="module")
 def pair(tiny_model, tmp_path_factory):
-    # With the usual small share of each step, the long prompt would outlast the other replies.
-    settings = {"tensor_parallel": 2, "max_prefill_tokens": 512}
-    with Server(tmp_path_factory.mktemp("pair"), model=tiny_model, **settings) as running:
+    # Enough that the long prompt does not keep the later ones waiting.
+    settings = {"tensor_parallel": 2, "max_prefill_tokens": 512, "max_batch_tokens": 512}
+    with GatedServer(tmp_path_factory.mktemp("pair"), model=tiny_model, **settings) as running:
         yield running
 
 
 @pytest.mark.parametrize("role", ["worker", "detokenizer"])
 def test_each_mode_ends_with_the_same_bytes(pair, unbroken, role):
     pair.wait_until_whole()
-    pid, ids = pair.pid(role), submit_all(pair)
-    streamed = [request_id for request_id, mode in zip(ids, MODES, strict=True) if "best_of" not in mode]
-    wait_until(lambda: all(pair.redis.xlen(f"tokenline:events:{request_id}") > 12 for request_id in streamed))
-    pair.signal(pid)
-    assert all(
-        pair.redis.hget(f"tokenline:request:{request_id}", "state") != "completed" for request_id in ids
-    )
-    assert final_logs(pair, ids) == unbroken and unbroken[-1][-2]["finish_reason"] == "tool_calls"
+    pair.wait_until_idle()
+    with pair.steps.held():
+        request_ids = submit_all(pair)
+        # Two each for `n` and `best_of`. A beam search starts as one.
+        pair.wait_for_sequences(len(MODES) + 2)
+        pair.steps.allow(STEPS_BEFORE_THE_CRASH)
+        # `best_of` logs nothing until it knows the best.
+        streamed = [request_id for mode, request_id in request_ids.items() if mode != "best of"]
+        wait_until(lambda: all(pair.log_length(request_id) > 12 for request_id in streamed))
+        attempts = pair.attempts(request_ids.values())
+        pair.signal(pair.pid(role))
+        pair.wait_until_recovered(attempts)
+    assert final_logs(pair, request_ids) == unbroken
+    assert unbroken["tool call"][-2]["finish_reason"] == "tool_calls"

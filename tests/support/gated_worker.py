@@ -11,9 +11,11 @@ from tokenline.runtime.stage import run_stage
 
 def main(stage):
     rank_info = launch_ranks(stage.settings, stage.flags)
+    # As in the real worker, the other ranks start before torch is imported.
     from gpu_workers import service
 
-    gate, run_loop = step_gate.StepGate(Path(os.environ[step_gate.VARIABLE])), service.run_worker_loop
+    gate = step_gate.StepGate(Path(os.environ[step_gate.VARIABLE]))
+    run_loop = service.run_worker_loop
 
     def run_gated_loop(stage, worker, model, on_idle):
         run_loop(stage, step_gate.GatedWorker(worker.engine, gate, on_idle), model, on_idle)

@@ -3,10 +3,9 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
@@ -14,18 +13,15 @@ import psutil
 import redis
 
 from tests.support import hashed_models, step_gate
+from tests.support.ports import free_port
 from tests.support.waiting import wait_until
 from tokenline import Client
 from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor import private_redis
 
 ROOT = Path(__file__).parents[2]
-TOY_WORKER, GATED_WORKER = "tests.support.toy_worker", "tests.support.gated_worker"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+TOY_WORKER = "tests.support.toy_worker"
+GATED_WORKER = "tests.support.gated_worker"
 
 
 def is_gone(process):
@@ -36,7 +32,10 @@ def is_gone(process):
 
 
 def clean_environment(**extra):
-    return {name: value for name, value in os.environ.items() if not name.startswith("TOKENLINE_")} | extra
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKENLINE_")}
+    # Or each of hundreds of processes would compile the sources again.
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    return environment | extra
 
 
 def gated_environment(gate):
@@ -54,9 +53,20 @@ def tokenline(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 class RedisServer:
     def __init__(self, folder, durable=False):
-        self.folder, self.port, self.durable = folder, free_port(), durable
+        self.folder = folder
+        self.durable = durable
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2)
 
@@ -86,14 +96,17 @@ class Stages:
     """Processes started one by one, as on a cluster."""
 
     def __init__(self, folder, **settings):
-        self.folder, self.settings, self.processes = folder, settings, {}
+        self.folder = folder
+        self.settings = settings
+        self.processes = {}
         self.url = f"http://127.0.0.1:{settings['port']}"
         self.steps = step_gate.StepGate(folder / "steps")
 
-    def start(self, module, name=None, prefix=(), cwd=None, **own):
-        command = [*prefix, sys.executable, "-m", module, *flags(**self.settings | own)]
-        with (self.folder / f"{name or module}.log").open("a") as log:
-            self.processes[name or module] = subprocess.Popen(
+    def start(self, module, name=None, prefix=(), cwd=None, **overrides):
+        name = name or module
+        command = [*prefix, sys.executable, "-m", module, *flags(**self.settings | overrides)]
+        with (self.folder / f"{name}.log").open("a") as log:
+            self.processes[name] = subprocess.Popen(
                 command,
                 stdout=log,
                 stderr=log,
@@ -186,37 +199,73 @@ class Server:
         stages = [stage for stage in self.stages(role) if stage.get("rank", 0) == rank]
         return max(stages, key=lambda stage: stage.get("running", 0))["pid"]
 
-    def signal(self, pid, number=signal.SIGKILL):
+    def child(self, pid):
+        """Fails for a process that this server did not start."""
         (child,) = [child for child in self.children() if child.pid == pid]
-        child.send_signal(number)
+        return child
+
+    def signal(self, pid, number=signal.SIGKILL):
+        self.child(pid).send_signal(number)
+
+    def without_restarts(self):
+        """A context in which the supervisor is frozen, so that what dies stays dead."""
+        return frozen(self.process)
+
+    def attempts(self, request_ids):
+        """The attempt that each request is on, if any."""
+        return {
+            request_id: self.redis.hget(f"tokenline:request:{request_id}", "attempt")
+            for request_id in request_ids
+        }
+
+    def recovered_since(self, old_attempts):
+        """The requests that are on another attempt by now."""
+        attempts = self.attempts(old_attempts)
+        return {
+            request_id
+            for request_id, attempt in attempts.items()
+            if attempt and attempt != old_attempts[request_id]
+        }
+
+    def wait_until_recovered(self, old_attempts):
+        """Hold the steps meanwhile: a request that has ended is on no attempt."""
+        wait_until(lambda: self.recovered_since(old_attempts) == set(old_attempts), what="new attempts")
+
+    def log_length(self, request_id):
+        return self.redis.xlen(f"tokenline:events:{request_id}")
 
     def wait_until_whole(self):
-        def whole():
+        def every_stage_is_up():
             status = self.client.status()
-            alive = {child.pid for child in self.children() if child.status() not in ("stopped", "zombie")}
+            try:
+                alive = {
+                    child.pid for child in self.children() if child.status() not in ("stopped", "zombie")
+                }
+            except psutil.NoSuchProcess:
+                return False
             roles = sorted(stage["role"] for stage in status["stages"] if stage["pid"] in alive)
             return status["ready"] and roles == self._roles
 
-        def patiently():
-            with suppress(psutil.NoSuchProcess):
-                return whole()
-
-        wait_until(patiently, what="every stage to be up")
+        wait_until(every_stage_is_up, 120, "every stage to be up")
 
     def wait_until_idle(self):
         def idle():
-            return not any(w["running"] or w["waiting"] or w["kv_tokens_used"] for w in self.stages("worker"))
+            gauges = ("running", "waiting", "kv_tokens_used")
+            return not any(worker[gauge] for worker in self.stages("worker") for gauge in gauges)
 
         wait_until(idle, what="the workers to be idle")
 
     def wait_for_sequences(self, count):
-        """Until the workers have this many between them, running or waiting."""
+        """Until the workers have this many between them, running or waiting.
 
-        def held():
+        The status lags by a heartbeat. If an earlier test may have left this count, wait until idle first.
+        """
+
+        def num_sequences():
             leaders = [worker for worker in self.stages("worker") if worker["rank"] == 0]
             return sum(worker["running"] + worker["waiting"] for worker in leaders)
 
-        wait_until(lambda: held() == count, what=f"the workers to have {count} sequences")
+        wait_until(lambda: num_sequences() == count, what=f"the workers to have {count} sequences")
 
 
 class GatedServer(Server):
@@ -238,3 +287,13 @@ class ToyServer(GatedServer):
 
     def __init__(self, folder, **settings):
         super().__init__(folder, model=hashed_models.write_model(folder / "toy-model", "llama"), **settings)
+
+    def __exit__(self, *details):
+        """Kills the stages, which would wait half a second to say goodbye to a broker that has gone."""
+        children = self.children() if self.process.poll() is None else []
+        self.process.terminate()
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+        self.process.wait(60)
+        print(self.log)

@@ -8,10 +8,14 @@ import pytest
 
 
 def require(condition, what):
-    if not condition:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {what}")
-    return condition
+    """Skips the test without it, except in CI, where nothing may be skipped unnoticed."""
+    if condition:
+        return condition
+    if os.environ.get("CI"):
+        pytest.fail(f"this test needs {what}")
+    pytest.skip(f"this test needs {what}")
 
 
 def program(name):
-    return require(shutil.which(name, path=f"{sys.prefix}/tools/bin:{os.environ['PATH']}:/usr/sbin"), name)
+    search_path = f"{sys.prefix}/tools/bin:{os.environ['PATH']}:/usr/sbin"
+    return require(shutil.which(name, path=search_path), name)

@@ -37,10 +37,14 @@ class StepGate:
     def allow(self, steps):
         """Returns once the workers have begun this many steps between them. They are then held again."""
         self._update(lambda left: steps)
-        wait_until(lambda: self._update(lambda left: left) == 0, what=f"{steps} steps to be taken")
+        wait_until(lambda: self._steps_left() == 0, what=f"{steps} steps to be taken")
 
     def take(self):
+        """For a worker: whether it may take a step now."""
         return self._update(lambda left: left - 1 if left > 0 else left) != 0
+
+    def _steps_left(self):
+        return self._update(lambda left: left)
 
     def _update(self, change):
         """Returns the count as it was. A frozen worker could keep a lock, so only a change takes it."""
@@ -60,11 +64,12 @@ def _read(file):
 
 
 class GatedWorker(Worker):
-    """While held it still beats, and takes assignments and aborts."""
+    """While held it still sends heartbeats, and takes assignments and aborts."""
 
     def __init__(self, engine, gate, on_idle):
         super().__init__(engine)
-        self._gate, self._on_idle = gate, on_idle
+        self._gate = gate
+        self._on_idle = on_idle
 
     def step(self):
         if self._gate.take():

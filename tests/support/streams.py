@@ -4,6 +4,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx2
 
@@ -40,18 +41,23 @@ def together(function, items):
 
 
 class ResumingReader(threading.Thread):
-    """Follows a streamed completion to its end, sending the POST again after any break."""
+    """Reads a streamed completion to its end, sending the POST again after any break."""
 
     def __init__(self, url, body):
         super().__init__(daemon=True)
-        self.url, self.body = url, body | {"stream": True}
-        self.choices, self.numbers = [], []
-        self.request_id = self.error = None
+        self.url = url
+        self.body = body | {"stream": True}
+        self.choices = []
+        self.event_numbers = []
+        self.num_connections = 0
+        # Known once the request has been tokenized and accepted.
+        self.request_id = None
+        self.error = None
         self.done = False
         self.start()
 
     def run(self):
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 300
         while not (self.done or self.error) and time.monotonic() < deadline:
             try:
                 self._read()
@@ -59,58 +65,104 @@ class ResumingReader(threading.Thread):
                 time.sleep(0.05)
 
     def _read(self):
-        headers = {"last-event-id": f"{self.request_id}:{self.numbers[-1]}"} if self.numbers else {}
+        last_number = self.event_numbers[-1] if self.event_numbers else 1
+        headers = {"last-event-id": f"{self.request_id}:{last_number}"} if self.request_id else {}
         url = f"{self.url}/v1/completions"
         with httpx2.stream("POST", url, json=self.body, headers=headers, timeout=60) as response:
             if response.status_code == 503:
-                return time.sleep(0.05)
+                time.sleep(0.05)
+                return
             if response.status_code != 200:
                 self.error = json.loads(response.read())["error"]
                 return
+            self.num_connections += 1
+            self.request_id = response.headers["x-request-id"]
             for event_id, data in frames(response):
-                if data == "[DONE]":
-                    self.done = True
-                elif error := json.loads(data).get("error"):
-                    self.error = error if event_id or error["code"] != "unavailable" else None
-                else:
-                    self.request_id, number = event_id.split(":")
-                    self.numbers.append(int(number))
-                    self.choices += json.loads(data)["choices"]
+                self._on_event(event_id, data)
 
-    def wait_for(self, count):
-        wait_until(lambda: len(self.choices) >= count or self.error)
-        assert not self.error
+    def _on_event(self, event_id, data):
+        if data == "[DONE]":
+            self.done = True
+            return
+        chunk = json.loads(data)
+        if "error" not in chunk:
+            request_id, number = event_id.split(":")
+            assert request_id == self.request_id
+            self.event_numbers.append(int(number))
+            self.choices += chunk["choices"]
+        # An `unavailable` with no id is the gateway's failure, not the request's.
+        elif event_id or chunk["error"]["code"] != "unavailable":
+            self.error = chunk["error"]
 
     def result(self):
         self.join()
         assert self.done, self.error
-        assert self.numbers == list(range(2, 2 + len(self.numbers)))
+        assert self.event_numbers == list(range(2, 2 + len(self.event_numbers)))
         return self.choices
 
 
 class Streams:
-    """Seeded sampled streams, long enough to be still running when a test strikes."""
+    """Seeded, sampled streams, and what they give when nothing goes wrong.
 
-    def __init__(self, url):
+    with streams.midway(server):
+        server.signal(server.pid("worker"))
+    streams.assert_unchanged()
+    """
+
+    NUM_SEQUENCES = 4
+
+    def __init__(self, reference_server):
         options = {
-            "max_tokens": 900,
+            "max_tokens": 80,
             "ignore_eos": True,
             "logprobs": 1,
             "frequency_penalty": 0.2,
             "top_p": 0.95,
         }
         self.bodies = [
-            options | {"prompt": "Hi" * (1 + 20 * seed), "seed": seed, "n": 1 + seed % 2} for seed in range(3)
+            options | {"prompt": "Hi", "seed": 0},
+            options | {"prompt": "Hi" * 21, "seed": 1, "n": 2},
+            options | {"prompt": "Hi" * 41, "seed": 2},
         ]
-        self.unbroken = [ResumingReader(url, body).result() for body in self.bodies]
+        self.unbroken = [ResumingReader(reference_server.url, body).result() for body in self.bodies]
 
-    def begin(self, url, events=20):
-        self.readers = [ResumingReader(url, body) for body in self.bodies]
-        for reader in self.readers:
-            reader.wait_for(events)
+    @property
+    def request_ids(self):
+        return [reader.request_id for reader in self.readers]
 
-    def are_running(self):
-        return not any(reader.done for reader in self.readers)
+    def start(self, server):
+        self.readers = [ResumingReader(server.url, body) for body in self.bodies]
+
+    @contextmanager
+    def midway(self, server):
+        """Throughout the block each stream has begun and none has ended, as the workers' steps are held."""
+        with server.steps.held():
+            self.start(server)
+            wait_until(lambda: self._errors() or all(self.request_ids), what="the requests to be accepted")
+            self.advance(server)
+            yield
+            assert not any(reader.done for reader in self.readers), "a stream ended with the steps held"
+
+    def advance(self, server, num_tokens=4):
+        """Allows one step at a time, until every reader has this many more tokens."""
+        targets = [(reader, len(reader.choices) + num_tokens) for reader in self.readers]
+        while any(len(reader.choices) < target for reader, target in targets):
+            assert not self._errors()
+            assert not any(reader.done for reader in self.readers), "one stream ended before another began"
+            self._step(server)
 
     def assert_unchanged(self):
         assert [reader.result() for reader in self.readers] == self.unbroken
+
+    def _step(self, server):
+        """Waits for the step's tokens, so as not to run ahead of the readers. It may have none for them."""
+        received = self._num_received()
+        server.steps.allow(1)
+        deadline = time.monotonic() + 1
+        wait_until(lambda: self._num_received() > received or time.monotonic() > deadline)
+
+    def _num_received(self):
+        return sum(len(reader.choices) for reader in self.readers)
+
+    def _errors(self):
+        return [reader.error for reader in self.readers if reader.error]

@@ -23,8 +23,10 @@ from tokenline.runtime.model_files import ModelFiles, weights_fingerprint
 from tokenline.runtime.stage import run_stage
 
 MAX_MODEL_LEN = 32768
-# After the first of these, no token can be sampled. The second kills the worker that computes it.
-BROKEN_TOKEN, CRASHING_TOKEN = 1, 2
+# No token can be sampled after this one.
+BROKEN_TOKEN = 1
+# Kills the worker that computes it.
+CRASHING_TOKEN = 2
 # What it writes unless a bias or a grammar says otherwise. So it never ends a reply by itself.
 _LETTERS = list(b"abcdefghijklmnopqrstuvwxyz ")
 
@@ -72,23 +74,21 @@ class HashModel:
         scores = {token: logprob(token) + biases[token] for token in sorted(tokens) if biases[token] > -1e9}
         ranked = sorted(scores, key=scores.get, reverse=True)
         if params.num_beam_candidates:
-            return SamplerOutput(
-                0, 0.0, [(token, scores[token]) for token in ranked[: params.num_beam_candidates]]
-            )
+            candidates = [(token, scores[token]) for token in ranked[: params.num_beam_candidates]]
+            return SamplerOutput(0, 0.0, candidates)
         if not ranked:
             return SamplerOutput(NO_TOKEN, 0.0, [])
         likely = [token for token in ranked if scores[token] > scores[ranked[0]] - 8]
-        token = (
-            likely[int(params.uniform * len(likely))]
-            if params.forced_token == NO_TOKEN
-            else params.forced_token
-        )
+        token = params.forced_token
+        if token == NO_TOKEN:
+            token = likely[int(params.uniform * len(likely))]
         top_logprobs = [(other, logprob(other)) for other in ranked[: params.num_top_logprobs]]
         return SamplerOutput(token, logprob(token), top_logprobs)
 
 
 def main(stage):
-    settings, files = stage.settings, ModelFiles(stage.settings.model)
+    settings = stage.settings
+    files = ModelFiles(settings.model)
     vocab_size = files.config["vocab_size"]
     config = SchedulerConfig(
         num_blocks=blocks_for(settings.kv_cache_tokens or 1 << 20),
