@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +93,9 @@ def refusal_of_worker(server, module, model):
 
 
 def test_a_worker_with_other_weights_is_refused(small, tmp_path):
-    model = hashed_models.write_model(tmp_path, "qwen3")
+    model = hashed_models.write_model(tmp_path / "llama", "llama")
+    other = hashed_models.write_model(tmp_path / "qwen3", "qwen3")
+    shutil.copy(other / "model.safetensors", model)
     assert "its weights fingerprint" in refusal_of_worker(small, TOY_WORKER, model)
 
 
