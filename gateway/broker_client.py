@@ -63,7 +63,7 @@ class BrokerClient:
         """Asks again while there is no answer: any message may be lost."""
         call_id = secrets.token_hex(8)
         message = TokenizerCall(
-            call=call_id,
+            call_id=call_id,
             gateway=self._link.identity,
             prompt=prompt,
             add_special_tokens=add_special_tokens,

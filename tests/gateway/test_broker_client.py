@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import itertools
 import tempfile
+import time
 
 import pytest
 import uvloop
@@ -36,7 +37,10 @@ class FakeBroker:
 
     def wait_for(self, message_type, count=1):
         """Blocks, and gives the last."""
+        deadline = time.monotonic() + DEADLINE_SECONDS
         while count:
+            # Heartbeats keep the socket's own timeout from ever running out.
+            assert time.monotonic() < deadline, f"No {message_type.__name__} came."
             self.gateway, _, payload = self.socket.recv_multipart()
             message = codec.decode(payload)
             if isinstance(message, message_type):
@@ -44,7 +48,8 @@ class FakeBroker:
         return message
 
     def answer(self, call):
-        self.socket.send_multipart([self.gateway, codec.encode(TokenizerResult(call.call, token_ids=(7,)))])
+        result = TokenizerResult(call.call_id, token_ids=(7,))
+        self.socket.send_multipart([self.gateway, codec.encode(result)])
 
 
 @pytest.fixture
