@@ -1,12 +1,13 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer
 
 from detokenizer.choice_writer import ChoiceWriter
 from detokenizer.incremental_detokenizer import IncrementalDetokenizer
 from detokenizer.vocabulary import Vocabulary
 from tests.support import hashed_models
+from tests.support.small_tokenizers import sentencepiece_tokenizer
 from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.model_files import ModelFiles
 
@@ -15,17 +16,6 @@ from tokenline.runtime.model_files import ModelFiles
 def byte_tokenizer_path(tmp_path_factory):
     """Token n is byte n."""
     return hashed_models.write_model(tmp_path_factory.mktemp("model"), "llama") / "tokenizer.json"
-
-
-def sentencepiece_tokenizer():
-    """Spaces as in Llama 2: a word mark, byte fallback, and a decoder that strips the first space."""
-    pieces = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁hello", "▁world", "ing"]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    )
-    return tokenizer
 
 
 def texts(vocabulary, tokens, logged=(), **sampling):

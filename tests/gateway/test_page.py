@@ -1,8 +1,6 @@
 """The page, in headless Chromium."""
 
 import json
-import signal
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -69,22 +67,13 @@ def finished_text(page):
     return page.locator(".assistant").text_content()
 
 
-@contextmanager
-def no_restarts(server):
-    """Freezes the supervisor, or a stage could be back before the page had looked."""
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
-
-
 def test_a_reply_carries_on_after_a_reload_and_a_dead_worker_and_gateway(page, site):
     with site.steps.held():
         request_id = ask(page, "Hello", 60)
         site.steps.allow(10)
         expect(page.locator(".assistant")).not_to_be_empty()
-        with no_restarts(site):
+        # Or a stage could be back before the page had looked.
+        with site.without_restarts():
             site.signal(site.pid("worker"))
             expect(page.locator("#stages .down")).to_have_text("worker")
         page.reload()

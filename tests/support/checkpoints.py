@@ -4,8 +4,9 @@ import json
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, normalizers, processors
+from tokenizers import Tokenizer, processors
 
+from tests.support.small_tokenizers import sentencepiece_tokenizer
 from tokenline.runtime.model_files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,27 +78,6 @@ def variant(folder, name):
     model = random_model(*VARIANTS[name])
     save(folder, model)
     return model
-
-
-def sentencepiece_tokenizer():
-    """Spaces as in Llama 2: a word mark, byte fallback, and a decoder that strips the first space."""
-    pieces = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        "▁",
-        "▁hello",
-        "▁world",
-        "ing",
-    ]
-    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
-    )
-    tokenizer.add_special_tokens(pieces[:3])
-    return tokenizer
 
 
 def chat_model(folder):

@@ -1,0 +1,24 @@
+"""Tokenizers made in memory, without importing torch."""
+
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+
+def sentencepiece_tokenizer():
+    """Spaces as in Llama 2: a word mark, byte fallback, and a decoder that strips the first space."""
+    pieces = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "▁",
+        "▁hello",
+        "▁world",
+        "ing",
+    ]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    tokenizer.add_special_tokens(pieces[:3])
+    return tokenizer
