@@ -61,7 +61,7 @@ class Dispatcher:
         self._starting: dict[RequestState, QueueName] = {}
         self._count_by_queue_class: Counter[str] = Counter()
         self._now = 0.0
-        # Rises with each round of welcomes and each sweep, to order reports against changes.
+        # Rises with each of the broker's heartbeats and sweeps, to tell whether a report predates a change.
         self._epoch = 1
         # The epoch of the sweep in flight, if there is one.
         self._sweep_epoch: int | None = None

@@ -10,7 +10,7 @@ from tokenline.protocol.messages import StageStatus, WorkerStatus
 
 REQUIRED_ROLES = ("tokenizer", "worker", "detokenizer")
 
-# Few, so that one huge prompt holds up little behind it.
+# Requests in flight at one tokenizer. Kept low, so that few wait behind a huge prompt.
 _TOKENIZER_SLOTS = 4
 _PREFIX_STRIDE = 32
 _MAX_PREFIX_HASHES = 16384
@@ -88,7 +88,7 @@ class Peers:
         return f"{status.tokenizer_fingerprint}-{status.weights_fingerprint}"
 
     def refusal_reason(self, joining: StageStatus) -> str | None:
-        """Why a stage may not join these, if it may not."""
+        """The reason to refuse a joining stage, or None."""
         if (joining.role == "worker") != (joining.worker is not None):
             return "its role and its status disagree."
         for peer in self.by_identity.values():

@@ -88,7 +88,7 @@ class BrokerService:
             for identity, message in outbox:
                 self._trace_queue_time(identity, message)
                 if not self._send(identity.encode("latin-1"), codec.encode(message)):
-                    # Its goodbye may still be on the socket.
+                    # Read its Goodbye first, if it sent one, so that a clean exit is not taken for a crash.
                     self._read_socket()
                     self._dispatcher.remove_peer(identity)
 

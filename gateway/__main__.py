@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 from gateway.app import create_app, create_routers
 from gateway.auth import Authenticator
 from gateway.broker_client import BrokerClient
-from gateway.refusals import report_refusals
+from gateway.error_counts import report_error_counts
 from gateway.request_service import RequestService
 from gateway.streaming.event_bus import EventBus
 from tokenline.runtime.listening import BACKLOG, listen
@@ -69,9 +69,9 @@ async def serve(stage: Stage) -> None:
         server.serve([listener]),
         broker.listen(),
         service.event_bus.listen(),
-        service.event_bus.renew_leases(),
+        service.event_bus.renew_subscriptions(),
         service.event_bus.request_keep_alives(),
-        report_refusals(store),
+        report_error_counts(store),
     ]
     for router in routers:
         loops += [serve_transport(authenticator) for serve_transport in router.other_transports]

@@ -90,7 +90,7 @@ class RequestService:
         return subscription
 
     async def subscribe(self, request_id: str, after: int = 0) -> Subscription:
-        """To a request that exists. The caller must close the subscription."""
+        """Subscribes to an existing request. The caller must close the subscription."""
         renewal = await self.renew(request_id)
         subscription = self.event_bus.subscribe(request_id, after)
         subscription.is_stored = True

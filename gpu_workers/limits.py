@@ -11,7 +11,7 @@ from tokenline.runtime.settings import Settings
 
 
 def choose_scheduler_config(
-    weights: LoadedWeights, settings: Settings, group: TensorParallelGroup
+    weights: LoadedWeights, settings: Settings, tp_group: TensorParallelGroup
 ) -> SchedulerConfig:
     budget = weights.step_budget
     max_batched_tokens = settings.max_batch_tokens or budget.tokens_per_step(weights.multiply_adds_per_token)
@@ -25,11 +25,11 @@ def choose_scheduler_config(
         num_speculative_tokens=settings.speculate,
         max_speculative_batch_tokens=budget.max_speculative_batch_tokens,
     )
-    config = _lowest_of_all_ranks(config, group)
+    config = _lowest_of_all_ranks(config, tp_group)
     weights.warm_up(batch_limits(weights, config))
     max_useful_blocks = config.max_num_seqs * blocks_for(weights.max_model_len)
     num_blocks = choose_num_blocks(weights.block_bytes, weights.device, max_useful_blocks, settings)
-    return _lowest_of_all_ranks(replace(config, num_blocks=num_blocks), group)
+    return _lowest_of_all_ranks(replace(config, num_blocks=num_blocks), tp_group)
 
 
 def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits:
@@ -42,6 +42,6 @@ def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits
     )
 
 
-def _lowest_of_all_ranks(config: SchedulerConfig, group: TensorParallelGroup) -> SchedulerConfig:
-    by_rank = group.all_gather_json(vars(config))
+def _lowest_of_all_ranks(config: SchedulerConfig, tp_group: TensorParallelGroup) -> SchedulerConfig:
+    by_rank = tp_group.all_gather_json(vars(config))
     return SchedulerConfig(**{name: min(limits[name] for limits in by_rank) for name in vars(config)})

@@ -30,10 +30,10 @@ logger = logging.getLogger(__name__)
 
 def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None = None) -> ModelRunner:
     rank_info = rank_info or RankInfo()
-    group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
+    tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
     try:
-        weights = _join_group_and_load(files, settings, rank_info, group)
-        return _make_runner(files, settings, weights, group)
+        weights = _join_group_and_load(files, settings, rank_info, tp_group)
+        return _make_runner(files, settings, weights, tp_group)
     except torch.OutOfMemoryError as error:
         raise out_of_gpu_memory() from error
 
@@ -42,10 +42,12 @@ def load_weights(
     architecture: Architecture,
     checkpoint: Checkpoint,
     backend: Backend,
-    group: TensorParallelGroup,
+    tp_group: TensorParallelGroup,
     on_layer_loaded: Callable[[int, int], None] | None = None,
 ) -> LoadedWeights:
-    decoder = DecoderLoader(architecture, checkpoint, backend, group.rank, group.size).load(on_layer_loaded)
+    decoder = DecoderLoader(architecture, checkpoint, backend, tp_group.rank, tp_group.size).load(
+        on_layer_loaded
+    )
     forward, cache_spec = decoder.forward, decoder.kv_cache_spec
     return LoadedWeights(
         backend=backend.name,
@@ -56,19 +58,19 @@ def load_weights(
         block_bytes=backend.block_bytes(cache_spec),
         vocab_size=architecture.vocab_size,
         max_model_len=architecture.max_model_len,
-        multiply_adds_per_token=architecture.num_layer_parameters // group.size,
-        make_executor=lambda limits: backend.make_executor(forward, cache_spec, limits, group),
-        warm_up=lambda limits: backend.warm_up(forward, cache_spec, limits, group),
+        multiply_adds_per_token=architecture.num_layer_parameters // tp_group.size,
+        make_executor=lambda limits: backend.make_executor(forward, cache_spec, limits, tp_group),
+        warm_up=lambda limits: backend.warm_up(forward, cache_spec, limits, tp_group),
         device=backend.device,
     )
 
 
 def _join_group_and_load(
-    files: ModelFiles, settings: Settings, rank_info: RankInfo, group: TensorParallelGroup
+    files: ModelFiles, settings: Settings, rank_info: RankInfo, tp_group: TensorParallelGroup
 ) -> LoadedWeights:
     def join_group() -> None:
-        if group.size > 1:
-            group.join(
+        if tp_group.size > 1:
+            tp_group.join(
                 rank_info.address,
                 rank_info.listener,
                 startup_timeout=settings.unavailable_timeout,
@@ -77,10 +79,10 @@ def _join_group_and_load(
 
     def check_fit(model_bytes: int, device: torch.device = CPU) -> None:
         ranks_on_device = rank_info.local_ranks if device == CPU else 1
-        check_weights_fit(model_bytes * ranks_on_device // group.size, device, settings)
+        check_weights_fit(model_bytes * ranks_on_device // tp_group.size, device, settings)
 
     # The others wait here until rank 0 has checked the model, so that a problem is reported once.
-    if group.rank > 0:
+    if tp_group.rank > 0:
         join_group()
     try:
         architecture = describe(files.config)
@@ -92,32 +94,32 @@ def _join_group_and_load(
     backend = select_backend(settings, architecture, rank_info.gpu)
     check_fit(architecture.num_parameters * backend.dtype.itemsize, backend.device)
     log_progress = None
-    if group.rank == 0:
+    if tp_group.rank == 0:
         join_group()
         log_progress = _progress_logger(files.name)
-    return load_weights(architecture, Checkpoint(files.weights()), backend, group, log_progress)
+    return load_weights(architecture, Checkpoint(files.weights()), backend, tp_group, log_progress)
 
 
 def _make_runner(
-    files: ModelFiles, settings: Settings, weights: LoadedWeights, group: TensorParallelGroup
+    files: ModelFiles, settings: Settings, weights: LoadedWeights, tp_group: TensorParallelGroup
 ) -> ModelRunner:
     dtype_name = str(weights.dtype).removeprefix("torch.")
     fingerprint = f"{weights_fingerprint(files.weights())}-{dtype_name}"
     # This also waits until every rank has loaded, so that free memory means something.
-    group.require_same(model=f"{files.tokenizer_fingerprint()}-{fingerprint}", backend=weights.backend)
-    weights = replace(weights, deterministic=all(group.all_gather_json(weights.deterministic)))
-    scheduler_config = choose_scheduler_config(weights, settings, group)
+    tp_group.require_same(model=f"{files.tokenizer_fingerprint()}-{fingerprint}", backend=weights.backend)
+    weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
+    scheduler_config = choose_scheduler_config(weights, settings, tp_group)
     executor = weights.make_executor(batch_limits(weights, scheduler_config))
     this_rank = RankStatus(
-        rank=group.rank,
+        rank=tp_group.rank,
         pid=os.getpid(),
         host=socket.gethostname(),
         weight_bytes=weights.weight_bytes,
         kv_bytes=scheduler_config.num_blocks * weights.block_bytes,
     )
-    ranks = tuple(RankStatus(**fields) for fields in group.all_gather_json(vars(this_rank)))
+    ranks = tuple(RankStatus(**fields) for fields in tp_group.all_gather_json(vars(this_rank)))
     grammars = Grammars(files, weights.vocab_size)
-    return ModelRunner(weights, executor, scheduler_config, group, ranks, fingerprint, grammars)
+    return ModelRunner(weights, executor, scheduler_config, tp_group, ranks, fingerprint, grammars)
 
 
 def _progress_logger(model_name: str) -> Callable[[int, int], None]:

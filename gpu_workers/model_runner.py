@@ -19,7 +19,7 @@ class ModelRunner:
     weights: LoadedWeights
     executor: Executor
     scheduler_config: SchedulerConfig
-    group: TensorParallelGroup
+    tp_group: TensorParallelGroup
     ranks: tuple[RankStatus, ...]
     fingerprint: str
     grammars: Grammars
@@ -33,21 +33,21 @@ class ModelRunner:
         return self.executor.sample(sampler_inputs)
 
     def forward(self, batch: Batch) -> None:
-        if self.group.size == 1:
+        if self.tp_group.size == 1:
             self.executor.forward(batch)
             return
-        self.group.broadcast(batch.to_bytes())
+        self.tp_group.broadcast(batch.to_bytes())
         with detecting_lost_ranks():
             self.executor.forward(batch)
 
     def ping_ranks(self) -> None:
         """Every wait between ranks has a deadline, so an idle rank 0 must still be heard from."""
-        if self.group.size > 1:
-            self.group.broadcast(_PING)
+        if self.tp_group.size > 1:
+            self.tp_group.broadcast(_PING)
 
     def follow_rank_zero(self) -> bool:
         """On the other ranks: waits for a batch and runs it. False if a ping came instead."""
-        payload = self.group.broadcast()
+        payload = self.tp_group.broadcast()
         if payload == _PING:
             return False
         with detecting_lost_ranks():

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Scope
 
+from gateway.error_counts import count_error
 from gateway.http.writing import json_response
-from gateway.refusals import count_refusal
 from tokenline.errors import Overloaded, TokenlineError
 
 # Gives an error's JSON body and HTTP status.
@@ -40,7 +40,7 @@ def error_response(scope: Scope, error: TokenlineError, request_id: str | None =
     error_format: ErrorFormat = scope.get(_SCOPE_KEY, openai_error_format)
     body, status = error_format(error)
     response = json_response(body, status, request_id)
-    count_refusal(error)
+    count_error(error)
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.

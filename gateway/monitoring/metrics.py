@@ -9,8 +9,8 @@ from fastapi import Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from gateway.error_counts import flush_error_counts
 from gateway.http.routing import Router
-from gateway.refusals import flush_refusals
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, Role
 from tokenline.store.operations import ENDED_STATES, Totals
@@ -103,7 +103,7 @@ def metrics_routes(service: RequestService) -> Router:
     @router.get("/metrics", needs_key=False)
     async def metrics() -> Response:
         cluster = service.broker.cluster_status
-        totals = await flush_refusals(service.store)
+        totals = await flush_error_counts(service.store)
         text = generate_latest(_Collector(cluster, totals))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 

@@ -1,4 +1,4 @@
-"""One Redis pub/sub connection and one lease renewal loop, for all of a gateway's subscriptions."""
+"""One Redis pub/sub connection and one renewal loop, for all of a gateway's subscriptions."""
 
 import asyncio
 import time
@@ -58,7 +58,7 @@ class EventBus:
                             subscription.push(first, events)
             await asyncio.sleep(_RECONNECT_SECONDS)
 
-    async def renew_leases(self) -> None:
+    async def renew_subscriptions(self) -> None:
         """Keeps requests that have a reader from pausing, and fails those that an outage has stranded."""
         timeout = self._settings.unavailable_timeout
         redis_answered_at = time.monotonic()

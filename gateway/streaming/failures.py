@@ -1,6 +1,6 @@
 """The error that a logged event stands for, if the request did not complete."""
 
-from gateway.refusals import mark_counted
+from gateway.error_counts import mark_counted
 from tokenline.errors import Cancelled, TokenlineError
 from tokenline.protocol.events import Event, error_of
 

@@ -79,12 +79,12 @@ class Backend(WeightPacker, Protocol):
     def block_bytes(self, spec: KVCacheSpec) -> int: ...
 
     def warm_up(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
         """Takes whatever memory steps will need, before the cache is sized from the rest."""
 
     def make_executor(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> Executor: ...
 
 

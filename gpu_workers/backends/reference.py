@@ -24,40 +24,40 @@ class ReferenceBackend(TorchBackend):
         self.step_budget = StepBudget.for_cpu(threads)
 
     def warm_up(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
         """Runs no step: they are short here, and fit in the memory that the cache leaves."""
-        if self.device.type == "cuda" and group.size > 1:
-            group.use_nccl()
+        if self.device.type == "cuda" and tp_group.size > 1:
+            tp_group.use_nccl()
 
     def make_executor(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> "ReferenceExecutor":
-        return ReferenceExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), group)
+        return ReferenceExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), tp_group)
 
 
 class ReferenceExecutor(TorchExecutor):
-    def __init__(self, forward: Forward, kv_cache: torch.Tensor, group: TensorParallelGroup) -> None:
+    def __init__(self, forward: Forward, kv_cache: torch.Tensor, tp_group: TensorParallelGroup) -> None:
         super().__init__(kv_cache.device)
         self._forward = forward
         self._kv_cache = kv_cache
-        self._group = group
+        self._tp_group = tp_group
 
     def kv_caches(self) -> Iterator[torch.Tensor]:
         return iter(self._kv_cache.flatten(0, 1).unbind())
 
     def compute_logits(self, metadata: AttentionMetadata) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(ReferenceOperations(metadata, self._kv_cache, self._group))
+        logits: torch.Tensor = self._forward(ReferenceOperations(metadata, self._kv_cache, self._tp_group))
         return logits
 
 
 class ReferenceOperations:
     def __init__(
-        self, metadata: AttentionMetadata, kv_cache: torch.Tensor, group: TensorParallelGroup
+        self, metadata: AttentionMetadata, kv_cache: torch.Tensor, tp_group: TensorParallelGroup
     ) -> None:
         self._metadata = metadata
         self._kv_cache = kv_cache
-        self._group = group
+        self._tp_group = tp_group
 
     def embed(
         self,
@@ -108,7 +108,7 @@ class ReferenceOperations:
         return rows if residual is None else rows + residual
 
     def all_gather(self, rows: torch.Tensor, shards: list[range]) -> torch.Tensor:
-        return self._group.all_gather(rows, shards)
+        return self._tp_group.all_gather(rows, shards)
 
     def select_logits_rows(self, rows: torch.Tensor) -> torch.Tensor:
         return rows[self._metadata.logits_indices]

@@ -15,7 +15,7 @@ from tokenline.protocol.request import Job
 from tokenline.runtime.grammars import Matcher
 
 ExecuteModel = Callable[[Batch, list[SamplerInput]], list[SamplerOutput]]
-# From a grammar and the token that ends it.
+# Builds a matcher from a grammar and its end-of-sequence token.
 CompileGrammar = Callable[[str, int], Matcher]
 # For each sequence group that has yet to finish, the tokens that earlier attempts logged.
 Unfinished = Mapping[int, abc.Sequence[int]]
@@ -120,7 +120,7 @@ class Engine:
 def _verify_drafts(sampled: list[SamplerOutput], draft_tokens: tuple[int, ...]) -> list[SamplerOutput]:
     """The outputs up to the first one that differs from its draft. Later rows had a wrong input."""
     for index, draft in enumerate(draft_tokens):
-        # A row that fails is dropped here, and fails again in the next step, where it is no draft's.
+        # A draft row that fails to sample is dropped. The next step recomputes it and reports the error.
         if sampled[index].token_id != draft or sampled[index + 1].token_id == NO_TOKEN:
             return sampled[: index + 1]
     return sampled

@@ -13,7 +13,7 @@ from gpu_workers.kv_cache.block_pool import BlockPool
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 from tokenline.errors import ContextLengthExceeded
 
-# Rows of logits beyond one a sequence, for scoring prompts and checking drafts. It bounds their memory.
+# The most logit rows that prompt logprobs and draft verification may add to a step. It bounds their memory.
 MAX_EXTRA_LOGITS = 128
 
 

@@ -1,4 +1,7 @@
-"""The reference sampler, written for clarity with a full sort: the definition that the kernels must meet."""
+"""The reference sampler, written for clarity with a full sort: the definition that the kernels must meet.
+
+Those are backends/cpu/native/sampler.h and backends/cuda/sampler.py.
+"""
 
 import math
 

@@ -66,10 +66,12 @@ def build_parser() -> argparse.ArgumentParser:
     stage = subcommands.add_parser(
         "stage",
         help="run one stage of the pipeline",
-        description="Runs one stage. `tokenline stage ROLE --help` lists its flags.",
+        description="Runs the stage of one ROLE. `tokenline stage ROLE --help` lists its flags.",
     )
     # The metavar is what the error for a missing role prints.
-    stage.add_argument("role", choices=STAGE_MODULES, metavar="{" + ",".join(STAGE_MODULES) + "}")
+    stage.add_argument(
+        "role", choices=STAGE_MODULES, metavar="{" + ",".join(STAGE_MODULES) + "}", help="the ROLE"
+    )
     stage_flags = stage.add_argument(
         "stage_flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="passed to the stage"
     )

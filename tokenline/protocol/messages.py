@@ -80,7 +80,7 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Welcome:
-    """The broker's heartbeat. Only gateways are sent the cluster's status."""
+    """Accepts a stage, and repeats as the broker's heartbeat. Only gateways get the cluster's status."""
 
     epoch: int
     cluster: ClusterStatus | None = None

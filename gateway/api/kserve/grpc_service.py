@@ -13,7 +13,7 @@ from gateway.api.kserve.inference import InferContext, InferenceService
 from gateway.api.kserve.messages import InferRequest, InferResponse
 from gateway.api.kserve.tensors import Tensor, pack_strings
 from gateway.auth import Authenticator
-from gateway.refusals import count_refusal
+from gateway.error_counts import count_error
 from tokenline.errors import InvalidRequest, StartupError, TokenlineError, UnsupportedParameter
 from tokenline.runtime.tracing import Span
 from tokenline.schemas.reading import MAX_BODY_BYTES
@@ -92,7 +92,7 @@ class GrpcService:
                 span = self._authenticator.authenticate(headers, traced=method_name.endswith("Infer"))
             yield
         except TokenlineError as error:
-            count_refusal(error)
+            count_error(error)
             await context.abort(_STATUS_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
         finally:
             span.end()
@@ -136,7 +136,7 @@ class GrpcService:
             except TokenlineError as error:
                 if closes_on_error:
                     raise
-                count_refusal(error)
+                count_error(error)
                 # Python's client drops the response that comes with an error, and its id with it.
                 prefix = f"[request id: {request.id}] " if request.id else ""
                 await write(request, InferResponse([], final=True), prefix + error.message)

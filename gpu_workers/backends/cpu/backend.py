@@ -63,27 +63,27 @@ class CpuBackend:
         return spec.num_layers * spec.num_kv_heads * _words_per_head(spec) * torch.int32.itemsize
 
     def warm_up(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
         """Nothing to reserve: activations are small beside the half of memory that the cache leaves."""
 
     def make_executor(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> "CpuExecutor":
-        if group.size > 1 and (memory := group.share_memory(self._shared_bytes(limits, group))):
-            group.shm_communicator = self._kernels.ShmCommunicator(
-                memoryview(memory), group.size, group.step_timeout
+        if tp_group.size > 1 and (memory := tp_group.share_memory(self._shared_bytes(limits, tp_group))):
+            tp_group.shm_communicator = self._kernels.ShmCommunicator(
+                memoryview(memory), tp_group.size, tp_group.step_timeout
             )
         num_slabs = round_up(limits.num_blocks, _BLOCKS_PER_SLAB) // _BLOCKS_PER_SLAB
         shape = num_slabs, spec.num_layers, spec.num_kv_heads, _BLOCKS_PER_SLAB, _words_per_head(spec)
         kv_cache = lazy_zeros(shape, torch.int32)
-        recorder = Recorder(self._kernels, self._pool, kv_cache.flatten(2), limits, group)
+        recorder = Recorder(self._kernels, self._pool, kv_cache.flatten(2), limits, tp_group)
         logits = forward(recorder)
         return CpuExecutor(self._kernels, self._pool, kv_cache, recorder, logits)
 
-    def _shared_bytes(self, limits: BatchLimits, group: TensorParallelGroup) -> int:
+    def _shared_bytes(self, limits: BatchLimits, tp_group: TensorParallelGroup) -> int:
         """Two buffers for the largest all-gather or batch. Like the cache, they cost only what is used."""
-        activation_words = limits.max_num_tokens * self._widest_input * group.size
+        activation_words = limits.max_num_tokens * self._widest_input * tp_group.size
         logits_words = limits.max_num_logits * limits.vocab_size
         # A block table for each row, and a few more numbers.
         batch_words = limits.max_num_tokens * (blocks_for(limits.max_model_len) + 16)

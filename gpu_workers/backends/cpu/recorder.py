@@ -32,14 +32,19 @@ class Recorder:
     """`segments` is the recording: one native call, unless all-gathers have to go over the network."""
 
     def __init__(
-        self, kernels: Any, pool: Any, kv_cache: torch.Tensor, limits: BatchLimits, group: TensorParallelGroup
+        self,
+        kernels: Any,
+        pool: Any,
+        kv_cache: torch.Tensor,
+        limits: BatchLimits,
+        tp_group: TensorParallelGroup,
     ) -> None:
         self.segments: list[Callable[[Batch], None]] = []
         self._kernels = kernels
         self._pool = pool
         self._kv_cache = kv_cache
         self._limits = limits
-        self._group = group
+        self._tp_group = tp_group
         self._open_program: Any = None
         self._free_buffers: defaultdict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
         # Programs hold bare addresses into these.
@@ -107,11 +112,11 @@ class Recorder:
         return output
 
     def all_gather(self, rows: Buffer, shards: list[range]) -> Buffer:
-        group, logits_rows_only = self._group, rows.logits_rows_only
+        tp_group, logits_rows_only = self._tp_group, rows.logits_rows_only
         output = self._new_buffer(shards[-1].stop, logits_rows_only)
-        if group.shm_communicator is not None:
+        if tp_group.shm_communicator is not None:
             self._program().all_gather(
-                group.shm_communicator, rows.matrix, shards[group.rank].start, output.matrix
+                tp_group.shm_communicator, rows.matrix, shards[tp_group.rank].start, output.matrix
             )
             return output
         # The closure must not hold the buffers themselves, or their memory would never be used again.
@@ -119,7 +124,7 @@ class Recorder:
 
         def gather_over_gloo(batch: Batch) -> None:
             num_rows = len(batch.logits_indices if logits_rows_only else batch.input_ids)
-            target[:num_rows] = group.all_gather(source[:num_rows], shards)
+            target[:num_rows] = tp_group.all_gather(source[:num_rows], shards)
 
         self.segments.append(gather_over_gloo)
         self._open_program = None

@@ -25,14 +25,14 @@ class CudaBackend(TorchBackend):
         self.deterministic = True
 
     def warm_up(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
         """Runs the step that needs the most memory, which PyTorch then keeps in reserve."""
         if self.device.type != "cuda":
             return
-        if group.size > 1:
-            group.use_nccl()
-        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, 1), limits, group)
+        if tp_group.size > 1:
+            tp_group.use_nccl()
+        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, 1), limits, tp_group)
         executor.forward(dummy_batch(limits.max_num_tokens, limits.max_num_logits))
         executor.sample(
             [
@@ -44,8 +44,8 @@ class CudaBackend(TorchBackend):
         )
 
     def make_executor(
-        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> CudaExecutor:
-        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), limits, group)
+        executor = CudaExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), limits, tp_group)
         executor.capture_graphs()
         return executor

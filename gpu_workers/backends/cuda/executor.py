@@ -31,13 +31,13 @@ def dummy_batch(num_tokens: int, num_logits: int) -> Batch:
 
 class CudaExecutor:
     def __init__(
-        self, forward: Forward, kv_cache: torch.Tensor, limits: BatchLimits, group: TensorParallelGroup
+        self, forward: Forward, kv_cache: torch.Tensor, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
         # By padded number of rows.
         self.graphs: dict[int, Callable[[], None]] = {}
         self._forward = forward
         self._kv_cache = kv_cache
-        self._group = group
+        self._tp_group = tp_group
         self._on_gpu = kv_cache.is_cuda
         self._inputs = InputBuffer(limits, kv_cache.device)
         self._sampler = CudaSampler(limits.max_num_logits, kv_cache.device)
@@ -78,7 +78,7 @@ class CudaExecutor:
         else:
             self.graphs[graph_size]()
         self._num_logits = len(batch.logits_indices)
-        if self._on_gpu and self._group.size > 1 and self.graphs:
+        if self._on_gpu and self._tp_group.size > 1 and self.graphs:
             self._wait_for_collectives()
 
     def logits(self) -> torch.Tensor:
@@ -88,12 +88,12 @@ class CudaExecutor:
         return self._sampler.sample(self.logits(), inputs)
 
     def _run_model(self) -> None:
-        logits = self._forward(CudaOperations(self._inputs.device_batch(), self._kv_cache, self._group))
+        logits = self._forward(CudaOperations(self._inputs.device_batch(), self._kv_cache, self._tp_group))
         self._logits_buffer[: len(logits)] = logits
 
     def _wait_for_collectives(self) -> None:
         """NCCL's own timeout does not see collectives inside a graph."""
-        stream, deadline = torch.cuda.current_stream(), time.monotonic() + self._group.step_timeout
+        stream, deadline = torch.cuda.current_stream(), time.monotonic() + self._tp_group.step_timeout
         while not stream.query():
             if time.monotonic() > deadline:
                 raise GroupBroken("a rank of the group did not answer in time")

@@ -18,10 +18,10 @@ _NO_WINDOW = 1 << 30
 
 
 class CudaOperations:
-    def __init__(self, batch: DeviceBatch, kv_cache: torch.Tensor, group: TensorParallelGroup) -> None:
+    def __init__(self, batch: DeviceBatch, kv_cache: torch.Tensor, tp_group: TensorParallelGroup) -> None:
         self._batch = batch
         self._kv_cache = kv_cache
-        self._group = group
+        self._tp_group = tp_group
 
     def embed(
         self,
@@ -123,7 +123,7 @@ class CudaOperations:
         return rows.clone(memory_format=torch.contiguous_format) if residual is None else rows + residual
 
     def all_gather(self, rows: torch.Tensor, shards: list[range]) -> torch.Tensor:
-        return self._group.all_gather(rows, shards)
+        return self._tp_group.all_gather(rows, shards)
 
     def select_logits_rows(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.index_select(0, self._batch.logits_indices)

@@ -48,7 +48,7 @@ struct Linear {
   PackedWeight weight;
   const float* bias;
   Activation activation;
-  bool gated;  // The first half of each panel is activated and multiplies the second half.
+  bool gated;  // Each panel is [gate_proj, up_proj], and the output is activation(gate) * up.
   Matrix residual;
   Matrix output;
 

@@ -37,14 +37,14 @@ def run_rank(model, rank, size, port, backend, shared, jobs, options):
         model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend, **options
     )
     loaded = load_model(ModelFiles(model), settings, RankInfo(rank, ("127.0.0.1", port), listener))
-    assert (loaded.group.shm_communicator is not None) == (shared and backend != "reference")
+    assert (loaded.tp_group.shm_communicator is not None) == (shared and backend != "reference")
     outputs = None
     if rank == 0:
         outputs = generate(loaded, jobs, max_num_batched_tokens=50)[0]
         loaded.ping_ranks()
     while rank and loaded.follow_rank_zero():
         pass
-    loaded.group.all_gather_json(None)
+    loaded.tp_group.all_gather_json(None)
     distributed.destroy_process_group()
     return outputs, loaded.ranks
 

@@ -15,7 +15,7 @@ _unreported: Counter[str] = Counter()
 _counted_by_redis: WeakSet[TokenlineError] = WeakSet()
 
 
-def count_refusal(error: TokenlineError) -> None:
+def count_error(error: TokenlineError) -> None:
     if not isinstance(error, Cancelled) and error not in _counted_by_redis:
         _unreported[error.code] += 1
 
@@ -25,20 +25,20 @@ def mark_counted(error: TokenlineError) -> None:
     _counted_by_redis.add(error)
 
 
-async def flush_refusals(store: AsyncStore) -> Totals | None:
-    """Adds this gateway's refusals to the totals, and gives those. None if Redis does not answer soon."""
-    refusals = _unreported.copy()
+async def flush_error_counts(store: AsyncStore) -> Totals | None:
+    """Adds this gateway's errors to the totals, and gives those. None if Redis does not answer soon."""
+    counts = _unreported.copy()
     _unreported.clear()
-    added = {f"error:{code}": count for code, count in refusals.items()}
+    added = {f"error:{code}": count for code, count in counts.items()}
     try:
         return await asyncio.wait_for(store.run(Count(added)), _REDIS_TIMEOUT_SECONDS)
     except (Unavailable, TimeoutError):
-        _unreported.update(refusals)
+        _unreported.update(counts)
         return None
 
 
-async def report_refusals(store: AsyncStore) -> None:
+async def report_error_counts(store: AsyncStore) -> None:
     while True:
         await asyncio.sleep(1)
         if _unreported:
-            await flush_refusals(store)
+            await flush_error_counts(store)
