@@ -42,13 +42,15 @@ class StepBudget:
     max_speculative_batch_tokens: int
 
     @classmethod
-    def for_cpu(cls, threads: int, max_speculative_batch_tokens: int = 8) -> "StepBudget":
+    def for_cpu(
+        cls, threads: int, max_speculative_batch_tokens: int = 8, prefill_tokens_per_thread: int = 16
+    ) -> "StepBudget":
         """The longest step takes a second or two."""
         return cls(
             multiply_adds=80e9 * threads,
             min_tokens=32,
             max_tokens=512,
-            max_prefill_tokens=max(32, min(128, 16 * threads)),
+            max_prefill_tokens=max(32, min(128, prefill_tokens_per_thread * threads)),
             max_speculative_batch_tokens=max_speculative_batch_tokens,
         )
 

@@ -46,7 +46,11 @@ class CpuBackend:
         torch.set_num_threads(1)
         self.name = f"cpu-{path}"
         self.dtype = torch.int8 if int8 else torch.bfloat16
-        self.step_budget = StepBudget.for_cpu(threads, 24 if path == "avx512" else 12)
+        # The bf16 instructions do twice the arithmetic, so a step of the same length holds twice the tokens.
+        speedup = 2 if path == "avx512" else 1
+        self.step_budget = StepBudget.for_cpu(
+            threads, max_speculative_batch_tokens=12 * speedup, prefill_tokens_per_thread=16 * speedup
+        )
         self.weight_bytes = 0
         self._kernels = load_kernels(path)
         self._pool = self._kernels.ThreadPool(threads)
