@@ -17,6 +17,7 @@ from tokenline import Client
 from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor.private_redis import find_server
 
+pytestmark = pytest.mark.slow
 SCALED = ("tokenizer", "worker", "detokenizer")
 
 
@@ -103,7 +104,6 @@ class LocalServices:
         return text
 
 
-@pytest.mark.slow
 def test_the_services_make_a_server_when_scaled(hashed_model, tmp_path):
     services = resolved("compose.yaml", TOKENLINE_MODEL=str(hashed_model), TOKENLINE_WORKERS="2")
     containers = [(name, 0) for name in sorted(services, key=lambda name: name != "redis")]

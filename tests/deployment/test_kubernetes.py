@@ -12,6 +12,7 @@ from tests.support.programs import program
 from tokenline.runtime.settings import add_flags, read_settings
 from tokenline.runtime.sockets import check_broker_address
 
+pytestmark = pytest.mark.slow
 SECRET = {"TOKENLINE_CLUSTER_SECRET": "s" * 32, "TOKENLINE_API_KEY": "key"}
 
 

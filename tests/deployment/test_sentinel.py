@@ -115,6 +115,7 @@ def test_streams_go_on_through_a_failover(nodes, hashed_model, tmp_path):
             assert PASSWORD not in stages.log(name) and QUOTED_PASSWORD not in stages.log(name)
 
 
+@pytest.mark.slow
 def test_tls_checks_the_certificate(nodes):
     url = f"rediss://:{QUOTED_PASSWORD}@127.0.0.1:{nodes.ports['primary']}"
     Store(f"{url}?ssl_ca_certs={nodes.certificate}").ping()
