@@ -20,6 +20,7 @@ from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
 from tokenline.protocol.request import Job, Request
+from tokenline.protocol.token_ids import pack_token_ids
 from tokenline.runtime.logs import with_request_id
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
@@ -388,7 +389,7 @@ class Dispatcher:
             request_id=req_state.id,
             job=work.job,
             priority=req_state.summary.priority,
-            unfinished=work.unfinished,
+            unfinished={index: pack_token_ids(tokens) for index, tokens in work.unfinished.items()},
             next_event=work.next_event,
             worker=req_state.assigned_to["worker"],
             detokenizer=req_state.assigned_to["detokenizer"],

@@ -13,6 +13,7 @@ from detokenizer.choice_writer import ChoiceWriter
 from detokenizer.vocabulary import Vocabulary
 from tokenline.protocol.events import Event
 from tokenline.protocol.messages import Assignment
+from tokenline.protocol.token_ids import unpack_token_ids
 
 Writer = ChoiceWriter | BeamWriter
 
@@ -33,7 +34,7 @@ class AttemptOutput:
                 self.writers[seq_group] = BeamWriter(self.request_id, seq_group, job, vocabulary)
             else:
                 self.writers[seq_group] = ChoiceWriter(
-                    self.request_id, seq_group, job, vocabulary, logged_tokens
+                    self.request_id, seq_group, job, vocabulary, unpack_token_ids(logged_tokens)
                 )
         # Each position's events, kept until slower sequence groups have caught up.
         self.reorder_buffer: dict[int, deque[list[Event]]] = {

@@ -20,9 +20,9 @@ from tokenline.protocol.events import Event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
 from tokenline.store.connection import AsyncStore
-from tokenline.store.operations import Create, End, Erase, Read, Renewal, milliseconds
+from tokenline.store.operations import Create, End, Erase, Page, Read, Renewal, milliseconds
 
-_EVENTS_PER_PAGE = 8 * BUFFERED_EVENTS
+EVENTS_PER_PAGE = BUFFERED_EVENTS
 
 
 @dataclass(frozen=True)
@@ -105,11 +105,18 @@ class RequestService:
             raise _not_found(request_id)
         return renewal
 
+    async def read_page(self, request_id: str, first: int = 1, count: int = EVENTS_PER_PAGE) -> Page:
+        """The request's state, and up to `count` of its events from number `first` on. There may be fewer."""
+        page = await self.store.run(Read(request_id, first, count, tenant=_tenant()))
+        if page is None:
+            raise _not_found(request_id)
+        return page
+
     async def read(self, request_id: str) -> Snapshot:
         events: list[bytes] = []
         dialect_state = b""
         while True:
-            read_page = Read(request_id, first=len(events) + 1, count=_EVENTS_PER_PAGE, tenant=_tenant())
+            read_page = Read(request_id, first=len(events) + 1, count=EVENTS_PER_PAGE, tenant=_tenant())
             page = await self.store.run(read_page)
             if page is None:
                 raise _not_found(request_id)

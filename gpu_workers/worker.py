@@ -6,6 +6,7 @@ from gpu_workers.engine.engine import Engine
 from gpu_workers.engine.outputs import EngineOutput, OutputToken
 from tokenline.errors import TokenlineError
 from tokenline.protocol.messages import Abort, Addressed, Assignment, BeamStep, Failed, Message, StepOutput
+from tokenline.protocol.token_ids import unpack_token_ids
 
 
 class Worker:
@@ -23,8 +24,9 @@ class Worker:
     def receive(self, message: Message) -> None:
         match message:
             case Assignment(attempt) if attempt not in self.detokenizers:
+                unfinished = {index: unpack_token_ids(packed) for index, packed in message.unfinished.items()}
                 try:
-                    self.engine.add(attempt, message.job, message.unfinished, message.priority)
+                    self.engine.add(attempt, message.job, unfinished, message.priority)
                 except TokenlineError as error:
                     self.outbox.append((message.detokenizer, Failed(attempt, error.to_record())))
                 self.detokenizers[attempt] = message.detokenizer

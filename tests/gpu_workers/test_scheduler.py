@@ -79,7 +79,7 @@ def test_a_step_does_the_same_work_however_long_the_queue():
     def lines_run(waiting):
         worker, lines = Worker(toy_engine()[0]), count()
         for index in range(8 + waiting):
-            worker.receive(Assignment(str(index), "", job([1], 9, temperature=0), 0, {0: ()}, 2, "", ""))
+            worker.receive(Assignment(str(index), "", job([1], 9, temperature=0), 0, {0: b""}, 2, "", ""))
 
         def trace(*_):
             next(lines)

@@ -3,13 +3,13 @@
 Work is named by its attempt: a random id that stands for one try at one request.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenline.errors import ErrorRecord
 from tokenline.protocol.request import Job, Prompt, Request
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 HEARTBEAT_SECONDS = 0.25
 # The address of a message that is for the broker itself, not for it to forward.
 BROKER = ""
@@ -56,6 +56,8 @@ class StageStatus:
     worker: WorkerStatus | None = None
     # How many it holds. A gateway reports this itself, and the broker fills it in for the other roles.
     requests: int = 0
+    # Why its last write to Redis failed. Empty if that succeeded, or the role does not write.
+    store_error: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Heartbeat:
     status: StageStatus
     held: tuple[str, ...]
     epoch: int
+    # From a worker: the attempts that a finished step has worked on, and how many sequences each has left.
+    progress: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -127,11 +131,13 @@ class Assignment:
     request_id: str
     job: Job
     priority: int
-    # The logged tokens of each sequence group that has yet to finish.
-    unfinished: dict[int, tuple[int, ...]]
+    # The logged tokens of each sequence group that has yet to finish, packed by `pack_token_ids`.
+    unfinished: dict[int, bytes]
     next_event: int
     worker: str
     detokenizer: str
+    # Background work gives way to other tenants' work. Apart from that, `priority` acts only within a tenant.
+    background: bool = False
 
 
 @dataclass(frozen=True)
@@ -227,6 +233,17 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class Throttle:
+    """A detokenizer has fallen behind with an attempt, which its worker is to skip, or has caught up.
+
+    A throttle also ends at the worker's next Welcome, so a lost message cannot leave an attempt stopped.
+    """
+
+    attempt: str
+    throttled: bool
+
+
+@dataclass(frozen=True)
 class WorkerDone:
     """The worker has no more to send, so a detokenizer that is still waiting has missed something."""
 
@@ -255,6 +272,7 @@ Message = (
     | TokenizerResult
     | Failed
     | Abort
+    | Throttle
     | WorkerDone
     | Released
 )

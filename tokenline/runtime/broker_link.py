@@ -4,7 +4,7 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import zmq
@@ -41,13 +41,18 @@ class BaseBrokerLink:
     """
 
     def __init__(
-        self, stage: Stage, status: Callable[[], StageStatus], held: Callable[[], Iterable[str]] = tuple
+        self,
+        stage: Stage,
+        status: Callable[[], StageStatus],
+        held: Callable[[], Iterable[str]] = tuple,
+        progress: Callable[[], Mapping[str, int]] = dict,
     ) -> None:
-        """`held` gives the attempts that the stage is working on."""
+        """`held` gives the attempts that the stage is working on, and `progress` that of a Heartbeat."""
         self.identity = f"{stage.role}-{secrets.token_hex(6)}"
         self._stage = stage
         self._get_status = status
         self._get_held_attempts = held
+        self._get_progress = progress
         self._epoch = 0
         self._heartbeat = Heartbeat(status(), held=(), epoch=0)
         self._heartbeat_due_at = 0.0
@@ -73,7 +78,7 @@ class BaseBrokerLink:
         held = tuple(self._get_held_attempts())
         self._spans.keep_only(held)
         with self._lock:
-            self._heartbeat = Heartbeat(self._get_status(), held, self._epoch)
+            self._heartbeat = Heartbeat(self._get_status(), held, self._epoch, dict(self._get_progress()))
             self._send_heartbeat_if_due_locked()
 
     def _milliseconds_until_heartbeat(self) -> int:

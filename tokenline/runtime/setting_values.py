@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _UNBOUNDED = 1 << 31
+_MIN_BYTE_SIZE = 1 << 20
 
 
 def integer(minimum: int, maximum: int = _UNBOUNDED) -> Callable[[str], int]:
@@ -25,6 +26,23 @@ def seconds(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise ValueError("a number of seconds above 0")
+
+
+def seconds_or_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ValueError("a number of seconds, from 0 up")
+
+
+def byte_size(text: str) -> int:
+    # Not pydantic's ByteSize, since the engine reads settings and must run without pydantic.
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower()):
+        number, prefix, is_binary = match.groups("")
+        size = int(float(number) * (1024 if is_binary else 1000) ** ["", *"kmgt"].index(prefix))
+        if _MIN_BYTE_SIZE <= size < 2**53:
+            return size
+    raise ValueError("a size such as 512MiB or 2GB, from 1MiB up")
 
 
 def fraction(text: str) -> float:

@@ -1,16 +1,15 @@
 """Every setting, as a flag and as a TOKENLINE_* variable. All processes read the same ones."""
 
 import argparse
-import math
 import os
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from tokenline.errors import StartupError
 from tokenline.runtime import setting_values as values
+from tokenline.runtime.cores import usable_cores
 
 _PREFIX = "TOKENLINE_"
 # Read by the client commands, and so likely to be set in a shell that also starts a server.
@@ -44,6 +43,14 @@ class Settings:
     )
     redis_port: int | None = _setting(
         None, values.integer(1, 65535), "also open the private Redis on this loopback port"
+    )
+    redis_memory: int | None = _setting(
+        None,
+        values.byte_size,
+        "most that requests may take in Redis, such as 2GiB (default: from its memory)",
+    )
+    evict_finished: bool = _setting(
+        False, values.boolean, "forget the oldest results before --retention when --redis-memory runs short"
     )
     broker_address: str | None = _setting(
         None,
@@ -113,6 +120,9 @@ class Settings:
     unavailable_timeout: float = _setting(
         300.0, values.seconds, "seconds that a request waits for Redis or a missing stage"
     )
+    drain_timeout: float = _setting(
+        25.0, values.seconds_or_zero, "seconds that a stopping gateway lets open requests finish"
+    )
     log_level: str = _setting(
         "info", values.one_of("debug", "info", "warning", "error"), "least level logged"
     )
@@ -125,7 +135,7 @@ class Settings:
 
     @property
     def threads_per_rank(self) -> int:
-        return self.threads or max(1, _usable_cores() // (self.workers * self.tensor_parallel))
+        return self.threads or max(1, usable_cores() // (self.workers * self.tensor_parallel))
 
     def required(self, name: str) -> str:
         """For what `tokenline serve` fills in, and a stage started by hand must be told."""
@@ -175,12 +185,3 @@ def flag_for(name: str) -> str:
 
 def _variable(name: str) -> str:
     return _PREFIX + name.upper()
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Under a container's CPU quota, more threads than that are only throttled.
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
