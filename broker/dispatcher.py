@@ -8,19 +8,20 @@ when in doubt a request is forgotten, and the next sweep of Redis brings it back
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
-from broker.inbox import ingest_operation
+from broker.admission import AdmissionQueue
+from broker.inbox import InboxReader
 from broker.peers import Peer, Peers
 from broker.request_queue import RequestQueue
 from broker.request_state import RequestState
-from broker.resume import ResumePoint, read_record
-from tokenline.errors import DeadlineExceeded, ErrorRecord, RequestCrashed, TokenlineError, Unavailable
+from broker.resume import ResumeReader, read_record
+from broker.sweeper import Sweeper
+from tokenline.errors import ErrorRecord, RequestCrashed, TokenlineError, Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
 from tokenline.protocol.request import Job, Request
-from tokenline.protocol.token_ids import pack_token_ids
 from tokenline.runtime.logs import with_request_id
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
@@ -28,17 +29,17 @@ from tokenline.store import operations as store
 logger = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 0.5
-# Only a sweep shows that an isolated request has made progress, and others are waiting for that.
+# A sweep shows that an isolated request has logged an event, and others are waiting for that.
 ISOLATION_SWEEP_SECONDS = 0.1
-INBOX_SECONDS = 0.1
 # A request that was on this many crashed processes without progress runs in isolation next.
 ISOLATE_AFTER_CRASHES = 2
-_MAX_INBOX_READ = 32
-_INBOX_BUSY_SECONDS = 10
-_DEADLINE_EVENT = error_event(DeadlineExceeded("The request's `timeout` passed.", "timeout").to_record())
+# Work that logs nothing, as a long prefill or `best_of` does, is progress once it has lasted this many
+# heartbeats. But a crash loses it, and it may lead up to that same crash, so it counts only a few times.
+PROGRESS_HEARTBEATS = 4
+MAX_REPRIEVES = 4
+_MAX_STARTS_PER_TURN = 64
 
-# What a queued request waits for: its turn to run in isolation, or a free slot on a stage of that role.
-QueueName = Literal["isolation", "tokenizer", "worker"]
+RequestOperation = store.Begin | store.ReadTokens | store.Accept | store.Requeue | store.End
 
 
 class Dispatcher:
@@ -52,27 +53,25 @@ class Dispatcher:
         self._status = status
         self._random_id = random_id
         self._by_attempt: dict[str, RequestState] = {}
-        # In the order in which they are served.
-        self._queues: dict[QueueName, RequestQueue] = {
-            "isolation": RequestQueue(),
-            "tokenizer": RequestQueue(),
-            "worker": RequestQueue(),
-        }
-        # Requests that are waiting for Redis to begin their attempt, and the queue that each has left.
-        self._starting: dict[RequestState, QueueName] = {}
+        # What waits for a slot on a stage of each role, and what has one.
+        self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
+        self._isolation_queue = RequestQueue()
+        self._queues: list[RequestQueue | AdmissionQueue] = [self._isolation_queue, *self._admission.values()]
+        # It has left the isolation queue, and is waiting for Redis to begin its attempt.
+        self._starting_in_isolation: RequestState | None = None
+        self._sweeper = Sweeper(settings)
+        self._inbox = InboxReader(settings)
         self._count_by_queue_class: Counter[str] = Counter()
         self._now = 0.0
         # Rises with each of the broker's heartbeats and sweeps, to tell whether a report predates a change.
         self._epoch = 1
-        # The epoch of the sweep in flight, if there is one.
-        self._sweep_epoch: int | None = None
-        self._inbox_operations_in_flight = 0
-        self._inbox_busy_until = 0.0
         self._next_welcome_at = 0.0
-        self._next_sweep_at = 0.0
-        self._next_inbox_read_at = 0.0
-        self._store_is_up = False
-        self._all_roles_seen_at: float | None = None
+        self._could_serve_at: float | None = None
+
+    @property
+    def store_error(self) -> str:
+        """Why the broker cannot write to Redis. Empty if it can."""
+        return self._sweeper.store_error
 
     def receive(self, sender: str, message: wire.Message, now: float) -> None:
         self._now = now
@@ -113,21 +112,27 @@ class Dispatcher:
             self._recover(req_state, crashed_role=role if crashed else None)
 
     def on_store_result(self, operation: store.Operation[Any], result: Any, now: float) -> None:
-        """Takes an operation's result, or the Unavailable error that it raised."""
+        """Takes an operation's result, or the error that it raised."""
         self._now = now
-        if isinstance(result, Unavailable):
+        error = result if isinstance(result, TokenlineError) else None
+        if error:
             # Nothing was learned, which is handled just like a request that Redis does not have.
             result = None
-        if isinstance(operation, store.ReadInbox | store.Ingest):
-            self._inbox_operations_in_flight -= 1
         match operation:
+            case store.Sweep() if error:
+                self._sweeper.on_error(error)
             case store.Sweep():
-                self._on_sweep(result)
-            case store.ReadInbox() if result:
-                self._on_inbox_entries(result)
-            case store.Describe() | store.Ingest() if result and result.id not in self.requests:
-                self._track(result)
-            case store.Begin() | store.Accept() | store.Requeue() | store.End():
+                self._on_sweep_page(result)
+            case store.ReadInbox():
+                self.operations += self._inbox.on_entries(result or [], now)
+            case store.Ingest():
+                self._inbox.on_ingested(left_in_inbox=result == "no_room" or error is not None, now=now)
+                self._track_if_new(result)
+            case store.Describe():
+                self._track_if_new(result)
+            case store.NoteProgress(attempt=attempt) if result and attempt in self._by_attempt:
+                self._clear_suspicion(self._by_attempt[attempt], result)
+            case store.Begin() | store.ReadTokens() | store.Accept() | store.Requeue() | store.End():
                 self._on_request_result(operation, result)
 
     def advance(self, now: float) -> float:
@@ -136,16 +141,16 @@ class Dispatcher:
         if now >= self._next_welcome_at:
             self._next_welcome_at = now + wire.HEARTBEAT_SECONDS
             self._remove_silent_peers()
-            self._fail_requests_waiting_for_missing_roles()
+            self._fail_requests_stranded_by_an_outage()
             self._welcome(list(self.peers.by_identity.values()))
-        if now >= self._next_sweep_at and self._sweep_epoch is None:
+        if now >= self._sweeper.due_at and not self._sweeper.is_running:
             self._start_sweep()
         # Even tokenizing needs a worker, for its limits and its fingerprint.
         if self.peers.worker_statuses():
             self._start_attempts()
-        if not self.peers.missing_roles():
+        if not self._missing():
             self._read_inbox()
-        timers = (self._next_welcome_at, self._next_sweep_at, self._next_inbox_read_at)
+        timers = (self._next_welcome_at, self._sweeper.due_at, self._inbox.due_at)
         return min(due_at for due_at in timers if due_at > now)
 
     # Liveness
@@ -158,15 +163,32 @@ class Dispatcher:
                 self.outbox.append((sender, wire.Refusal(reason)))
                 return
             gateways = self.peers.with_role("gateway")
-            peer = Peer(sender, heartbeat.status, self._now)
+            peer = Peer(sender, heartbeat.status)
             self.peers.by_identity[sender] = peer
             self._welcome([peer, *gateways])
         peer.status = heartbeat.status
-        peer.last_heartbeat_at = self._now
+        peer.missed_heartbeats = 0
         for attempt in heartbeat.held:
             if self._by_attempt.get(attempt) not in peer.requests:
                 self.outbox.append((sender, wire.Abort(attempt)))
+        for attempt, num_seqs in heartbeat.progress.items():
+            req_state = self._by_attempt.get(attempt)
+            if req_state and req_state in peer.requests:
+                self._on_progress(req_state, attempt, num_seqs)
         self._check_for_dropped_attempts(peer, heartbeat)
+
+    def _on_progress(self, req_state: RequestState, attempt: str, num_seqs_left: int) -> None:
+        req_state.progress_reports += 1
+        if req_state.summary.crashes and req_state.progress_reports == PROGRESS_HEARTBEATS:
+            self.operations.append(store.NoteProgress(req_state.id, attempt, MAX_REPRIEVES))
+        if req_state.slots <= num_seqs_left:
+            return
+        slots = self._worker_slots(req_state.summary, num_seqs_left)
+        if slots < req_state.slots:
+            for identity in req_state.assigned_to.values():
+                self.peers.by_identity[identity].release_slots(req_state, req_state.slots - slots)
+            req_state.slots = slots
+            self._admission["worker"].count_as_admitted(req_state)
 
     def _check_for_dropped_attempts(self, peer: Peer, heartbeat: wire.Heartbeat) -> None:
         """Finds attempts that were sent to the peer before its heartbeat, and that it does not report."""
@@ -185,89 +207,84 @@ class Dispatcher:
     def _welcome(self, peers: list[Peer]) -> None:
         self._epoch += 1
         peer_statuses = [peer.status_with_requests() for peer in self.peers.by_identity.values()]
-        missing = self.peers.missing_roles()
-        if not self._store_is_up:
-            missing += ("redis",)
         cluster = wire.ClusterStatus(
             stages=(self._status, *peer_statuses),
-            missing=missing,
-            queued=sum(map(len, self._queues.values())),
+            missing=self._missing(),
+            queued=sum(map(len, self._queues)),
+            store_error=self.store_error or self.peers.detokenizers_store_error(),
         )
         for peer in peers:
             welcome = wire.Welcome(self._epoch, cluster if peer.status.role == "gateway" else None)
             self.outbox.append((peer.identity, welcome))
 
+    def _missing(self) -> tuple[str, ...]:
+        can_write = not (self.store_error or self.peers.detokenizers_store_error())
+        return self.peers.missing_roles() + (() if can_write else ("redis",))
+
     def _remove_silent_peers(self) -> None:
-        timeout = max(self._settings.stall_timeout / 4, 4 * wire.HEARTBEAT_SECONDS)
+        max_missed = max(self._settings.stall_timeout / 4 / wire.HEARTBEAT_SECONDS, 4)
         for peer in list(self.peers.by_identity.values()):
-            if self._now - peer.last_heartbeat_at > timeout:
+            peer.missed_heartbeats += 1
+            if peer.missed_heartbeats > max_missed:
                 self.remove_peer(peer.identity)
 
-    def _fail_requests_waiting_for_missing_roles(self) -> None:
+    def _fail_requests_stranded_by_an_outage(self) -> None:
         missing = self.peers.missing_roles()
+        store_error = "" if self.store_error else self.peers.detokenizers_store_error()
         timeout = self._settings.unavailable_timeout
-        if not missing or self._all_roles_seen_at is None:
-            self._all_roles_seen_at = self._now
-        if self._now - self._all_roles_seen_at <= timeout:
+        if not (missing or store_error) or self._could_serve_at is None:
+            self._could_serve_at = self._now
+        if self._now - self._could_serve_at <= timeout:
             return
-        error = Unavailable(f"No {' or '.join(missing)} has been up for {timeout:g} s.").to_record()
-        for queue in self._queues.values():
+        if missing:
+            error = Unavailable(f"No {' or '.join(missing)} has been up for {timeout:g} s.")
+        else:
+            error = Unavailable(f"No detokenizer could write to Redis for {timeout:g} s. {store_error}.")
+        for queue in self._queues:
             for req_state in queue.requests():
                 if self._now - req_state.queued_at > timeout:
-                    self._fail(req_state, error)
+                    self._fail(req_state, error.to_record())
 
     # Learning from Redis
 
     def _start_sweep(self) -> None:
         interval = ISOLATION_SWEEP_SECONDS if self._is_isolating() else SWEEP_SECONDS
-        self._next_sweep_at = self._now + interval
         self._epoch += 1
-        self._sweep_epoch = self._epoch
-        self.operations.append(store.Sweep(_DEADLINE_EVENT))
+        self.operations.append(self._sweeper.begin(self._epoch, next_due_at=self._now + interval))
 
-    def _on_sweep(self, summaries: list[store.Summary] | None) -> None:
-        assert self._sweep_epoch is not None
-        self._store_is_up = summaries is not None
-        if summaries is not None:
-            self._reconcile(summaries, self._sweep_epoch)
-        self._sweep_epoch = None
+    def _on_sweep_page(self, page: store.SweepPage) -> None:
+        sweeper = self._sweeper
+        for summary in page.summaries:
+            req_state = self.requests.get(summary.id)
+            if req_state and req_state.epoch < sweeper.epoch:
+                if (summary.attempt or None) == req_state.attempt:
+                    self._clear_suspicion(req_state, summary)
+                else:
+                    self._forget(req_state)
+            self._track_if_new(summary)
+        if next_page := sweeper.on_page(page, self._now):
+            self.operations.append(next_page)
+            return
+        for request_id in sorted(self.requests.keys() - sweeper.listed):
+            if self.requests[request_id].epoch < sweeper.epoch:
+                self._forget(self.requests[request_id])
 
-    def _reconcile(self, summaries: list[store.Summary], sweep_epoch: int) -> None:
-        by_id = {summary.id: summary for summary in summaries}
-        for req_state in list(self.requests.values()):
-            if req_state.epoch >= sweep_epoch:
-                continue
-            summary = by_id.get(req_state.id)
-            if summary is None or (summary.attempt or None) != req_state.attempt:
-                self._forget(req_state)
-            elif req_state.assigned_to and summary.crashes < req_state.summary.crashes:
-                # Progress has cleared its count of crashes, which ends its isolation.
-                req_state.summary = summary
-                for identity in req_state.assigned_to.values():
-                    self.peers.by_identity[identity].isolated_request = None
-        for summary in summaries:
-            if summary.id not in self.requests:
-                self._track(summary)
+    def _clear_suspicion(self, req_state: RequestState, summary: store.Summary) -> None:
+        """Ends a request's isolation, if progress has cleared its count of crashes."""
+        if not req_state.assigned_to or summary.crashes >= req_state.summary.crashes:
+            return
+        req_state.summary = summary
+        for identity in req_state.assigned_to.values():
+            peer = self.peers.by_identity[identity]
+            if peer.isolated_request is req_state:
+                peer.isolated_request = None
 
     def _read_inbox(self) -> None:
-        if self._now < self._next_inbox_read_at or not self._store_is_up or self._inbox_operations_in_flight:
-            return
         # Enough to keep every worker full. The rest stays in Redis.
         window = 2 * sum(worker.max_batch_size for worker in self.peers.worker_statuses())
-        num_entries = min(window - self._count_by_queue_class["inbox"], _MAX_INBOX_READ)
-        if num_entries <= 0:
-            return
-        # An inbox that has long been empty is read only when the broker wakes anyway.
-        is_busy = self._now < self._inbox_busy_until
-        self._next_inbox_read_at = self._now + INBOX_SECONDS if is_busy else self._next_welcome_at
-        self._inbox_operations_in_flight += 1
-        self.operations.append(store.ReadInbox(num_entries))
-
-    def _on_inbox_entries(self, entries: list[store.InboxEntry]) -> None:
-        self._inbox_operations_in_flight += len(entries)
-        self.operations += [ingest_operation(entry, self._settings) for entry in entries]
-        self._next_inbox_read_at = self._now
-        self._inbox_busy_until = self._now + _INBOX_BUSY_SECONDS
+        num_wanted = window - self._count_by_queue_class["inbox"]
+        if read := self._inbox.read_if_due(num_wanted, self._now, next_wake_at=self._next_welcome_at):
+            self.operations.append(read)
 
     def _update_store(self, req_state: RequestState, operation: store.Operation[Any]) -> None:
         """The request goes on in `_on_request_result`, unless a later operation has replaced this one."""
@@ -275,21 +292,21 @@ class Dispatcher:
         req_state.epoch = self._epoch
         self.operations.append(operation)
 
-    def _on_request_result(
-        self, operation: store.Begin | store.Accept | store.Requeue | store.End, result: Any
-    ) -> None:
+    def _on_request_result(self, operation: RequestOperation, result: Any) -> None:
         req_state = self.requests.get(operation.id)
         if req_state is None or req_state.pending_operation is not operation:
             return
         req_state.pending_operation = None
         if result is None or isinstance(operation, store.End):
             self._forget(req_state)
-        elif isinstance(operation, store.Begin):
-            self._dispatch(req_state, result)
+        elif isinstance(operation, store.Begin | store.ReadTokens):
+            self._go_on_reading(req_state, operation.attempt, result)
         else:
             self._enqueue(req_state, result)
 
-    def _track(self, summary: store.Summary) -> None:
+    def _track_if_new(self, summary: object) -> None:
+        if not isinstance(summary, store.Summary) or summary.id in self.requests:
+            return
         req_state = RequestState(summary, self._epoch)
         self.requests[summary.id] = req_state
         self._count_by_queue_class[summary.queue_class] += 1
@@ -308,59 +325,90 @@ class Dispatcher:
             error = RequestCrashed(f"The request crashed a {role} even when it ran alone.")
             self._fail(req_state, error.to_record())
         elif summary.crashes == ISOLATE_AFTER_CRASHES:
-            self._queues["isolation"].add(req_state)
+            self._isolation_queue.add(req_state)
         elif summary.tokenized:
-            self._queues["worker"].add(req_state)
+            req_state.slots = self._worker_slots(summary, summary.num_seqs)
+            self._admission["worker"].add(req_state)
         else:
-            self._queues["tokenizer"].add(req_state)
+            req_state.slots = self.peers.tokenizer_slots(summary.stored_bytes)
+            self._admission["tokenizer"].add(req_state)
+
+    def _worker_slots(self, summary: store.Summary, num_seqs_left: int) -> int:
+        num_tokens_left = summary.num_tokens * num_seqs_left // max(summary.num_seqs, num_seqs_left, 1)
+        return self.peers.worker_slots(num_seqs_left, num_tokens_left)
 
     # Starting attempts
 
     def _is_isolating(self) -> bool:
-        if "isolation" in self._starting.values():
+        if self._starting_in_isolation:
             return True
         return any(peer.isolated_request for peer in self.peers.by_identity.values())
 
     def _start_attempts(self) -> None:
-        for queue_name, queue in self._queues.items():
-            while (req_state := queue.peek()) and self._can_start(queue_name, req_state):
-                queue.discard(req_state)
-                self._starting[req_state] = queue_name
-                req_state.attempt = self._random_id()
-                self._update_store(req_state, store.Begin(req_state.id, req_state.attempt, self.identity))
+        """Each start leads to a result from Redis, and so to another turn, which starts more."""
+        suspect = self._isolation_queue.peek()
+        if suspect and not self._is_isolating() and not self._missing():
+            self._isolation_queue.discard(suspect)
+            self._starting_in_isolation = suspect
+            self._begin_attempt(suspect)
+        if self._starting_in_isolation:
+            return
+        for role, admission in self._admission.items():
+            if not admission or (role == "worker" and not self.peers.available("detokenizer")):
+                continue
+            capacity = self.peers.capacity(role)
+            for _ in range(_MAX_STARTS_PER_TURN):
+                req_state = admission.admit_next(capacity)
+                if req_state is None:
+                    break
+                self._begin_attempt(req_state)
 
-    def _can_start(self, queue_name: QueueName, req_state: RequestState) -> bool:
-        if queue_name == "isolation":
-            return not self._is_isolating() and not self.peers.missing_roles()
-        starting_from = list(self._starting.values())
-        if "isolation" in starting_from:
-            return False
-        if queue_name == "worker" and not self.peers.available("detokenizer"):
-            return False
-        free_slots = self.peers.free_slots(role=queue_name, priority=req_state.summary.priority)
-        return free_slots > starting_from.count(queue_name)
+    def _begin_attempt(self, req_state: RequestState) -> None:
+        req_state.attempt = self._random_id()
+        self._update_store(req_state, store.Begin(req_state.id, req_state.attempt, self.identity))
 
-    def _dispatch(self, req_state: RequestState, record: store.Record) -> None:
-        """Sends an attempt that Redis has begun to the stages that will run it."""
-        isolate = self._starting.pop(req_state) == "isolation"
+    def _go_on_reading(
+        self, req_state: RequestState, attempt: str, result: store.Record | store.TokenPage
+    ) -> None:
+        """Reads what Redis has of an attempt that it has begun, and dispatches it once that is whole."""
         if not self.peers.worker_statuses():
             self._recover(req_state)
             return
         try:
-            work = read_record(record, self.peers.fingerprint())
+            if isinstance(result, store.Record):
+                work = read_record(result, self.peers.fingerprint())
+            else:
+                assert req_state.resume_reader is not None
+                work = req_state.resume_reader
+                work.add_page(result, self.peers.fingerprint())
         except TokenlineError as error:
             self._fail(req_state, error.to_record())
             return
+        if isinstance(work, ResumeReader) and not work.is_complete:
+            req_state.resume_reader = work
+            self._update_store(req_state, work.next_read(req_state.id, attempt))
+        else:
+            req_state.resume_reader = None
+            self._dispatch(req_state, attempt, work)
+
+    def _dispatch(self, req_state: RequestState, attempt: str, work: Request | ResumeReader) -> None:
+        """Sends an attempt to the stages that will run it."""
         peers = self._select_peers(req_state, work)
         if peers is None:
             self._recover(req_state)
             return
-        assert req_state.attempt is not None
-        self._by_attempt[req_state.attempt] = req_state
+        isolate = self._starting_in_isolation is req_state
+        self._leave_queues(req_state)
+        if isinstance(work, Request):
+            req_state.slots = self.peers.tokenizer_slots(req_state.summary.stored_bytes)
+            self._admission["tokenizer"].count_as_admitted(req_state)
+        else:
+            req_state.slots = self._worker_slots(req_state.summary, work.num_seqs)
+            self._admission["worker"].count_as_admitted(req_state)
+        self._by_attempt[attempt] = req_state
         req_state.epoch = self._epoch
-        req_state.num_seqs = _num_seqs(work)
         req_state.assigned_to = {peer.status.role: peer.identity for peer in peers}
-        message = self._dispatch_message(req_state, req_state.attempt, work)
+        message = self._dispatch_message(req_state, attempt, work)
         for peer in peers:
             if isolate and peer.status.role == req_state.summary.crashed_role:
                 for other in list(peer.requests):
@@ -369,7 +417,7 @@ class Dispatcher:
             peer.assign(req_state)
             self.outbox.append((peer.identity, message))
 
-    def _select_peers(self, req_state: RequestState, work: Request | ResumePoint) -> list[Peer] | None:
+    def _select_peers(self, req_state: RequestState, work: Request | ResumeReader) -> list[Peer] | None:
         if isinstance(work, Request):
             tokenizer = self.peers.least_loaded("tokenizer")
             return [tokenizer] if tokenizer else None
@@ -379,7 +427,7 @@ class Dispatcher:
         return [detokenizer, worker] if detokenizer and worker else None
 
     def _dispatch_message(
-        self, req_state: RequestState, attempt: str, work: Request | ResumePoint
+        self, req_state: RequestState, attempt: str, work: Request | ResumeReader
     ) -> wire.Message:
         if isinstance(work, Request):
             max_sequence_tokens = min(worker.max_sequence_tokens for worker in self.peers.worker_statuses())
@@ -389,10 +437,11 @@ class Dispatcher:
             request_id=req_state.id,
             job=work.job,
             priority=req_state.summary.priority,
-            unfinished={index: pack_token_ids(tokens) for index, tokens in work.unfinished.items()},
+            unfinished=work.unfinished(),
             next_event=work.next_event,
             worker=req_state.assigned_to["worker"],
             detokenizer=req_state.assigned_to["detokenizer"],
+            background=req_state.is_background,
         )
 
     # Ending attempts
@@ -406,6 +455,7 @@ class Dispatcher:
             fingerprint=self.peers.fingerprint(),
             event=accepted_event(job, req_state.summary.created),
             prompt_tokens=job.prompt_tokens,
+            num_seqs=len(job.fresh_seq_groups()) * job.sampling.beam_width,
         )
         self._update_store(req_state, accept)
 
@@ -437,15 +487,15 @@ class Dispatcher:
                 peer.unassign(req_state)
                 if abort and req_state.attempt:
                     self.outbox.append((identity, wire.Abort(req_state.attempt)))
-        for queue in self._queues.values():
-            queue.discard(req_state)
-        self._starting.pop(req_state, None)
+        self._leave_queues(req_state)
         self._by_attempt.pop(req_state.attempt or "", None)
         req_state.attempt = None
         req_state.assigned_to = {}
+        req_state.resume_reader = None
+        req_state.progress_reports = 0
 
-
-def _num_seqs(work: Request | ResumePoint) -> int:
-    if isinstance(work, Request):
-        return 1
-    return len(work.unfinished) * work.job.sampling.beam_width
+    def _leave_queues(self, req_state: RequestState) -> None:
+        for queue in self._queues:
+            queue.discard(req_state)
+        if self._starting_in_isolation is req_state:
+            self._starting_in_isolation = None

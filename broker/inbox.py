@@ -1,24 +1,63 @@
-"""Turns an entry of the Redis inbox into a request, or into a request that has already failed."""
+"""Reads the Redis inbox, and turns each entry into a request, or into a request that has already failed."""
 
 import hashlib
 import logging
 import re
 from dataclasses import replace
 
-from tokenline.errors import InvalidRequest, TokenlineError, UnsupportedParameter
+from tokenline.errors import InvalidRequest, RequestTooLarge, TokenlineError, UnsupportedParameter
 from tokenline.protocol import codec
 from tokenline.protocol.events import error_event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
 from tokenline.schemas.native import NativeBody
-from tokenline.schemas.reading import parse_body, read_json
-from tokenline.store.operations import InboxEntry, Ingest, milliseconds
+from tokenline.schemas.reading import MAX_BODY_BYTES, parse_body, read_json
+from tokenline.store.operations import InboxEntry, Ingest, ReadInbox, milliseconds
 
 logger = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.1
+_BUSY_SECONDS = 10
+_RETRY_SECONDS = 1.0
+_MAX_ENTRIES_PER_READ = 32
 _VALID_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 # A producer may choose any entry id, however large, and Lua's numbers are floats.
 _MAX_CREATED = 2**52
+# Enough to name one that is unknown.
+_MAX_FIELDS = 8
+_TOO_LARGE_EVENT = error_event(
+    RequestTooLarge("The request is too large for the memory budget in Redis (--redis-memory).").to_record()
+)
+
+
+class InboxReader:
+    """Decides when to read the inbox, and what to do with its entries."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.due_at = 0.0
+        self._settings = settings
+        self._operations_in_flight = 0
+        self._busy_until = 0.0
+
+    def read_if_due(self, num_wanted: int, now: float, next_wake_at: float) -> ReadInbox | None:
+        if now < self.due_at or self._operations_in_flight or num_wanted <= 0:
+            return None
+        # An inbox that has long been empty is read only when the broker wakes anyway.
+        self.due_at = now + _POLL_SECONDS if now < self._busy_until else next_wake_at
+        self._operations_in_flight += 1
+        return ReadInbox(min(num_wanted, _MAX_ENTRIES_PER_READ), MAX_BODY_BYTES, _MAX_FIELDS)
+
+    def on_entries(self, entries: list[InboxEntry], now: float) -> list[Ingest]:
+        self._operations_in_flight += len(entries) - 1
+        if entries:
+            self.due_at = now
+            self._busy_until = now + _BUSY_SECONDS
+        return [ingest_operation(entry, self._settings) for entry in entries]
+
+    def on_ingested(self, left_in_inbox: bool, now: float) -> None:
+        self._operations_in_flight -= 1
+        if left_in_inbox:
+            self.due_at = now + _RETRY_SECONDS
 
 
 def ingest_operation(entry: InboxEntry, settings: Settings) -> Ingest:
@@ -32,6 +71,7 @@ def ingest_operation(entry: InboxEntry, settings: Settings) -> Ingest:
         created=min(entry_milliseconds, _MAX_CREATED),
         retention=milliseconds(settings.retention),
         duplicate_id_error=error_event(duplicate_id.to_record()),
+        too_large_error=_TOO_LARGE_EVENT,
     )
     try:
         request = _parse_entry(entry, requested_id, settings.model)

@@ -10,10 +10,16 @@ from tokenline.protocol.messages import StageStatus, WorkerStatus
 
 REQUIRED_ROLES = ("tokenizer", "worker", "detokenizer")
 
-# Requests in flight at one tokenizer. Kept low, so that few wait behind a huge prompt.
-_TOKENIZER_SLOTS = 4
+# A small request takes one slot at a tokenizer, and a large one up to all of them.
+_TOKENIZER_SLOTS = 8
+_BYTES_PER_TOKENIZER_SLOT = 64 * 1024
+# A worker's slots stand for this many tokens between them. It is well above its cache, since requests
+# share prefixes, and the worker itself admits by blocks.
+_CACHES_OF_TOKENS = 4
+_MIN_WORKER_TOKENS = 1 << 22
 _PREFIX_STRIDE = 32
 _MAX_PREFIX_HASHES = 16384
+_MAX_HASHED_TOKENS = 128 * 1024
 # How many tokens of saved prefill make up for sharing a worker with one more sequence.
 _TOKENS_PER_SEQUENCE = 64
 
@@ -22,7 +28,8 @@ _TOKENS_PER_SEQUENCE = 64
 class Peer:
     identity: str
     status: StageStatus
-    last_heartbeat_at: float
+    # The broker's heartbeats since its own last. Not a time, so a broker that was paused blames nobody.
+    missed_heartbeats: int = 0
     # A dict, for its stable order.
     requests: dict[RequestState, None] = field(default_factory=dict)
     load_by_priority: Counter[int] = field(default_factory=Counter)
@@ -33,13 +40,16 @@ class Peer:
 
     def assign(self, req_state: RequestState) -> None:
         self.requests[req_state] = None
-        self.load_by_priority[req_state.summary.priority] += req_state.num_seqs
+        self.load_by_priority[req_state.summary.priority] += req_state.slots
 
     def unassign(self, req_state: RequestState) -> None:
         del self.requests[req_state]
-        self.load_by_priority -= {req_state.summary.priority: req_state.num_seqs}
+        self.load_by_priority -= {req_state.summary.priority: req_state.slots}
         if self.isolated_request is req_state:
             self.isolated_request = None
+
+    def release_slots(self, req_state: RequestState, num_slots: int) -> None:
+        self.load_by_priority -= {req_state.summary.priority: num_slots}
 
     def status_with_requests(self) -> StageStatus:
         return replace(self.status, requests=len(self.requests)) if self.requests else self.status
@@ -48,12 +58,14 @@ class Peer:
     def load(self) -> int:
         return self.load_by_priority.total()
 
-    def free_slots(self, priority: int) -> int:
-        if self.status.worker is None:
-            return max(0, _TOKENIZER_SLOTS - self.load)
+    @property
+    def capacity(self) -> int:
+        return self.status.worker.max_batch_size if self.status.worker else _TOKENIZER_SLOTS
+
+    def is_full(self, priority: int) -> bool:
         # Less urgent work does not count: the worker pre-empts it.
-        load = sum(num_seqs for level, num_seqs in self.load_by_priority.items() if level <= priority)
-        return max(0, self.status.worker.max_batch_size - load)
+        load = sum(slots for level, slots in self.load_by_priority.items() if level <= priority)
+        return load >= self.capacity
 
     def remember_prefixes(self, prefix_hashes: list[int]) -> None:
         # Longest first, so that a prompt's end is evicted before its start.
@@ -72,8 +84,14 @@ class Peers:
         return [peer for peer in self.by_identity.values() if peer.status.role == role]
 
     def available(self, role: str) -> list[Peer]:
-        """Those that are not running a request in isolation."""
-        return [peer for peer in self.with_role(role) if peer.isolated_request is None]
+        """Those that can write to Redis, and are not running a request in isolation."""
+        peers = self.with_role(role)
+        return [peer for peer in peers if peer.isolated_request is None and not peer.status.store_error]
+
+    def detokenizers_store_error(self) -> str:
+        """Empty unless no detokenizer can write to Redis."""
+        errors = [peer.status.store_error for peer in self.with_role("detokenizer")]
+        return errors[0] if errors and all(errors) else ""
 
     def missing_roles(self) -> tuple[str, ...]:
         present = {peer.status.role for peer in self.by_identity.values()}
@@ -104,8 +122,20 @@ class Peers:
                     )
         return None
 
-    def free_slots(self, role: str, priority: int) -> int:
-        return sum(peer.free_slots(priority) for peer in self.available(role))
+    def capacity(self, role: str) -> int:
+        return sum(peer.capacity for peer in self.available(role))
+
+    def tokenizer_slots(self, request_bytes: int) -> int:
+        return min(_TOKENIZER_SLOTS, 1 + request_bytes // _BYTES_PER_TOKENIZER_SLOT)
+
+    def worker_slots(self, num_seqs: int, num_tokens: int) -> int:
+        """One for each sequence, or more if they are long, up to all the slots of one worker."""
+        worker = max(self.worker_statuses(), key=lambda worker: worker.max_batch_size, default=None)
+        if worker is None:
+            return num_seqs
+        worker_tokens = max(_MIN_WORKER_TOKENS, _CACHES_OF_TOKENS * worker.kv_tokens)
+        slots_for_tokens = num_tokens * worker.max_batch_size // worker_tokens
+        return min(worker.max_batch_size, max(1, num_seqs, slots_for_tokens))
 
     def least_loaded(self, role: str) -> Peer | None:
         return min(self.available(role), key=lambda peer: peer.load, default=None)
@@ -118,9 +148,8 @@ class Peers:
         prefix_hashes = _prefix_hashes(prompt, tenant)
 
         def cost(peer: Peer) -> tuple[bool, int]:
-            is_full = peer.free_slots(priority) == 0
             hits = [prefix_hash for prefix_hash in prefix_hashes if prefix_hash in peer.prefix_hashes]
-            return is_full, peer.load * _TOKENS_PER_SEQUENCE - len(hits) * _PREFIX_STRIDE
+            return peer.is_full(priority), peer.load * _TOKENS_PER_SEQUENCE - len(hits) * _PREFIX_STRIDE
 
         selected = min(workers, key=cost)
         selected.remember_prefixes(prefix_hashes)
@@ -131,7 +160,7 @@ def _prefix_hashes(prompt: Sequence[int], tenant: str) -> list[int]:
     """A hash of the prompt up to each multiple of the stride."""
     hashes = []
     prefix_hash = zlib.crc32(tenant.encode())
-    for end in range(_PREFIX_STRIDE, len(prompt) + 1, _PREFIX_STRIDE):
+    for end in range(_PREFIX_STRIDE, min(len(prompt), _MAX_HASHED_TOKENS) + 1, _PREFIX_STRIDE):
         prefix_hash = hash((prefix_hash, *prompt[end - _PREFIX_STRIDE : end]))
         hashes.append(prefix_hash)
     return hashes

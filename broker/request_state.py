@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from broker.resume import ResumeReader
+from tokenline.protocol.request import INTERACTIVE_PRIORITY
 from tokenline.store.operations import Summary
 
 
@@ -16,11 +18,20 @@ class RequestState:
     attempt: str | None = None
     # Identities of the stages that the attempt was sent to, by role.
     assigned_to: dict[str, str] = field(default_factory=dict)
-    # What it adds to the load of each of those stages.
-    num_seqs: int = 1
+    # What it adds to the load of each of those stages. It falls as the request's sequences finish.
+    slots: int = 1
+    # What earlier attempts logged, while that is being read.
+    resume_reader: ResumeReader | None = None
+    # How many of its worker's heartbeats have reported progress with this attempt.
+    progress_reports: int = 0
     # The store operation whose result it is waiting for.
     pending_operation: object | None = None
 
     @property
     def id(self) -> str:
         return self.summary.id
+
+    @property
+    def is_background(self) -> bool:
+        """Whether it gives way to other tenants' work, as an interactive request never does."""
+        return self.summary.queue_class != "interactive" and self.summary.priority > INTERACTIVE_PRIORITY

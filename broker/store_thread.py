@@ -6,7 +6,7 @@ import queue
 import threading
 from typing import Any
 
-from tokenline.errors import Unavailable
+from tokenline.errors import TokenlineError
 from tokenline.store.connection import Store
 from tokenline.store.operations import Operation
 
@@ -45,7 +45,7 @@ class StoreThread:
     def _execute(self, operation: Operation[Any]) -> None:
         try:
             self._put_result(operation, self._store.run(operation))
-        except Unavailable as error:
+        except TokenlineError as error:
             if error.message != self._last_logged_error:
                 self._last_logged_error = error.message
                 logger.warning("%s", error)

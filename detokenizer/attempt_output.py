@@ -1,85 +1,158 @@
-"""Puts one attempt's events in their order.
+"""Turns what a worker sends for one attempt into its log's next events, a bounded amount at a time."""
 
-The order comes from content, not timing: by position, then by sequence group. A request that is run
-again therefore gives the same events under the same numbers.
-"""
-
-import heapq
 from collections import deque
+from collections.abc import Iterator, Sequence
 
 from detokenizer.beam_writer import BeamWriter
-from detokenizer.best_of import select_best
-from detokenizer.choice_writer import ChoiceWriter
+from detokenizer.choice_writer import ChoiceWriter, expand_top_logprobs
+from detokenizer.event_order import EventOrder
 from detokenizer.vocabulary import Vocabulary
 from tokenline.protocol.events import Event
-from tokenline.protocol.messages import Assignment
+from tokenline.protocol.messages import Assignment, BeamStep
 from tokenline.protocol.token_ids import unpack_token_ids
 
-Writer = ChoiceWriter | BeamWriter
+# A row of a StepOutput: its attempt, sequence group, position, id, logprob, top logprobs and finish reason.
+TokenRow = tuple[str, int, int, int, float | None, Sequence[tuple[int, float]], str | None]
 
 # Event 1 is `accepted`, which the broker logs.
 _FIRST_OUTPUT_EVENT = 2
+# This many of either can take about as long as the rest of their event.
+_TOP_LOGPROBS_PER_UNIT = 4
+_STOP_STRINGS_PER_UNIT = 8
 
 
 class AttemptOutput:
+    """Receiving only queues. The work is done by `take_events`, in units of about one plain token."""
+
     def __init__(self, assignment: Assignment, vocabulary: Vocabulary) -> None:
         job = assignment.job
         self.request_id = assignment.request_id
         self.worker = assignment.worker
         self.next_event = assignment.next_event
-        # By sequence group, as is the buffer.
-        self.writers: dict[int, Writer] = {}
-        for seq_group, logged_tokens in assignment.unfinished.items():
-            if job.sampling.beam_width > 1:
-                self.writers[seq_group] = BeamWriter(self.request_id, seq_group, job, vocabulary)
-            else:
-                self.writers[seq_group] = ChoiceWriter(
-                    self.request_id, seq_group, job, vocabulary, unpack_token_ids(logged_tokens)
-                )
-        # Each position's events, kept until slower sequence groups have caught up.
-        self.reorder_buffer: dict[int, deque[list[Event]]] = {
-            seq_group: deque() for seq_group in self.writers
-        }
+        self.reruns = job.sampling.reruns
         self.error: str | None = None
         # No more tokens can be used: one was missed, or the worker has none left.
         self.closed = False
-        self._sampling = job.sampling
-        # A heap of (position, sequence group): the next events that each unfinished group has to log.
-        self._next_positions = sorted(
-            (writer.position, seq_group) for seq_group, writer in self.writers.items()
+        self.backlog: deque[TokenRow | BeamStep] = deque()
+        # False if the last `take_events` ran out of work, and not out of what it was allowed.
+        self.has_more = False
+        # Groups that a stop string or a tool call has ended, which the worker cannot see.
+        self.groups_to_abort: list[int] = []
+        self._vocabulary = vocabulary
+        self._num_top_logprobs = job.sampling.top_logprobs or 0
+        self._units_per_event = (
+            1
+            + self._num_top_logprobs // _TOP_LOGPROBS_PER_UNIT
+            + len(job.sampling.stop) // _STOP_STRINGS_PER_UNIT
         )
+        # All by sequence group.
+        self._choice_writers: dict[int, ChoiceWriter] = {}
+        self._beam_writers: dict[int, BeamWriter] = {}
+        self._next_positions: dict[int, int] = {}
+        for seq_group, packed in assignment.unfinished.items():
+            self._next_positions[seq_group] = len(unpack_token_ids(packed))
+            if job.sampling.beam_width > 1:
+                self._beam_writers[seq_group] = BeamWriter(self.request_id, seq_group, job, vocabulary)
+            else:
+                self._choice_writers[seq_group] = ChoiceWriter(self.request_id, seq_group, job, vocabulary)
+        self._order = EventOrder(job.sampling, self._next_positions)
+        # Work that can be too long for one turn. Each item is one unit of it.
+        self._long_work: Iterator[None] | None = None
+        if any(assignment.unfinished.values()):
+            self._long_work = self._replay(assignment.unfinished)
         # A rerun makes the logged events again.
-        self._num_events_to_skip = assignment.next_event - _FIRST_OUTPUT_EVENT if job.sampling.reruns else 0
+        self._num_events_to_skip = assignment.next_event - _FIRST_OUTPUT_EVENT if self.reruns else 0
 
     @property
     def end_state(self) -> str | None:
         """The state in which the request ends once the events taken so far are logged, if it does."""
-        if not self._next_positions:
+        if self._order.is_complete:
             return "completed"
-        return "failed" if self.error else None
+        return "failed" if self.error and not self.has_more else None
 
-    def take_ready_events(self) -> list[Event]:
-        if self._sampling.best_of:
-            return self._take_best()
-        ready = []
-        while self._next_positions:
-            position, seq_group = self._next_positions[0]
-            buffered = self.reorder_buffer[seq_group]
-            if not buffered:
-                break
-            ready += buffered.popleft()
-            if buffered or not self.writers[seq_group].finished:
-                heapq.heapreplace(self._next_positions, (position + 1, seq_group))
+    @property
+    def spooled_bytes(self) -> int:
+        return self._order.buffer.spooled_bytes
+
+    def close(self) -> None:
+        self._order.buffer.close()
+
+    def receive(self, seq_group: int, position: int, output: TokenRow | BeamStep) -> None:
+        """Drops what is stale or repeated. A gap closes the attempt."""
+        expected = self._next_positions.get(seq_group)
+        if expected is None or position < expected or self.closed:
+            return
+        if position > expected:
+            self.closed = True
+            return
+        self._next_positions[seq_group] = position + 1
+        self.backlog.append(output)
+
+    def take_events(self, max_units: int) -> tuple[list[Event], int]:
+        """The events that are next in the log, and the units of work that they took."""
+        max_events = max(1, max_units // self._units_per_event)
+        events = self._order.pop(max_events)
+        units_written = 0
+        # What is ready goes first, so that a backlog stays where it is counted and slows the worker.
+        if len(events) < max_events:
+            units_written = self._write(max_events - len(events))
+            events += self._order.pop(max_events - len(events))
+        self.has_more = len(events) == max_events or bool(self.backlog) or self._long_work is not None
+        units = max(units_written, len(events) * self._units_per_event)
+        if self._num_events_to_skip:
+            num_skipped = min(self._num_events_to_skip, len(events))
+            self._num_events_to_skip -= num_skipped
+            del events[:num_skipped]
+        if self._num_top_logprobs:
+            for event in events:
+                expand_top_logprobs(event, self._vocabulary)
+        return events, units
+
+    def _write(self, max_units: int) -> int:
+        for units in range(max_units):
+            if self._long_work is not None:
+                if next(self._long_work, True):
+                    self._long_work = None
+            elif not self.backlog:
+                return units
+            elif isinstance(output := self.backlog.popleft(), BeamStep):
+                self._long_work = self._write_beam_step(output)
             else:
-                heapq.heappop(self._next_positions)
-        num_skipped = min(self._num_events_to_skip, len(ready))
-        self._num_events_to_skip -= num_skipped
-        return ready[num_skipped:]
+                self._write_token(output)
+        return max_units
 
-    def _take_best(self) -> list[Event]:
-        """Nothing is ready until every candidate has finished."""
-        if not all(writer.finished for writer in self.writers.values()):
-            return []
-        self._next_positions = []
-        candidates = [[event for (event,) in buffered] for buffered in self.reorder_buffer.values()]
-        return select_best(candidates, self._sampling)
+    def _replay(self, logged: dict[int, bytes]) -> Iterator[None]:
+        for seq_group, packed in logged.items():
+            writer = self._choice_writers[seq_group]
+            for token in unpack_token_ids(packed):
+                writer.replay(token)
+                yield
+
+    def _write_token(self, row: TokenRow) -> None:
+        _, seq_group, position, token, logprob, top_logprobs, finish_reason = row
+        writer = self._choice_writers.get(seq_group)
+        if writer is None:
+            return
+        self._order.push(seq_group, writer.write(token, logprob, top_logprobs, finish_reason), True)
+        if writer.finished:
+            del self._choice_writers[seq_group]
+            self._finish_group(seq_group, position, worker_continues=finish_reason is None)
+
+    def _write_beam_step(self, step: BeamStep) -> Iterator[None]:
+        writer = self._beam_writers.get(step.seq_group)
+        if writer is None:
+            return
+        for event in writer.write(step):
+            if event:
+                self._order.push(step.seq_group, event, False)
+            yield
+        self._order.push(step.seq_group, None, True)
+        if writer.finished:
+            del self._beam_writers[step.seq_group]
+            self._finish_group(step.seq_group, step.position, worker_continues=bool(step.beams))
+
+    def _finish_group(self, seq_group: int, last_position: int, worker_continues: bool) -> None:
+        del self._next_positions[seq_group]
+        self._order.finish_group(seq_group, last_position + 1)
+        if worker_continues:
+            self.groups_to_abort.append(seq_group)

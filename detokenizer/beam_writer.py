@@ -1,6 +1,7 @@
 """Makes the `beams` and `token` events of one beam search."""
 
 import codecs
+from collections.abc import Iterator
 
 from detokenizer.choice_writer import ChoiceWriter
 from detokenizer.vocabulary import Vocabulary
@@ -10,10 +11,7 @@ from tokenline.protocol.request import Job
 
 
 class BeamWriter:
-    """Its position counts the search's steps."""
-
     def __init__(self, request_id: str, prompt_index: int, job: Job, vocabulary: Vocabulary) -> None:
-        self.position = 0
         self._prompt_index = prompt_index
         self._vocabulary = vocabulary
         first_choice = prompt_index * job.sampling.n
@@ -28,18 +26,19 @@ class BeamWriter:
     def finished(self) -> bool:
         return all(choice.finished for choice in self._choices.values())
 
-    def write(self, step: BeamStep) -> list[Event]:
-        self.position += 1
-        events = [self._beams_event(step.beams)] if step.beams else []
+    def write(self, step: BeamStep) -> Iterator[Event | None]:
+        """Gives None for a token after its choice's stop string. A search's last step can have very many."""
+        if step.beams:
+            yield self._beams_event(step.beams)
         for token in step.tokens:
             choice = self._choices[token.choice]
             if choice.finished:
+                yield None
                 continue
             event = choice.write(token.token_id, token.logprob, token.top_logprobs, token.finish_reason)
             if token.score is not None:
                 event["score"] = token.score
-            events.append(event)
-        return events
+            yield event
 
     def _beams_event(self, live_beams: tuple[LiveBeam, ...]) -> Event:
         beams = []

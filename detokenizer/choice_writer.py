@@ -10,9 +10,7 @@ from tokenline.protocol.request import Job
 
 
 class ChoiceWriter:
-    def __init__(
-        self, request_id: str, index: int, job: Job, vocabulary: Vocabulary, logged_tokens: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, request_id: str, index: int, job: Job, vocabulary: Vocabulary) -> None:
         sampling = job.sampling
         self.position = 0
         self.finished = False
@@ -29,9 +27,10 @@ class ChoiceWriter:
         self._parser: OutputParser | None = None
         if job.output_parser:
             self._parser = OutputParser(job.output_parser, call_id_seed=f"{request_id} {index}")
-        # Replaying what is logged leaves the same text held back as the first time.
-        for token in logged_tokens:
-            self._detokenize(token, None)
+
+    def replay(self, logged_token: int) -> None:
+        """Leaves the same text held back as when the token was written."""
+        self._detokenize(logged_token, None)
 
     def write(
         self,
@@ -40,22 +39,14 @@ class ChoiceWriter:
         top_logprobs: Sequence[tuple[int, float]],
         finish_reason: str | None,
     ) -> Event:
+        """The event's top logprobs stay pairs, which take little room, until `expand_top_logprobs`."""
         event: Event = {"type": "token", "choice": self._index, "token_id": token, "logprob": logprob}
         event |= self._detokenize(token, finish_reason)
         if self._sampling.top_logprobs is not None:
-            event |= self._byte_fields(token)
-            event["top_logprobs"] = [
-                {"token_id": top_token, "logprob": top_logprob} | self._byte_fields(top_token)
-                for top_token, top_logprob in top_logprobs
-            ]
+            event |= _byte_fields(token, self._vocabulary)
+            event["top_logprobs"] = top_logprobs
         self.finished = "finish_reason" in event
         return event
-
-    def _byte_fields(self, token: int) -> Event:
-        fields: Event = {"bytes": list(self._vocabulary.piece(token))}
-        if token in self._vocabulary.special:
-            fields["special"] = True
-        return fields
 
     def _detokenize(self, token: int, finish_reason: str | None) -> Event:
         """Moves on by one token, and returns the event's fields that depend on the text so far."""
@@ -94,3 +85,18 @@ class ChoiceWriter:
         if finish_reason:
             fields["finish_reason"] = finish_reason
         return fields
+
+
+def expand_top_logprobs(event: Event, vocabulary: Vocabulary) -> None:
+    if "top_logprobs" in event:
+        event["top_logprobs"] = [
+            {"token_id": token, "logprob": logprob} | _byte_fields(token, vocabulary)
+            for token, logprob in event["top_logprobs"]
+        ]
+
+
+def _byte_fields(token: int, vocabulary: Vocabulary) -> Event:
+    fields: Event = {"bytes": list(vocabulary.piece(token))}
+    if token in vocabulary.special:
+        fields["special"] = True
+    return fields

@@ -1,6 +1,7 @@
 """Turns one choice's bytes into text that never has to be taken back, and finds its stop strings."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
@@ -8,7 +9,7 @@ class IncrementalDetokenizer:
     """Holds back only an unfinished character, and what may be the start of a stop string."""
 
     def __init__(self, stop_strings: Sequence[str] = (), include_stop_str: bool = False) -> None:
-        self._stop_strings = stop_strings
+        self._stop_strings = tuple(sorted(stop_strings))
         self._include_stop_str = include_stop_str
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # The end of the text that may begin a stop string. Already sent, if stop strings are included.
@@ -26,10 +27,7 @@ class IncrementalDetokenizer:
             if self._include_stop_str:
                 return text[num_buffered:end], stop_string
             return text[:start], stop_string
-        if is_last:
-            num_certain = len(text)
-        else:
-            num_certain = min(partial_match_start(text, stop_string) for stop_string in self._stop_strings)
+        num_certain = len(text) if is_last else self._partial_match_start(text)
         self._buffer = text[num_certain:]
         if self._include_stop_str:
             return new_text, None
@@ -37,17 +35,25 @@ class IncrementalDetokenizer:
 
     def _find_stop_string(self, text: str, num_buffered: int) -> tuple[int, int, str] | None:
         """The end, start and text of the match that ends first, which no cut between tokens can change."""
-        matches = []
-        for stop_string in self._stop_strings:
-            # A match must reach into the new text.
-            start = text.find(stop_string, max(0, num_buffered - len(stop_string) + 1))
-            if start >= 0:
-                matches.append((start + len(stop_string), start, stop_string))
-        return min(matches) if matches else None
+        for end in range(num_buffered + 1, len(text) + 1):
+            if text.endswith(self._stop_strings, 0, end):
+                longest = max((stop for stop in self._stop_strings if text.endswith(stop, 0, end)), key=len)
+                return end, end - len(longest), longest
+        return None
+
+    def _partial_match_start(self, text: str) -> int:
+        """Each character that this rules out leaves the buffer, so over a reply it is tried only once."""
+        for start in range(len(text)):
+            ending = text[start:]
+            # In sorted order, the strings that begin with it come right after it.
+            index = bisect_right(self._stop_strings, ending)
+            if index < len(self._stop_strings) and self._stop_strings[index].startswith(ending):
+                return start
+        return len(text)
 
 
 def partial_match_start(text: str, target: str) -> int:
-    """Where the end of `text` begins to look like `target`; its length if nowhere."""
+    """Where the end of `text` begins to look like a short `target`; its length if nowhere."""
     start = text.find(target[0], max(0, len(text) - len(target) + 1))
     while start >= 0 and not target.startswith(text[start:]):
         start = text.find(target[0], start + 1)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from io import StringIO
 from typing import Any
 
 from detokenizer.incremental_detokenizer import partial_match_start
@@ -45,7 +46,7 @@ class OutputParser:
         self._buffer = ""
         self._is_last = False
         # Text that looks like a call, and goes back to being content if it is not one.
-        self._tentative_call: str | None = None
+        self._tentative_call: StringIO | None = None
         self._scanner = ToolCallScanner()
         self._is_name_first = False
         self._delta: Event = {}
@@ -58,8 +59,8 @@ class OutputParser:
         while self._buffer and not self.finished:
             if not self._state():
                 break
-        if is_last and self._tentative_call:
-            self._emit("text", self._tentative_call)
+        if is_last:
+            self._emit("text", self._tentative_text())
         return self._delta
 
     # Reasoning and content
@@ -110,7 +111,7 @@ class OutputParser:
                 return True
             if self._may_become(marker):
                 return False
-        if self._config.tool_format == "mistral" and self._tentative_call == self._call_start:
+        if self._config.tool_format == "mistral" and self._is_just_after_marker():
             if match := _NAME_FIRST.match(self._buffer):
                 self._consume(match.end())
                 self._begin_call_object(name=match[1])
@@ -135,7 +136,7 @@ class OutputParser:
             scanner.scan("}")
         if self._tentative_call is not None and scanner.name:
             # With no marker before it, an object is a call only if it names a tool.
-            has_marker = self._call_start is not None and self._tentative_call.startswith(self._call_start)
+            has_marker = self._call_start is not None and self._tentative_text().startswith(self._call_start)
             if not has_marker and scanner.name not in self._config.tool_names:
                 self._fall_back_to_content()
                 return True
@@ -152,7 +153,14 @@ class OutputParser:
 
     def _begin_tentative_call(self) -> None:
         if self._tentative_call is None:
-            self._tentative_call = ""
+            self._tentative_call = StringIO(newline="")
+
+    def _tentative_text(self) -> str:
+        return self._tentative_call.getvalue() if self._tentative_call else ""
+
+    def _is_just_after_marker(self) -> bool:
+        is_as_long = self._tentative_call and self._tentative_call.tell() == len(self._call_start or "")
+        return bool(is_as_long) and self._tentative_text() == self._call_start
 
     def _begin_call_object(self, name: str | None = None) -> None:
         """A name that came first is given to the scanner as the start of the usual object."""
@@ -186,7 +194,7 @@ class OutputParser:
         return call_deltas[-1]
 
     def _fall_back_to_content(self) -> None:
-        self._emit("text", self._tentative_call or "")
+        self._emit("text", self._tentative_text())
         self._tentative_call = None
         self._state = self._parse_content
 
@@ -196,7 +204,7 @@ class OutputParser:
         text = self._buffer[:length]
         self._buffer = self._buffer[length:]
         if self._tentative_call is not None:
-            self._tentative_call += text
+            self._tentative_call.write(text)
         return text
 
     def _may_become(self, marker: str) -> bool:

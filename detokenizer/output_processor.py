@@ -1,9 +1,14 @@
-"""Takes workers' tokens, and decides what to append to each request's log."""
+"""Takes workers' tokens, and decides what to append to each request's log.
 
-from detokenizer.attempt_output import AttemptOutput, Writer
-from detokenizer.beam_writer import BeamWriter
-from detokenizer.choice_writer import ChoiceWriter
+Attempts take turns, and each append is bounded, so one that has much to log delays only itself.
+"""
+
+import logging
+from itertools import islice
+
+from detokenizer.attempt_output import AttemptOutput
 from detokenizer.vocabulary import Vocabulary
+from tokenline.errors import TokenlineError
 from tokenline.protocol.events import Event, compact_json, error_event, is_generated
 from tokenline.protocol.messages import (
     BROKER,
@@ -14,9 +19,24 @@ from tokenline.protocol.messages import (
     Message,
     Released,
     StepOutput,
+    Throttle,
     WorkerDone,
 )
+from tokenline.protocol.token_ids import CHOICE_FINISHED, pack_token_ids
+from tokenline.runtime.logs import with_request_id
 from tokenline.store.operations import Append, Entry
+
+logger = logging.getLogger(__name__)
+
+# Units of work in one append, each about one plain token's.
+MAX_UNITS_PER_APPEND = 1024
+_MIN_UNITS_PER_ATTEMPT = 32
+# The backlogs of tokens at which a worker is told to skip an attempt, and to go on with it.
+THROTTLE_ABOVE = 4096
+_UNTHROTTLE_BELOW = 1024
+# Output that waits in a file is checked against the memory budget each time that it has grown this much.
+_SPOOLED_BYTES_PER_CHECK = 1 << 20
+_SPOOL_FAILED = TokenlineError("The detokenizer could not use its temporary folder; its log has the cause.")
 
 
 class OutputProcessor:
@@ -26,18 +46,23 @@ class OutputProcessor:
         self.attempts: dict[str, AttemptOutput] = {}
         self.outbox: list[Addressed] = []
         self._vocabulary = vocabulary
-        # The attempts that have changed since the last append.
+        # The attempts that may have something to log, in the order of their turns.
         self._dirty: dict[str, AttemptOutput] = {}
+        self._throttled: set[str] = set()
+        self._checked_spooled_bytes: dict[str, int] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._dirty)
 
     def receive(self, message: Message) -> None:
         match message:
             case StepOutput():
                 self._on_step(message)
             case Assignment(attempt) if attempt not in self.attempts:
-                self.attempts[attempt] = AttemptOutput(message, self._vocabulary)
-            case Abort(attempt):
-                self.attempts.pop(attempt, None)
-                self._dirty.pop(attempt, None)
+                self.attempts[attempt] = self._dirty[attempt] = AttemptOutput(message, self._vocabulary)
+            case Abort(attempt) if attempt in self.attempts:
+                self._drop(attempt)
             case WorkerDone(attempt) | Failed(attempt) if output := self.attempts.get(attempt):
                 if isinstance(message, Failed) and not output.closed:
                     output.error = error_event(message.error)
@@ -46,27 +71,34 @@ class OutputProcessor:
 
     def take_append(self) -> Append | None:
         entries = []
-        for attempt, output in self._dirty.items():
-            events = output.take_ready_events()
-            end_state = output.end_state
-            if not (events or end_state or output.closed):
+        units_left = MAX_UNITS_PER_APPEND
+        units_each = max(_MIN_UNITS_PER_ATTEMPT, units_left // (len(self._dirty) + 1))
+        for attempt in list(islice(self._dirty, MAX_UNITS_PER_APPEND)):
+            if units_left <= 0:
+                break
+            output = self._dirty.pop(attempt)
+            try:
+                events, units = output.take_events(units_each)
+            except OSError as error:
+                logger.error("Cannot spool output: %s", error, extra=with_request_id(output.request_id))
+                failure = error_event(_SPOOL_FAILED.to_record())
+                entries.append(Entry(output.request_id, attempt, output.next_event, [], 0, "failed", failure))
                 continue
-            encoded = list(map(compact_json, events))
-            num_generated = sum(map(is_generated, events))
-            error = output.error if end_state == "failed" else None
-            # By position, since keywords are slower and this runs for every token.
-            entries.append(
-                Entry(output.request_id, attempt, output.next_event, encoded, num_generated, end_state, error)
-            )
-            output.next_event += len(events)
-        self._dirty.clear()
+            units_left -= units
+            if output.has_more:
+                self._dirty[attempt] = output
+            if output.groups_to_abort or self._throttled:
+                self._update_worker(attempt, output)
+            if entry := self._entry(attempt, output, events):
+                entries.append(entry)
         return Append(entries) if entries else None
 
     def on_append_result(self, append: Append, written: list[bool]) -> None:
         """An entry that Redis did not write, for whatever reason, ends its attempt."""
         for entry, was_written in zip(append.entries, written, strict=True):
-            if entry.state or not was_written or self.attempts[entry.attempt].closed:
-                del self.attempts[entry.attempt]
+            output = self.attempts[entry.attempt]
+            if entry.state or not was_written or (output.closed and not output.has_more):
+                self._drop(entry.attempt)
                 request_ended = was_written and entry.state is not None
                 self.outbox.append((BROKER, Released(entry.attempt, request_ended)))
 
@@ -81,36 +113,57 @@ class OutputProcessor:
             step.finish_reasons,
             strict=True,
         )
-        for attempt, seq_group, position, token, logprob, top_logprobs, finish_reason in rows:
-            writer = self._writer_at(attempt, seq_group, position)
-            if isinstance(writer, ChoiceWriter):
-                event = writer.write(token, logprob, top_logprobs, finish_reason)
-                self._buffer(attempt, seq_group, [event], worker_continues=finish_reason is None)
+        changed = {}
+        for row in rows:
+            attempt, seq_group, position = row[:3]
+            if output := self.attempts.get(attempt):
+                output.receive(seq_group, position, row)
+                changed[attempt] = output
         for beam_step in step.beams:
-            writer = self._writer_at(beam_step.attempt, beam_step.seq_group, beam_step.position)
-            if isinstance(writer, BeamWriter):
-                events = writer.write(beam_step)
-                self._buffer(
-                    beam_step.attempt, beam_step.seq_group, events, worker_continues=bool(beam_step.beams)
-                )
+            if output := self.attempts.get(beam_step.attempt):
+                output.receive(beam_step.seq_group, beam_step.position, beam_step)
+                changed[beam_step.attempt] = output
+        self._dirty.update(changed)
+        for attempt, output in changed.items():
+            # Again for every step that still comes, since a throttle lapses.
+            if len(output.backlog) > THROTTLE_ABOVE:
+                self._throttled.add(attempt)
+                self.outbox.append((output.worker, Throttle(attempt, throttled=True)))
 
-    def _writer_at(self, attempt: str, seq_group: int, position: int) -> Writer | None:
-        """None for output that is stale or repeated, or that comes after a gap, which closes the attempt."""
-        output = self.attempts.get(attempt)
-        if output is None or output.closed:
-            return None
-        writer = output.writers.get(seq_group)
-        if writer is None or writer.finished or position < writer.position:
-            return None
-        self._dirty[attempt] = output
-        if position > writer.position:
-            output.closed = True
-            return None
-        return writer
+    def _update_worker(self, attempt: str, output: AttemptOutput) -> None:
+        self.outbox += [(output.worker, Abort(attempt, seq_group)) for seq_group in output.groups_to_abort]
+        output.groups_to_abort.clear()
+        if attempt in self._throttled and len(output.backlog) < _UNTHROTTLE_BELOW:
+            self._throttled.remove(attempt)
+            self.outbox.append((output.worker, Throttle(attempt, throttled=False)))
 
-    def _buffer(self, attempt: str, seq_group: int, events: list[Event], worker_continues: bool) -> None:
-        output = self.attempts[attempt]
-        output.reorder_buffer[seq_group].append(events)
-        if worker_continues and output.writers[seq_group].finished:
-            # A stop string or a tool call has ended it, which the worker cannot see.
-            self.outbox.append((output.worker, Abort(attempt, seq_group)))
+    def _entry(self, attempt: str, output: AttemptOutput, events: list[Event]) -> Entry | None:
+        end_state = output.end_state
+        spooled_bytes = output.spooled_bytes
+        if not (events or end_state or (output.closed and not output.has_more)):
+            if spooled_bytes < self._checked_spooled_bytes.get(attempt, 0) + _SPOOLED_BYTES_PER_CHECK:
+                return None
+            self._checked_spooled_bytes[attempt] = spooled_bytes
+        first = output.next_event
+        output.next_event += len(events)
+        encoded = list(map(compact_json, events))
+        num_generated = sum(map(is_generated, events))
+        error = output.error if end_state == "failed" else None
+        tokens = b"" if output.reruns else _packed_tokens(events)
+        # By position, since keywords are slower and this runs for every token.
+        return Entry(
+            output.request_id, attempt, first, encoded, num_generated, end_state, error, tokens, spooled_bytes
+        )
+
+    def _drop(self, attempt: str) -> None:
+        self.attempts.pop(attempt).close()
+        self._dirty.pop(attempt, None)
+        self._throttled.discard(attempt)
+        self._checked_spooled_bytes.pop(attempt, None)
+
+
+def _packed_tokens(events: list[Event]) -> bytes:
+    numbers: list[int] = []
+    for event in events:
+        numbers += event["choice"], CHOICE_FINISHED if "finish_reason" in event else event["token_id"]
+    return pack_token_ids(numbers)

@@ -19,7 +19,7 @@ class ToolCallScanner:
         self._escaped = False
         # The key whose value is being read, and the text since the last separator.
         self._key: str | None = None
-        self._field_text = ""
+        self._field_text: list[str] = []
 
     @property
     def at_top_level(self) -> bool:
@@ -41,7 +41,7 @@ class ToolCallScanner:
             self._arguments.append(character)
             self.has_arguments = True
         else:
-            self._field_text += character
+            self._field_text.append(character)
 
     def _track_nesting(self, character: str) -> None:
         if self._in_string:
@@ -57,8 +57,8 @@ class ToolCallScanner:
         self.malformed = self._depth < 1
 
     def _end_field(self, separator: str) -> None:
-        text = self._field_text.strip()
-        self._field_text = ""
+        text = "".join(self._field_text).strip()
+        self._field_text = []
         try:
             value = json.loads(text) if text else None
         except (ValueError, RecursionError):

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from weakref import WeakSet
 
-from tokenline.errors import Cancelled, TokenlineError, Unavailable
+from tokenline.errors import Cancelled, TokenlineError
 from tokenline.store.connection import AsyncStore
 from tokenline.store.operations import Count, Totals
 
@@ -32,7 +32,7 @@ async def flush_error_counts(store: AsyncStore) -> Totals | None:
     added = {f"error:{code}": count for code, count in counts.items()}
     try:
         return await asyncio.wait_for(store.run(Count(added)), _REDIS_TIMEOUT_SECONDS)
-    except (Unavailable, TimeoutError):
+    except (TokenlineError, TimeoutError):
         _unreported.update(counts)
         return None
 

@@ -14,13 +14,14 @@ from gateway.broker_client import BrokerClient
 from gateway.streaming.event_bus import EventBus
 from gateway.streaming.sse import EventId
 from gateway.streaming.subscription import BUFFERED_EVENTS, Subscription
-from tokenline.errors import NotFound, Overloaded, RequestMismatch
+from tokenline.errors import NotFound, Overloaded, RequestMismatch, RequestTooLarge, TokenlineError
 from tokenline.protocol import codec
 from tokenline.protocol.events import Event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
 from tokenline.store.connection import AsyncStore
-from tokenline.store.operations import Create, End, Erase, Page, Read, Renewal, milliseconds
+from tokenline.store.failures import AT_MAXMEMORY
+from tokenline.store.operations import Create, End, Erase, Page, Read, Refusal, Renewal, milliseconds
 
 EVENTS_PER_PAGE = BUFFERED_EVENTS
 
@@ -61,6 +62,19 @@ def _not_found(request_id: str) -> NotFound:
     return NotFound(f"Request {request_id[:128]} is unknown, or has expired.")
 
 
+def _refusal_error(refusal: Refusal, settings: Settings) -> TokenlineError:
+    if refusal == "too_large":
+        return RequestTooLarge("The request is too large for the memory budget in Redis (--redis-memory).")
+    reasons = {
+        "queue_class": f"The queue is full: {settings.max_queue} requests are unfinished (--max-queue).",
+        "tenant": f"This API key has {settings.max_key_requests} unfinished requests (--max-key-requests).",
+        "memory": "The memory budget in Redis is spent (--redis-memory). Room returns as results expire "
+        "or are deleted.",
+        "maxmemory": f"{AT_MAXMEMORY}.",
+    }
+    return Overloaded(reasons[refusal])
+
+
 class RequestService:
     def __init__(self, store: AsyncStore, broker: BrokerClient, settings: Settings) -> None:
         self.store = store
@@ -91,23 +105,23 @@ class RequestService:
 
     async def subscribe(self, request_id: str, after: int = 0) -> Subscription:
         """Subscribes to an existing request. The caller must close the subscription."""
-        renewal = await self.renew(request_id)
+        renewal = await self.renew(request_id, follow=True)
         subscription = self.event_bus.subscribe(request_id, after)
         subscription.is_stored = True
         subscription.reconcile(renewal)
         subscription.catch_up()
         return subscription
 
-    async def renew(self, request_id: str) -> Renewal:
+    async def renew(self, request_id: str, follow: bool = False) -> Renewal:
         """Says that the request has a reader, which resumes it if it was paused."""
-        (renewal,) = await self.event_bus.renew([request_id], _tenant())
+        (renewal,) = await self.event_bus.renew([request_id], _tenant(), follow)
         if renewal is None:
             raise _not_found(request_id)
         return renewal
 
     async def read_page(self, request_id: str, first: int = 1, count: int = EVENTS_PER_PAGE) -> Page:
         """The request's state, and up to `count` of its events from number `first` on. There may be fewer."""
-        page = await self.store.run(Read(request_id, first, count, tenant=_tenant()))
+        page = await self.store.run(Read(request_id, first, count, _tenant(), with_dialect_state=True))
         if page is None:
             raise _not_found(request_id)
         return page
@@ -116,7 +130,13 @@ class RequestService:
         events: list[bytes] = []
         dialect_state = b""
         while True:
-            read_page = Read(request_id, first=len(events) + 1, count=EVENTS_PER_PAGE, tenant=_tenant())
+            read_page = Read(
+                request_id,
+                first=len(events) + 1,
+                count=EVENTS_PER_PAGE,
+                tenant=_tenant(),
+                with_dialect_state=True,
+            )
             page = await self.store.run(read_page)
             if page is None:
                 raise _not_found(request_id)
@@ -134,7 +154,7 @@ class RequestService:
             raise _not_found(request_id)
 
     async def _resume(self, request_id: str, digest: str) -> Subscription:
-        page = await self.store.run(Read(request_id, first=1, count=1, tenant=_tenant()))
+        page = await self.store.run(Read(request_id, first=1, count=0, tenant=_tenant()))
         if page is None:
             raise _not_found(request_id)
         if page.digest != digest:
@@ -164,16 +184,12 @@ class RequestService:
                 idempotency_key=idempotency_key,
                 tenant=caller.tenant,
                 max_tenant_requests=settings.max_key_requests,
+                follower=self.event_bus.follower,
+                memory_budget=settings.redis_memory,
             )
         )
-        if created == "queue_class":
-            raise Overloaded(
-                f"The queue is full: {settings.max_queue} requests are unfinished (--max-queue)."
-            )
-        if created == "tenant":
-            raise Overloaded(
-                f"This API key has {settings.max_key_requests} unfinished requests (--max-key-requests)."
-            )
+        if isinstance(created, str):
+            raise _refusal_error(created, settings)
         if not created.same_body:
             raise RequestMismatch("This Idempotency-Key was first used with another body.", "Idempotency-Key")
         return created.id

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import hashed_models
+from tests.support.clocked_store import ClockedStore
 from tests.support.processes import GatedServer, RedisServer, ToyServer, free_port
 
 
@@ -28,6 +29,11 @@ def redis_server(tmp_path_factory):
 def redis_url(redis_server):
     redis_server.client.flushall()
     return redis_server.url
+
+
+@pytest.fixture
+def store(redis_url, redis_server):
+    return ClockedStore(redis_url, redis_server.client)
 
 
 @pytest.fixture(scope="session")

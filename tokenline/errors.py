@@ -108,7 +108,7 @@ class RequestLost(TokenlineError):
 
 
 class Overloaded(TokenlineError):
-    """The queue is full, or the API key has too many unfinished requests."""
+    """The queue or Redis's memory budget is full, or the API key has too many unfinished requests."""
 
     code = "overloaded"
     status = 429
@@ -148,6 +148,13 @@ class Unavailable(TokenlineError):
     code = "unavailable"
     status = 503
     retryable = True
+
+
+class StorageExhausted(TokenlineError):
+    """The request's log outgrew the room that was left in Redis."""
+
+    code = "storage_exhausted"
+    status = 507
 
 
 class DeadlineExceeded(TokenlineError):

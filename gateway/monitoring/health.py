@@ -1,15 +1,16 @@
-"""Health and status, answered from the last heartbeat and so never slow."""
+"""Health and status, answered from the last heartbeat and the last write to Redis, and so never slow."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import Response
 
+from gateway.broker_client import BrokerClient
 from gateway.http.routing import Router
 from gateway.http.writing import json_response
 from gateway.request_service import RequestService
-from tokenline.protocol.messages import StageStatus
+from tokenline.protocol.messages import ClusterStatus, StageStatus
 
 # Fields of a worker's status that /v1/status has under another name.
 _PUBLIC_NAMES = {"draft_tokens": "guessed_tokens", "accepted_draft_tokens": "right_guesses"}
@@ -33,14 +34,28 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
     return processes
 
 
+def serving_status(broker: BrokerClient) -> ClusterStatus:
+    """The broker's view, and Redis is also missing if this gateway's own last write to it failed."""
+    cluster = broker.cluster_status
+    if not broker.store_error or "redis" in cluster.missing:
+        return cluster
+    return replace(cluster, missing=(*cluster.missing, "redis"), store_error=broker.store_error)
+
+
+def _redis_problem(cluster: ClusterStatus) -> dict[str, str]:
+    return {"redis": cluster.store_error} if cluster.store_error else {}
+
+
 def health_routes(service: RequestService) -> Router:
     router = Router()
     release = version("tokenline")
 
     @router.get("/health", needs_key=False)
     async def health() -> Response:
-        if missing := service.broker.cluster_status.missing:
-            return json_response({"status": "unavailable", "missing": missing}, 503)
+        cluster = serving_status(service.broker)
+        if cluster.missing:
+            body = {"status": "unavailable", "missing": cluster.missing}
+            return json_response(body | _redis_problem(cluster), 503)
         return json_response({"status": "ok"})
 
     @router.get("/health/live", needs_key=False)
@@ -49,7 +64,7 @@ def health_routes(service: RequestService) -> Router:
 
     @router.get("/v1/status")
     async def status() -> Response:
-        cluster = service.broker.cluster_status
+        cluster = serving_status(service.broker)
         workers = [stage.worker for stage in cluster.stages if stage.worker]
         # Back ends round differently, so a request that moves between two of them may change.
         one_backend = len({worker.backend for worker in workers}) == 1
@@ -59,6 +74,7 @@ def health_routes(service: RequestService) -> Router:
                 "model": service.settings.model,
                 "ready": not cluster.missing,
                 "missing": cluster.missing,
+                **_redis_problem(cluster),
                 "deterministic": one_backend and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
                 "stages": _processes(cluster.stages),

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from gateway.error_counts import flush_error_counts
 from gateway.http.routing import Router
+from gateway.monitoring.health import serving_status
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, Role
 from tokenline.store.operations import ENDED_STATES, Totals
@@ -20,6 +21,7 @@ _TOTALS = {
     "generated_tokens": "Tokens generated and logged",
     "recoveries": "Attempts given up after a fault or a drain, to be made again",
     "pauses": "Requests paused for lack of a reader",
+    "evictions": "Results forgotten before their retention ended, to make room",
 }
 _HISTOGRAMS = {
     "first_token": "From a request's submission to its first logged token",
@@ -66,6 +68,9 @@ def _redis_metrics(totals: Totals) -> Iterator[Metric]:
     counts = Counter(totals.counts)
     description = "Requests that are queued, running or in the inbox; the figure to scale workers on"
     yield GaugeMetricFamily("tokenline_backlog_requests", description, totals.backlog)
+    description = "What requests and results are charged for their memory in Redis"
+    yield GaugeMetricFamily("tokenline_redis_used_bytes", description, totals.memory_used)
+    yield GaugeMetricFamily("tokenline_redis_budget_bytes", "The most that may be", totals.memory_budget)
 
     requests = CounterMetricFamily("tokenline_requests", "Ended requests", labels=["state"])
     yield _with_samples(requests, {state: counts[f"ended:{state}"] for state in ENDED_STATES})
@@ -102,7 +107,7 @@ def metrics_routes(service: RequestService) -> Router:
 
     @router.get("/metrics", needs_key=False)
     async def metrics() -> Response:
-        cluster = service.broker.cluster_status
+        cluster = serving_status(service.broker)
         totals = await flush_error_counts(service.store)
         text = generate_latest(_Collector(cluster, totals))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

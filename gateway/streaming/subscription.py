@@ -110,6 +110,9 @@ class Subscription:
         except Unavailable:
             # Once Redis is back, the next `reconcile` leads here again.
             return
+        except TokenlineError as error:
+            self.fail(error)
+            return
         if page is None:
             self._fail_as_lost()
         elif page.events:

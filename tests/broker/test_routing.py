@@ -11,13 +11,14 @@ from tokenline.errors import ModelChanged, RequestLost
 from tokenline.protocol import codec
 from tokenline.protocol.messages import Heartbeat, Refusal
 from tokenline.protocol.request import Job, SamplingParams
+from tokenline.protocol.token_ids import CHOICE_FINISHED, pack_token_ids
 from tokenline.runtime.settings import Settings
-from tokenline.store.operations import Record, Summary
+from tokenline.store.operations import Record, Summary, TokenPage
 
 
 def two_workers():
     peers = Peers()
-    peers.by_identity = {name: Peer(name, status_of("worker"), 0) for name in "ab"}
+    peers.by_identity = {name: Peer(name, status_of("worker")) for name in "ab"}
     return peers
 
 
@@ -51,7 +52,7 @@ def test_background_work_leaves_slots_for_interactive_work():
     peers = two_workers()
     for index in range(8):
         route(peers, [index], priority=10)
-    assert (peers.free_slots("worker", 10), peers.free_slots("worker", 0)) == (0, 8)
+    assert [(peer.is_full(10), peer.is_full(0)) for peer in peers.with_role("worker")] == [(True, False)] * 2
 
 
 def test_a_stage_with_another_model_is_refused_by_name():
@@ -70,23 +71,31 @@ STORED = Record(
     job=codec.to_json(Job(prompts=((1,),), max_tokens=(4,), sampling=SamplingParams())),
     fingerprint="model",
     event_count=2,
-    events=[
-        b'{"type":"accepted","choices":1,"prompt_tokens":1}',
-        b'{"type":"token","choice":0,"token_id":7}',
-    ],
+    log_length=2,
 )
 
 
 def test_a_record_resumes_after_its_logged_tokens():
-    resume_point = read_record(STORED, "model")
-    assert (resume_point.unfinished, resume_point.next_event) == ({0: (7,)}, 3)
+    job = Job(prompts=((1,),), max_tokens=(4,), sampling=SamplingParams(n=3))
+    reader = read_record(STORED._replace(job=codec.to_json(job), event_count=5, log_length=5), "model")
+    reader.add_page(TokenPage(pack_token_ids([0, 7, 1, CHOICE_FINISHED, 2, 8]), is_last=False), "model")
+    assert reader.next_read("id", "attempt").offset == 24 and not reader.is_complete
+    reader.add_page(TokenPage(pack_token_ids([0, 9]), is_last=True), "model")
+    assert reader.unfinished() == {0: pack_token_ids([7, 9]), 2: pack_token_ids([8])}
+    assert reader.next_event == 6
+
+
+@pytest.mark.parametrize("numbers", [[], [0, 7, 0, 7], [1, 7], [0, 7, 0]])
+def test_packed_tokens_that_do_not_fit_the_log_fail(numbers):
+    with pytest.raises(RequestLost):
+        read_record(STORED, "model").add_page(TokenPage(pack_token_ids(numbers), is_last=True), "model")
 
 
 @pytest.mark.parametrize(
     ("damage", "error"),
     [
         ({"fingerprint": "old model"}, ModelChanged),
-        ({"format": "2"}, RequestLost),
+        ({"format": "3"}, RequestLost),
         ({"event_count": 3}, RequestLost),
         ({"job": b"{}"}, RequestLost),
     ],

@@ -19,7 +19,9 @@ def byte_tokenizer_path(tmp_path_factory):
 
 
 def texts(vocabulary, tokens, logged=(), **sampling):
-    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), SamplingParams(**sampling)), vocabulary, logged)
+    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), SamplingParams(**sampling)), vocabulary)
+    for token in logged:
+        writer.replay(token)
     reasons = [None] * (len(tokens) - 1) + ["length"]
     return [
         writer.write(token, 0.0, (), reason)["text"] for token, reason in zip(tokens, reasons, strict=True)

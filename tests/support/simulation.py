@@ -1,5 +1,7 @@
 """The real dispatcher, scheduler, output processor and Redis script, on a seeded network and clock.
 
+Besides lost messages, crashes and rollbacks, it has slow stages, huge requests, and a Redis that fills up.
+
 Many seeds: python -m tests.support.simulation [FIRST] END
 """
 
@@ -13,6 +15,7 @@ from collections import Counter, deque
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 from broker.dispatcher import Dispatcher
 from detokenizer.output_processor import OutputProcessor
@@ -30,7 +33,12 @@ from tokenline.store import operations as op
 from tokenline.store.connection import Store
 
 TICK = 0.1
-SETTINGS = Settings(stall_timeout=6)
+SETTINGS = Settings(stall_timeout=6, redis_memory=1 << 20)
+# Small, so that a request that is huge beside them is still quick to simulate.
+UNITS_PER_APPEND = 48
+THROTTLE_ABOVE = 24
+TOKENS_PER_PAGE = 50
+LONG_PIECE = 98
 ROLES = ["tokenizer", "worker", "worker", "detokenizer", "detokenizer"]
 
 
@@ -44,6 +52,11 @@ def status_of(role):
     return replace(status, weights_fingerprint="weights", worker=worker)
 
 
+class VocabularyWithALongPiece(ToyVocabulary):
+    def piece(self, token):
+        return b"x" * 8000 if token == LONG_PIECE else super().piece(token)
+
+
 class Process:
     """What a stage's loop and its link do, less the waiting."""
 
@@ -51,11 +64,15 @@ class Process:
         self.world = world
         self.role = role
         self.identity = f"{role}-{next(world.serials)}"
+        self.status = status_of(role)
         self.received = []
         self.epoch = 0
         self.next_heartbeat_at = 0
         self.asleep_until = world.now + world.rng.random() * world.chaos
         self.held = {}
+        self.progress = {}
+        # A slow stage does its work only at some turns, but sends its heartbeats.
+        self.speed = 0.2 if world.chance(0.15) else 1
         if role == "worker":
             config = SchedulerConfig(
                 num_blocks=7, max_model_len=100, max_num_batched_tokens=24, max_num_seqs=4
@@ -63,7 +80,7 @@ class Process:
             self.logic = Worker(Engine(config, ToyRunner(), None))
             self.held = self.logic.detokenizers
         elif role == "detokenizer":
-            self.logic = OutputProcessor(ToyVocabulary())
+            self.logic = OutputProcessor(VocabularyWithALongPiece())
             self.held = self.logic.attempts
 
     def send(self, to, message):
@@ -72,14 +89,23 @@ class Process:
     def turn(self):
         if self.world.now >= self.next_heartbeat_at:
             self.next_heartbeat_at = self.world.now + wire.HEARTBEAT_SECONDS
-            self.send(wire.BROKER, wire.Heartbeat(status_of(self.role), tuple(self.held), self.epoch))
+            self.send(
+                wire.BROKER, wire.Heartbeat(self.status, tuple(self.held), self.epoch, dict(self.progress))
+            )
+        if self.world.chaos and self.world.rng.random() > self.speed:
+            return
         received, self.received = self.received, []
         for _, message in received:
             if isinstance(message, wire.Welcome):
                 self.epoch = message.epoch
-            elif isinstance(message, wire.Tokenize):
+            if isinstance(message, wire.Tokenize):
                 request = message.request
-                job = Job(request.prompts, (request.max_tokens,) * len(request.prompts), request.sampling)
+                job = Job(
+                    request.prompts,
+                    (request.max_tokens,) * len(request.prompts),
+                    request.sampling,
+                    tenant=request.tenant,
+                )
                 self.send(wire.BROKER, wire.Tokenized(message.attempt, job))
             elif self.role != "tokenizer":
                 self.logic.receive(message)
@@ -87,15 +113,23 @@ class Process:
             return
         if self.role == "worker" and self.held:
             self.logic.step()
-        elif self.role == "detokenizer" and (append := self.logic.take_append()):
-            written = self.world.run(append)
-            if isinstance(written, Unavailable):
-                written = [False] * len(append.entries)
-            self.logic.on_append_result(append, written)
+        elif self.role == "detokenizer":
+            self._write_to_redis()
         for addressed in self.logic.outbox:
             self.world.maybe_crash()
             self.send(*addressed)
         self.logic.outbox.clear()
+
+    def _write_to_redis(self):
+        append = self.logic.take_append()
+        if not (append or self.status.store_error):
+            return
+        result = self.world.run(append or op.Probe())
+        has_failed = isinstance(result, Unavailable)
+        self.status = replace(self.status, store_error=result.message if has_failed else "")
+        if append:
+            assert sum(len(entry.events) for entry in append.entries) <= 2 * UNITS_PER_APPEND
+            self.logic.on_append_result(append, [False] * len(append.entries) if has_failed else result)
 
 
 class CountingDispatcher(Dispatcher):
@@ -155,6 +189,10 @@ class World:
         self.processes = {}
         self.crashes = 0
         self.lost_peers = 0
+        # Ticks for which Redis has yet to stay at its maxmemory, or without room on its disk.
+        self.ticks_at_maxmemory = 0
+        self.ticks_with_full_disk = 0
+        self.was_at_maxmemory = False
         for role in ["broker", *ROLES]:
             self.spawn(role)
 
@@ -179,13 +217,14 @@ class World:
 
     def run(self, operation):
         """A failure may come before Redis has run the operation, or after."""
-        if self.chance(0.02):
+        if self.chance(0.02) or self.ticks_with_full_disk:
             return Unavailable("refused")
         result = self.store.run(operation)
         return Unavailable("timed out") if self.chance(0.02) else result
 
     def tick(self):
         self.now += TICK
+        self._fill_or_free_redis()
         for process in self.rng.sample(list(self.processes.values()), len(self.processes)):
             while self.network and self.network[0][0] <= self.now:
                 *_, sender, to, message = heapq.heappop(self.network)
@@ -202,6 +241,17 @@ class World:
                 self.crashes += 1
                 del self.processes[process.identity]
                 self.spawn(process.role)
+
+    def _fill_or_free_redis(self):
+        self.ticks_with_full_disk = 15 if self.chance(0.003) else max(0, self.ticks_with_full_disk - 1)
+        if self.ticks_at_maxmemory:
+            self.ticks_at_maxmemory -= 1
+            if not self.ticks_at_maxmemory:
+                self.redis.config_set("maxmemory", 0)
+        elif self.chance(0.001):
+            self.was_at_maxmemory = True
+            self.ticks_at_maxmemory = 5
+            self.redis.config_set("maxmemory", 1)
 
     def snapshot(self):
         return {key: self.redis.dump(key) for key in self.redis.scan_iter()}
@@ -227,8 +277,21 @@ def random_requests(rng):
             sampling(),
             max_tokens=rng.randint(1, 20),
             priority=rng.randrange(2),
+            tenant=rng.choice("ab"),
         )
         for index in range(rng.randint(2, 5))
+    }
+
+
+def huge_requests(rng):
+    """One with many times the sequences that a worker holds, and one that outgrows the memory budget."""
+    prompts = tuple((index % 11,) * rng.randint(1, 9) for index in range(12))
+    sampling = SamplingParams(
+        seed=rng.randrange(99), **rng.choice([{"n": 2}, {"echo": True}, {"best_of": 2}])
+    )
+    return {
+        "huge": Request(prompts, sampling, max_tokens=20, tenant="a"),
+        "outgrowing": Request(((LONG_PIECE,) * 60,), SamplingParams(echo=True), max_tokens=1, tenant="b"),
     }
 
 
@@ -249,6 +312,9 @@ def play(redis, seed, requests, chaos):
             retention=10**8,
             pause_after=1500,
             max_queue=99,
+            tenant=request.tenant,
+            max_tenant_requests=99,
+            memory_budget=SETTINGS.redis_memory,
         )
         world.store.run(create)
         world.post("gateway", wire.BROKER, wire.Submit(name))
@@ -257,7 +323,7 @@ def play(redis, seed, requests, chaos):
         if tick == 60:
             world.chaos = 0
         world.tick()
-        if world.chance(0.03):
+        if world.chance(0.03) and not world.ticks_at_maxmemory:
             if snapshot:
                 world.roll_back(snapshot)
                 snapshot = None
@@ -271,15 +337,17 @@ def play(redis, seed, requests, chaos):
             reader_returns_at[rng.choice(list(requests))] = tick + rng.randint(10, 40)
         if tick % 5:
             continue
+        assert world.store.run(op.Count({})).memory_used <= SETTINGS.redis_memory, f"seed {seed}"
         reading = [name for name in requests if reader_returns_at[name] <= tick]
-        records = world.store.run(op.Renew(reading))
+        records = world.store.run(op.Renew(reading, 99, 99))
         for name, record in zip(reading, records, strict=True):
             if record.event_count > len(seen[name]):
                 seen[name] += world.store.run(op.Read(name, len(seen[name]) + 1, 999)).events
         holding = world.processes[wire.BROKER].logic.requests or any(
             getattr(process, "held", None) for process in world.processes.values()
         )
-        if not holding and sum(record.state in op.ENDED_STATES for record in records) == len(requests):
+        is_quiet = not (holding or world.ticks_at_maxmemory)
+        if is_quiet and sum(record.state in op.ENDED_STATES for record in records) == len(requests):
             break
     else:
         raise AssertionError(f"seed {seed}: something never ended")
@@ -296,19 +364,34 @@ def play(redis, seed, requests, chaos):
     return world, logs, {name: list(map(json.loads, events)) for name, events in seen.items()}, cancelled
 
 
+@patch("broker.resume.TOKENS_PER_PAGE", TOKENS_PER_PAGE)
+@patch.multiple(
+    "detokenizer.output_processor",
+    MAX_UNITS_PER_APPEND=UNITS_PER_APPEND,
+    THROTTLE_ABOVE=THROTTLE_ABOVE,
+    _MIN_UNITS_PER_ATTEMPT=2,
+    _UNTHROTTLE_BELOW=THROTTLE_ABOVE // 4,
+)
 def check(redis, seed):
     rng = random.Random(seed)
     requests = random_requests(rng)
+    if seed % 3 == 1:
+        requests |= huge_requests(rng)
     _, expected, _, _ = play(redis, seed, requests, chaos=0)
-    assert all(log[-1].get("state") == "completed" for log in expected.values())
+    if outgrown := expected.pop("outgrowing", None):
+        assert outgrown[-1]["error"]["code"] == "storage_exhausted", f"seed {seed}"
+    assert all(log[-1].get("state") == "completed" for log in expected.values()), f"seed {seed}"
     poisoned = seed % 4 == 0
     if poisoned:
         requests["poison"] = Request(((POISON,),), max_tokens=1)
     # With no chaos, only the poisoned request may fail. With chaos, three crashes can fail any request.
     chaos = 0 if seed % 8 == 0 else rng.choice([0.3, 1, 2])
     world, logs, seen, cancelled = play(redis, seed, requests, chaos)
+    errors_of_a_full_redis = ("storage_exhausted", "overloaded") if world.was_at_maxmemory else ()
     if poisoned and "poison" not in cancelled:
-        assert logs["poison"][-1]["error"]["code"] == "request_crashed", f"seed {seed}"
+        assert logs["poison"][-1]["error"]["code"] in ("request_crashed", *errors_of_a_full_redis), (
+            f"seed {seed}"
+        )
     for name, unbroken in expected.items():
         *body, last = logs[name]
         assert body == unbroken[: len(body)], f"seed {seed}: {name} differs from the unbroken run"
@@ -316,15 +399,14 @@ def check(redis, seed):
         for event, wanted in zip(seen[name], unbroken, strict=False):
             assert event == wanted or event["type"] in ("done", "error"), f"seed {seed}: a reader saw {event}"
         if last["type"] == "error":
-            assert last["error"]["code"] == "request_crashed" and chaos and world.lost_peers >= 3, (
-                f"seed {seed}"
-            )
+            was_crashed = last["error"]["code"] == "request_crashed" and chaos and world.lost_peers >= 3
+            assert was_crashed or last["error"]["code"] in errors_of_a_full_redis, f"seed {seed}"
         elif last["state"] == "cancelled":
             assert name in cancelled, f"seed {seed}"
         else:
             assert logs[name] == unbroken, f"seed {seed}: {name} was cut short"
-    end_states = Counter(log[-1].get("state", "failed") for name, log in logs.items() if name != "poison")
-    return end_states + Counter(crashes=world.crashes)
+    end_states = Counter(log[-1].get("state", "failed") for name, log in logs.items() if name in expected)
+    return end_states + Counter(crashes=world.crashes, at_maxmemory=world.was_at_maxmemory)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,8 @@ class ClusterStatus:
     # What is needed to serve and is not there: roles, or "redis".
     missing: tuple[str, ...]
     queued: int
+    # Why "redis" is missing, if it is.
+    store_error: str = ""
 
 
 @dataclass(frozen=True)

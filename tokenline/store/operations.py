@@ -1,17 +1,20 @@
-"""What can be asked of the store, as plain data. Each is one atomic call of script.lua.
+"""What can be asked of the store, as plain data. Each is one atomic call of the script in lua/.
 
 Times are in milliseconds. Given a `tenant`, an operation treats other tenants' requests as unknown.
 """
 
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
-STORED_FORMAT = "1"
+# The script brings a request in format 1 to format 2 as it is resumed.
+READABLE_FORMATS = ("1", "2")
 ENDED_STATES = ("completed", "failed", "cancelled")
 
 Result = TypeVar("Result")
 # Each class has a separate queue limit. Only interactive requests ever pause.
 QueueClass = Literal["interactive", "background", "inbox"]
+# Why a new request was not stored.
+Refusal = Literal["queue_class", "tenant", "memory", "maxmemory", "too_large"]
 
 
 def milliseconds(seconds: float) -> int:
@@ -41,6 +44,12 @@ class Summary(NamedTuple):
     crashes: int
     crashed_role: str
     tokenized: bool
+    tenant: str = ""
+    # As it was accepted: fewer may be left.
+    num_seqs: int = 1
+    # Of its prompts, and generated so far.
+    num_tokens: int = 0
+    stored_bytes: int = 0
 
 
 def _summary(reply: list[Any]) -> Summary:
@@ -54,6 +63,11 @@ class SummaryOperation(Operation[Summary | None]):
         return _summary(reply) if reply else None
 
 
+@dataclass(frozen=True)
+class Probe(Operation[bool]):
+    """Raises unless Redis takes writes and events can be published. False when it is at its `maxmemory`."""
+
+
 class Created(NamedTuple):
     # An earlier request's, if it has the same idempotency key.
     id: str
@@ -61,9 +75,7 @@ class Created(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Create(Operation[Created | Literal["queue_class", "tenant"]]):
-    """Gives which limit was reached, if one was."""
-
+class Create(Operation[Created | Refusal]):
     id: str
     request: bytes
     queue_class: QueueClass
@@ -78,10 +90,14 @@ class Create(Operation[Created | Literal["queue_class", "tenant"]]):
     dialect_state: str = ""
     tenant: str = ""
     max_tenant_requests: int = 0
+    # The gateway that its events are published to.
+    follower: str | None = None
+    # Used only until a broker has set the budget.
+    memory_budget: int | None = None
 
-    def parse(self, reply: Any) -> Created | Literal["queue_class", "tenant"]:
+    def parse(self, reply: Any) -> Created | Refusal:
         if isinstance(reply, bytes):
-            return "queue_class" if reply == b"queue_class" else "tenant"
+            return cast(Refusal, reply.decode())
         request_id, same_body = reply
         return Created(request_id.decode(), same_body)
 
@@ -93,26 +109,39 @@ class InboxEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadInbox(Operation[list[InboxEntry]]):
+    """Gives fewer than `count` if they are large. What is too long comes cut, but still too long."""
+
     count: int
+    max_request_bytes: int
+    max_fields: int
 
     def parse(self, reply: Any) -> list[InboxEntry]:
         return [InboxEntry(entry_id.decode(), _to_dict(fields)) for entry_id, fields in reply]
 
 
 @dataclass(frozen=True)
-class Ingest(SummaryOperation):
-    """Turns an inbox entry into a request. If `id` is in use, it fails under the entry's id."""
+class Ingest(Operation[Summary | Literal["no_room"] | None]):
+    """Turns an inbox entry into a request. If `id` is in use, it fails under the entry's id.
+
+    An entry that the memory budget has no room for stays in the inbox.
+    """
 
     entry: str
     id: str
     created: int
     retention: int
     duplicate_id_error: str
+    too_large_error: str
     error: str | None = None
     request: bytes | None = None
     priority: int = 0
     timeout: int | None = None
     queue_class: QueueClass = "inbox"
+
+    def parse(self, reply: Any) -> Summary | Literal["no_room"] | None:
+        if reply == b"no_room":
+            return "no_room"
+        return _summary(reply) if reply else None
 
 
 @dataclass(frozen=True)
@@ -127,12 +156,13 @@ class Record(NamedTuple):
     job: bytes | None
     fingerprint: str
     event_count: int
-    events: list[bytes]
+    # Differs from `event_count` only if the log was damaged.
+    log_length: int
 
 
 @dataclass(frozen=True)
 class Begin(Operation[Record | None]):
-    """Starts an attempt, which locks out all earlier ones, and reads what they left."""
+    """Starts an attempt, which locks out all earlier ones."""
 
     id: str
     attempt: str
@@ -141,15 +171,34 @@ class Begin(Operation[Record | None]):
     def parse(self, reply: Any) -> Record | None:
         if not reply:
             return None
-        format, request, job, fingerprint, event_count, events = reply
+        format, request, job, fingerprint, event_count, log_length = reply
         return Record(
             format=format.decode(),
             request=request or b"",
             job=job or None,
             fingerprint=fingerprint.decode(),
             event_count=event_count,
-            events=events,
+            log_length=log_length,
         )
+
+
+class TokenPage(NamedTuple):
+    # As protocol/token_ids.py describes. Empty for as long as the request is being migrated.
+    packed: bytes
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class ReadTokens(Operation[TokenPage | None]):
+    """Reads on in what earlier attempts logged. Gives None when `attempt` is not the current one."""
+
+    id: str
+    attempt: str
+    offset: int
+    max_bytes: int
+
+    def parse(self, reply: Any) -> TokenPage | None:
+        return TokenPage(*reply) if reply else None
 
 
 @dataclass(frozen=True)
@@ -162,6 +211,7 @@ class Accept(SummaryOperation):
     fingerprint: str
     event: str
     prompt_tokens: int
+    num_seqs: int = 1
 
 
 @dataclass(frozen=True)
@@ -176,6 +226,15 @@ class Requeue(SummaryOperation):
 
 
 @dataclass(frozen=True)
+class NoteProgress(SummaryOperation):
+    """Clears a request's crashes, as an event does, but at most `max_reprieves` times between events."""
+
+    id: str
+    attempt: str
+    max_reprieves: int
+
+
+@dataclass(frozen=True)
 class Entry:
     """Events from number `first` on; then the request ends, if there is a `state`."""
 
@@ -186,11 +245,18 @@ class Entry:
     completion_tokens: int
     state: str | None = None
     error: str | None = None
+    # The events' tokens, packed. Empty for a request that recovery runs again from its prompt.
+    tokens: bytes = b""
+    # Output that waits in the detokenizer for its turn in the log. There must be room for it too.
+    waiting_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class Append(Operation[list[bool]]):
-    """An entry is written only from the current attempt, and only at the next number."""
+    """An entry is written only from the current attempt, and only at the next number.
+
+    One that the memory budget has no room for is not written, and its request fails.
+    """
 
     entries: list[Entry]
 
@@ -228,13 +294,23 @@ def _renewal(reply: list[Any]) -> Renewal:
 
 @dataclass(frozen=True)
 class Renew(Operation[list[Renewal | None]]):
-    """Says that these requests have a reader, which queues a paused one again."""
+    """Says that these requests have a reader, which queues a paused one again once the limits allow."""
 
     ids: list[str]
+    max_queue: int
+    max_tenant_requests: int
     tenant: str | None = None
+    # A gateway that their events are to be published to from now on.
+    follower: str | None = None
 
     def parse(self, reply: Any) -> list[Renewal | None]:
         return [_renewal(found) if found else None for found in reply]
+
+
+@dataclass(frozen=True)
+class Unfollow(Operation[object]):
+    ids: list[str]
+    follower: str
 
 
 class Page(NamedTuple):
@@ -242,16 +318,19 @@ class Page(NamedTuple):
     digest: str
     event_count: int
     events: list[bytes]
-    # Only with the first page.
+    # Only with the first page, and if asked for.
     dialect_state: bytes
 
 
 @dataclass(frozen=True)
 class Read(Operation[Page | None]):
+    """Gives fewer than `count` events if they are large."""
+
     id: str
     first: int
     count: int
     tenant: str | None = None
+    with_dialect_state: bool = False
 
     def parse(self, reply: Any) -> Page | None:
         if not reply:
@@ -268,14 +347,34 @@ class Lease(Operation[bool]):
     duration: int
 
 
+class SweepPage(NamedTuple):
+    summaries: list[Summary]
+    # None on the last page.
+    cursor: str | None
+    more_timers_are_due: bool
+    at_maxmemory: bool
+
+
 @dataclass(frozen=True)
-class Sweep(Operation[list[Summary]]):
-    """Applies deadlines, pauses and expiries that are due, then lists what is queued or running."""
+class Sweep(Operation[SweepPage]):
+    """Applies some deadlines, pauses and expiries that are due, then lists a page of the active requests.
+
+    A request that is there from the first page to the last is on at least one. The first sets the budget.
+    """
 
     deadline_error: str
+    cursor: str | None = None
+    memory_budget: int | None = None
+    evict_finished: bool = False
 
-    def parse(self, reply: Any) -> list[Summary]:
-        return [_summary(found) for found in reply]
+    def parse(self, reply: Any) -> SweepPage:
+        summaries, cursor, more_timers_are_due, has_room = reply
+        return SweepPage(
+            summaries=[_summary(found) for found in summaries],
+            cursor=cursor.decode() if cursor else None,
+            more_timers_are_due=more_timers_are_due,
+            at_maxmemory=not has_room,
+        )
 
 
 class Totals(NamedTuple):
@@ -283,6 +382,8 @@ class Totals(NamedTuple):
     backlog: int
     # The upper ends of the histograms' buckets.
     bounds: list[int]
+    memory_used: int
+    memory_budget: int
 
 
 @dataclass(frozen=True)
@@ -292,6 +393,6 @@ class Count(Operation[Totals]):
     added: dict[str, int]
 
     def parse(self, reply: Any) -> Totals:
-        metrics, backlog, bounds = reply
+        metrics, backlog, bounds, memory_used, memory_budget = reply
         counts = {name.decode(): int(value) for name, value in _to_dict(metrics).items()}
-        return Totals(counts, backlog, bounds)
+        return Totals(counts, backlog, bounds, memory_used, memory_budget)

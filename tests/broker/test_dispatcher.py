@@ -1,0 +1,143 @@
+"""The dispatcher on real Redis, with the test playing every other stage."""
+
+from itertools import count
+
+import pytest
+
+from broker.dispatcher import MAX_REPRIEVES, PROGRESS_HEARTBEATS, Dispatcher
+from broker.resume import TOKENS_PER_PAGE
+from tests.support.clocked_store import TOKEN
+from tests.support.simulation import status_of
+from tokenline.protocol import codec
+from tokenline.protocol import messages as wire
+from tokenline.protocol.request import Job, SamplingParams
+from tokenline.runtime.settings import Settings
+from tokenline.store import operations as op
+
+
+class Cluster:
+    def __init__(self, store):
+        ids = map(str, count())
+        self.store = store
+        self.now = 1000.0
+        self.dispatcher = Dispatcher(Settings(unavailable_timeout=30), status_of("broker"), lambda: next(ids))
+        self.statuses = {role: status_of(role) for role in ("tokenizer", "worker", "detokenizer")}
+        self.assignments = []
+        self.operations = []
+        # By request id: the sequences that the worker reports as left.
+        self.progress = {}
+
+    def submit(self, request_id, **sampling):
+        job = Job(((1,),), (9,), SamplingParams(**sampling))
+        self.store.create(request_id, "background", max_queue=99)
+        self.store.run(op.Begin(request_id, "tokenizing", "broker"))
+        num_seqs = len(job.fresh_seq_groups())
+        self.store.run(
+            op.Accept(request_id, "tokenizing", codec.to_json(job), "tokenizer-weights", "{}", 1, num_seqs)
+        )
+
+    def run(self, heartbeats=3):
+        dispatcher = self.dispatcher
+        for _ in range(heartbeats):
+            self.now += wire.HEARTBEAT_SECONDS
+            attempts = {each.id: each.attempt for each in dispatcher.requests.values() if each.assigned_to}
+            progress = {attempts[name]: left for name, left in self.progress.items() if name in attempts}
+            for role, status in self.statuses.items():
+                heartbeat = wire.Heartbeat(status, (), 0, progress if role == "worker" else {})
+                dispatcher.receive(role, heartbeat, self.now)
+            dispatcher.advance(self.now)
+            while dispatcher.operations:
+                self.operations.append(operation := dispatcher.operations.pop(0))
+                dispatcher.on_store_result(operation, self.store.run(operation), self.now)
+                dispatcher.advance(self.now)
+            sent = [message for to, message in dispatcher.outbox if to == "worker"]
+            self.assignments += [message for message in sent if isinstance(message, wire.Assignment)]
+            dispatcher.outbox.clear()
+
+    def running(self):
+        return {each.id for each in self.dispatcher.requests.values() if each.assigned_to}
+
+
+@pytest.fixture
+def cluster(store):
+    return Cluster(store)
+
+
+def test_a_broker_that_was_paused_declares_nobody_lost(cluster):
+    cluster.run()
+    cluster.dispatcher.advance(cluster.now + 60)
+    assert len(cluster.dispatcher.peers.by_identity) == 3
+
+
+def test_a_stage_that_stays_silent_is_lost(cluster):
+    cluster.run()
+    del cluster.statuses["worker"]
+    cluster.run(heartbeats=22)
+    assert cluster.dispatcher.peers.missing_roles() == ("worker",)
+
+
+def test_recovery_reads_packed_tokens_in_pages_and_never_the_log(cluster):
+    cluster.submit("r")
+    cluster.store.run(op.Begin("r", "first", "broker"))
+    for _ in range(40):
+        cluster.store.log("r", [TOKEN] * 1000)
+    cluster.store.redis.config_resetstat()
+    cluster.run()
+    (assignment,) = cluster.assignments
+    assert (len(assignment.unfinished[0]), assignment.next_event) == (4 * 40_000, 40_002)
+    assert (
+        sum(isinstance(each, op.ReadTokens) for each in cluster.operations) == 1 + 40_000 // TOKENS_PER_PAGE
+    )
+    assert "cmdstat_xrange" not in cluster.store.redis.info("commandstats")
+
+
+def test_a_request_gives_back_its_slots_as_its_sequences_finish(cluster):
+    cluster.submit("first", n=4)
+    cluster.submit("second", n=4)
+    cluster.run()
+    assert cluster.running() == {"first"}
+    cluster.progress["first"] = 1
+    cluster.run()
+    assert cluster.running() == {"first", "second"}
+
+
+def crashes_until_it_fails(cluster, heartbeats_between):
+    cluster.submit("r", best_of=2)
+    cluster.progress["r"] = 2
+    for crashes in count():
+        cluster.run(heartbeats_between)
+        if cluster.store.state("r") == "failed":
+            assert cluster.store.error("r")["code"] == "request_crashed"
+            return crashes
+        cluster.dispatcher.remove_peer("detokenizer")
+
+
+def test_work_that_logs_nothing_is_progress_but_not_for_ever(cluster):
+    assert crashes_until_it_fails(cluster, PROGRESS_HEARTBEATS + 2) == MAX_REPRIEVES + 3
+
+
+def test_a_request_that_crashes_a_stage_at_once_gets_no_reprieve(cluster):
+    assert crashes_until_it_fails(cluster, PROGRESS_HEARTBEATS - 1) == 3
+
+
+def test_progress_ends_an_isolation_that_others_wait_for(cluster):
+    cluster.submit("suspect", best_of=2)
+    for _ in range(2):
+        cluster.run()
+        cluster.dispatcher.remove_peer("detokenizer")
+    cluster.run()
+    cluster.submit("other")
+    cluster.run()
+    assert cluster.running() == {"suspect"}
+    cluster.progress["suspect"] = 2
+    cluster.run(PROGRESS_HEARTBEATS)
+    assert cluster.running() == {"suspect", "other"}
+
+
+def test_a_detokenizer_that_cannot_write_gets_no_work_and_the_request_ends(cluster):
+    cluster.statuses["detokenizer"] = wire.StageStatus("detokenizer", 0, "host", store_error="Redis says no")
+    cluster.submit("r")
+    cluster.run(heartbeats=130)
+    assert not cluster.assignments
+    error = cluster.store.error("r")
+    assert error["code"] == "unavailable" and "Redis says no" in error["message"]

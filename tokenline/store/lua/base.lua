@@ -1,0 +1,61 @@
+-- The files of this folder are joined into one script, which makes every change to request state atomically.
+-- ARGV: the operation's name, its fields in msgpack, the prefix of the gateways' channels, and the
+-- time in milliseconds (empty for Redis's clock, which all hosts then share).
+--
+-- Redis serves nobody else while this runs, so no loop here may grow with a request or with the queue.
+--
+-- Some fields of a request's record are stored under other names than the code uses:
+-- `lane` is queue_class, `note` is dialect_state, `suspect` is crashed_role, `alias` is idempotency_key,
+-- and `events` is event_count.
+
+local FORMAT = '2'
+local INBOX = 'tokenline:requests'
+local FINISHED = 'tokenline:finished'
+local METRICS = 'tokenline:metrics'
+local ENDED = {completed = true, failed = true, cancelled = true}
+-- Of the latency histograms, in milliseconds.
+local BUCKET_BOUNDS = {5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000, 2500, 5000, 10000, 30000, 60000}
+
+local call = redis.call
+local now = tonumber(ARGV[4])
+if not now then
+  local time = call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function record_key(id) return 'tokenline:request:' .. id end
+local function log_key(id) return 'tokenline:events:' .. id end
+local function tokens_key(id) return 'tokenline:tokens:' .. id end
+local function get(id, ...) return unpack(call('HMGET', record_key(id), ...)) end
+local function set(id, ...) call('HSET', record_key(id), ...) end
+
+-- Sent once, when the operation has run.
+local metric_increments = {}
+
+local function increment(name, amount)
+  metric_increments[name] = (metric_increments[name] or 0) + (amount or 1)
+end
+
+local function flush_metrics()
+  for name, amount in pairs(metric_increments) do call('HINCRBY', METRICS, name, amount) end
+  metric_increments = {}
+end
+
+local function observe_latency(name, since)
+  local elapsed = math.max(0, now - since)
+  local bucket = 'more'
+  for _, bound in ipairs(BUCKET_BOUNDS) do
+    if elapsed <= bound then
+      bucket = bound
+      break
+    end
+  end
+  increment(name .. ':' .. bucket)
+  increment(name .. ':sum', elapsed)
+end
+
+local function error_event(code, message, retryable)
+  return string.format(
+    '{"type":"error","error":{"code":"%s","message":"%s","param":null,"retryable":%s}}',
+    code, message, tostring(retryable))
+end
