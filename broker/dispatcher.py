@@ -11,13 +11,15 @@ from collections.abc import Callable
 from typing import Any
 
 from broker.admission import AdmissionQueue
+from broker.availability import Availability
 from broker.inbox import InboxReader
+from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
 from broker.peers import Peer, Peers
 from broker.request_queue import RequestQueue
 from broker.request_state import RequestState
 from broker.resume import ResumeReader, read_record
 from broker.sweeper import Sweeper
-from tokenline.errors import ErrorRecord, RequestCrashed, TokenlineError, Unavailable
+from tokenline.errors import ErrorRecord, RequestCrashed, TokenlineError
 from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
@@ -31,12 +33,6 @@ logger = logging.getLogger(__name__)
 SWEEP_SECONDS = 0.5
 # A sweep shows that an isolated request has logged an event, and others are waiting for that.
 ISOLATION_SWEEP_SECONDS = 0.1
-# A request that was on this many crashed processes without progress runs in isolation next.
-ISOLATE_AFTER_CRASHES = 2
-# Work that logs nothing, as a long prefill or `best_of` does, is progress once it has lasted this many
-# heartbeats. But a crash loses it, and it may lead up to that same crash, so it counts only a few times.
-PROGRESS_HEARTBEATS = 4
-MAX_REPRIEVES = 4
 _MAX_STARTS_PER_TURN = 64
 
 RequestOperation = store.Begin | store.ReadTokens | store.Accept | store.Requeue | store.End
@@ -55,18 +51,16 @@ class Dispatcher:
         self._by_attempt: dict[str, RequestState] = {}
         # What waits for a slot on a stage of each role, and what has one.
         self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
-        self._isolation_queue = RequestQueue()
-        self._queues: list[RequestQueue | AdmissionQueue] = [self._isolation_queue, *self._admission.values()]
-        # It has left the isolation queue, and is waiting for Redis to begin its attempt.
-        self._starting_in_isolation: RequestState | None = None
+        self._isolation = Isolation(self.peers)
+        self._queues: list[RequestQueue | AdmissionQueue] = [self._isolation.queue, *self._admission.values()]
         self._sweeper = Sweeper(settings)
         self._inbox = InboxReader(settings)
+        self._availability = Availability(self.peers, self._sweeper, settings.unavailable_timeout)
         self._count_by_queue_class: Counter[str] = Counter()
         self._now = 0.0
         # Rises with each of the broker's heartbeats and sweeps, to tell whether a report predates a change.
         self._epoch = 1
         self._next_welcome_at = 0.0
-        self._could_serve_at: float | None = None
 
     @property
     def store_error(self) -> str:
@@ -131,7 +125,7 @@ class Dispatcher:
             case store.Describe():
                 self._track_if_new(result)
             case store.NoteProgress(attempt=attempt) if result and attempt in self._by_attempt:
-                self._clear_suspicion(self._by_attempt[attempt], result)
+                self._isolation.end_if_cleared(self._by_attempt[attempt], result)
             case store.Begin() | store.ReadTokens() | store.Accept() | store.Requeue() | store.End():
                 self._on_request_result(operation, result)
 
@@ -148,7 +142,7 @@ class Dispatcher:
         # Even tokenizing needs a worker, for its limits and its fingerprint.
         if self.peers.worker_statuses():
             self._start_attempts()
-        if not self._missing():
+        if not self._availability.missing:
             self._read_inbox()
         timers = (self._next_welcome_at, self._sweeper.due_at, self._inbox.due_at)
         return min(due_at for due_at in timers if due_at > now)
@@ -178,9 +172,8 @@ class Dispatcher:
         self._check_for_dropped_attempts(peer, heartbeat)
 
     def _on_progress(self, req_state: RequestState, attempt: str, num_seqs_left: int) -> None:
-        req_state.progress_reports += 1
-        if req_state.summary.crashes and req_state.progress_reports == PROGRESS_HEARTBEATS:
-            self.operations.append(store.NoteProgress(req_state.id, attempt, MAX_REPRIEVES))
+        if note := self._isolation.on_progress_report(req_state, attempt):
+            self.operations.append(note)
         if req_state.slots <= num_seqs_left:
             return
         slots = self._worker_slots(req_state.summary, num_seqs_left)
@@ -209,17 +202,13 @@ class Dispatcher:
         peer_statuses = [peer.status_with_requests() for peer in self.peers.by_identity.values()]
         cluster = wire.ClusterStatus(
             stages=(self._status, *peer_statuses),
-            missing=self._missing(),
+            missing=self._availability.missing,
             queued=sum(map(len, self._queues)),
-            store_error=self.store_error or self.peers.detokenizers_store_error(),
+            store_error=self._availability.store_error,
         )
         for peer in peers:
             welcome = wire.Welcome(self._epoch, cluster if peer.status.role == "gateway" else None)
             self.outbox.append((peer.identity, welcome))
-
-    def _missing(self) -> tuple[str, ...]:
-        can_write = not (self.store_error or self.peers.detokenizers_store_error())
-        return self.peers.missing_roles() + (() if can_write else ("redis",))
 
     def _remove_silent_peers(self) -> None:
         max_missed = max(self._settings.stall_timeout / 4 / wire.HEARTBEAT_SECONDS, 4)
@@ -229,26 +218,18 @@ class Dispatcher:
                 self.remove_peer(peer.identity)
 
     def _fail_requests_stranded_by_an_outage(self) -> None:
-        missing = self.peers.missing_roles()
-        store_error = "" if self.store_error else self.peers.detokenizers_store_error()
-        timeout = self._settings.unavailable_timeout
-        if not (missing or store_error) or self._could_serve_at is None:
-            self._could_serve_at = self._now
-        if self._now - self._could_serve_at <= timeout:
+        error = self._availability.overdue_error(self._now)
+        if error is None:
             return
-        if missing:
-            error = Unavailable(f"No {' or '.join(missing)} has been up for {timeout:g} s.")
-        else:
-            error = Unavailable(f"No detokenizer could write to Redis for {timeout:g} s. {store_error}.")
         for queue in self._queues:
             for req_state in queue.requests():
-                if self._now - req_state.queued_at > timeout:
+                if self._now - req_state.queued_at > self._settings.unavailable_timeout:
                     self._fail(req_state, error.to_record())
 
     # Learning from Redis
 
     def _start_sweep(self) -> None:
-        interval = ISOLATION_SWEEP_SECONDS if self._is_isolating() else SWEEP_SECONDS
+        interval = ISOLATION_SWEEP_SECONDS if self._isolation.is_in_use else SWEEP_SECONDS
         self._epoch += 1
         self.operations.append(self._sweeper.begin(self._epoch, next_due_at=self._now + interval))
 
@@ -258,7 +239,7 @@ class Dispatcher:
             req_state = self.requests.get(summary.id)
             if req_state and req_state.epoch < sweeper.epoch:
                 if (summary.attempt or None) == req_state.attempt:
-                    self._clear_suspicion(req_state, summary)
+                    self._isolation.end_if_cleared(req_state, summary)
                 else:
                     self._forget(req_state)
             self._track_if_new(summary)
@@ -268,16 +249,6 @@ class Dispatcher:
         for request_id in sorted(self.requests.keys() - sweeper.listed):
             if self.requests[request_id].epoch < sweeper.epoch:
                 self._forget(self.requests[request_id])
-
-    def _clear_suspicion(self, req_state: RequestState, summary: store.Summary) -> None:
-        """Ends a request's isolation, if progress has cleared its count of crashes."""
-        if not req_state.assigned_to or summary.crashes >= req_state.summary.crashes:
-            return
-        req_state.summary = summary
-        for identity in req_state.assigned_to.values():
-            peer = self.peers.by_identity[identity]
-            if peer.isolated_request is req_state:
-                peer.isolated_request = None
 
     def _read_inbox(self) -> None:
         # Enough to keep every worker full. The rest stays in Redis.
@@ -325,7 +296,7 @@ class Dispatcher:
             error = RequestCrashed(f"The request crashed a {role} even when it ran alone.")
             self._fail(req_state, error.to_record())
         elif summary.crashes == ISOLATE_AFTER_CRASHES:
-            self._isolation_queue.add(req_state)
+            self._isolation.queue.add(req_state)
         elif summary.tokenized:
             req_state.slots = self._worker_slots(summary, summary.num_seqs)
             self._admission["worker"].add(req_state)
@@ -339,19 +310,15 @@ class Dispatcher:
 
     # Starting attempts
 
-    def _is_isolating(self) -> bool:
-        if self._starting_in_isolation:
-            return True
-        return any(peer.isolated_request for peer in self.peers.by_identity.values())
-
     def _start_attempts(self) -> None:
         """Each start leads to a result from Redis, and so to another turn, which starts more."""
-        suspect = self._isolation_queue.peek()
-        if suspect and not self._is_isolating() and not self._missing():
-            self._isolation_queue.discard(suspect)
-            self._starting_in_isolation = suspect
+        if (
+            self._isolation.queue
+            and not self._availability.missing
+            and (suspect := self._isolation.start_next())
+        ):
             self._begin_attempt(suspect)
-        if self._starting_in_isolation:
+        if self._isolation.starting:
             return
         for role, admission in self._admission.items():
             if not admission or (role == "worker" and not self.peers.available("detokenizer")):
@@ -397,7 +364,7 @@ class Dispatcher:
         if peers is None:
             self._recover(req_state)
             return
-        isolate = self._starting_in_isolation is req_state
+        isolate = self._isolation.starting is req_state
         self._leave_queues(req_state)
         if isinstance(work, Request):
             req_state.slots = self.peers.tokenizer_slots(req_state.summary.stored_bytes)
@@ -495,7 +462,6 @@ class Dispatcher:
         req_state.progress_reports = 0
 
     def _leave_queues(self, req_state: RequestState) -> None:
-        for queue in self._queues:
-            queue.discard(req_state)
-        if self._starting_in_isolation is req_state:
-            self._starting_in_isolation = None
+        self._isolation.discard(req_state)
+        for admission in self._admission.values():
+            admission.discard(req_state)

@@ -4,7 +4,8 @@ from itertools import count
 
 import pytest
 
-from broker.dispatcher import MAX_REPRIEVES, PROGRESS_HEARTBEATS, Dispatcher
+from broker.dispatcher import Dispatcher
+from broker.isolation import MAX_REPRIEVES, PROGRESS_HEARTBEATS
 from broker.resume import TOKENS_PER_PAGE
 from tests.support.clocked_store import TOKEN
 from tests.support.simulation import status_of
