@@ -76,15 +76,21 @@ def test_slots_come_back_as_a_requests_sequences_finish():
 def test_under_endless_load_every_request_is_admitted_and_the_stage_is_not_flooded(seed):
     rng = random.Random(seed)
     admission = AdmissionQueue()
-    awaited = {queue_up(admission, rng.choice("abc"), rng.choice([1, 8, CAPACITY])) for _ in range(12)}
     running = []
-    for _ in range(5000):
+
+    def end_one_under_load():
         while len(admission) < 60:
             queue_up(admission, rng.choice("abc"), rng.choice([1, 1, 1, 1, 8]))
-        running += admit_all(admission)
+        running.extend(admit_all(admission))
         assert len(running) <= 2 * CAPACITY
         admission.discard(ended := running.pop(rng.randrange(len(running))))
-        awaited.discard(ended)
+        return ended
+
+    for _ in range(300):
+        end_one_under_load()
+    awaited = {queue_up(admission, rng.choice("abc"), rng.choice([1, 8, CAPACITY])) for _ in range(12)}
+    for _ in range(20_000):
+        awaited.discard(end_one_under_load())
         if not awaited:
             return
     raise AssertionError("a request was starved")

@@ -43,10 +43,18 @@ def grow_until_stopped(store, request_id):
 
 @pytest.mark.parametrize("event_size", [80, 250, 700, 2060, 4100, 8200])
 def test_a_log_is_charged_what_it_takes_or_a_little_more(store, event_size):
+    def allocated():
+        """Unlike MEMORY USAGE, this has the allocator's rounding."""
+        wait_until(lambda: store.redis.info("memory")["lazyfree_pending_objects"] == 0)
+        memory = store.redis.info("memory")
+        return memory["used_memory"] - memory["mem_clients_normal"]
+
     store.start()
-    for _ in range(10):
-        assert store.log("r", ["x" * event_size] * (100_000 // event_size))
-    assert 1 <= used(store) / real_memory(store) < 1.5
+    for _ in range(100):
+        assert store.log("r", ["x" * event_size] * (12_000 // event_size))
+    charged, with_the_log = used(store), allocated()
+    store.redis.delete("tokenline:events:r", "tokenline:tokens:r")
+    assert 1 <= charged / (with_the_log - allocated()) < 1.5
 
 
 def test_new_work_is_refused_while_accepted_work_can_still_end(store):
