@@ -71,31 +71,27 @@ class Choice:
         return self.tokens[-1].get("finish_reason") if self.tokens else None
 
     @property
-    def score(self) -> float | None:
-        return self.tokens[-1].get("score") if self.tokens else None
-
-    @property
     def reasoning(self) -> str:
         return "".join(token.get("reasoning", "") for token in self.tokens)
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
         """Each has `index` and `arguments`, and `id` and `name` if its first delta is here."""
-        calls: dict[int, dict[str, Any]] = {}
+        deltas_by_call: dict[int, list[dict[str, Any]]] = {}
         for token in self.tokens:
             for delta in token.get("tool_calls", ()):
-                call = calls.setdefault(delta["index"], delta | {"arguments": ""})
-                call["arguments"] += delta["arguments"]
-        return list(calls.values())
+                deltas_by_call.setdefault(delta["index"], []).append(delta)
+        return [
+            deltas[0] | {"arguments": "".join([delta["arguments"] for delta in deltas])}
+            for deltas in deltas_by_call.values()
+        ]
 
 
 @dataclass
 class Transcript:
-    """A log from its first event up to some point."""
+    """A log's tokens by choice, for a client. It holds every event, so a server must not use it."""
 
     choices: list[Choice] = field(default_factory=list)
-    prompt_tokens: int = 0
-    error: TokenlineError | None = None
 
     @classmethod
     def of(cls, events: Iterable[Event]) -> "Transcript":
@@ -105,16 +101,4 @@ class Transcript:
                 transcript.choices[event["choice"]].tokens.append(event)
             elif event["type"] == "accepted":
                 transcript.choices = [Choice() for _ in range(event["choices"])]
-                transcript.prompt_tokens = event["prompt_tokens"]
-            elif event["type"] == "error":
-                transcript.error = error_of(event)
         return transcript
-
-    @property
-    def usage(self) -> dict[str, int]:
-        completion = sum(is_generated(token) for choice in self.choices for token in choice.tokens)
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": self.prompt_tokens + completion,
-        }

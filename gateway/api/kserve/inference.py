@@ -1,26 +1,26 @@
 """Runs an inference request's rows through the pipeline, whichever transport it came by."""
 
 import asyncio
-import json
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
 from gateway.api.kserve.inputs import split_batch
+from gateway.api.kserve.merged_logs import MergedLogs
 from gateway.api.kserve.messages import InferRequest, InferResponse
 from gateway.api.kserve.models import ModelRepository
+from gateway.api.kserve.output_tensors import InferOutput
 from gateway.api.kserve.outputs import ResponseBuilder
+from gateway.api.kserve.packed_outputs import pack
 from gateway.api.kserve.statistics import InferTimer, ModelStatistics
 from gateway.auth import current_caller
+from gateway.http.renderers import parse_json
+from gateway.http.spool import Spool
 from gateway.request_service import RequestService, Submission
-from gateway.streaming.subscription import Subscription
 from tokenline.errors import InvalidRequest, TokenlineError
-from tokenline.protocol.events import Event
-
-_MAX_QUEUED_EVENTS = 64
 
 
 @dataclass(eq=False)
@@ -32,43 +32,6 @@ class InferContext:
     # One for each row that has been submitted.
     request_ids: list[str] = field(default_factory=list)
     stop_requested: bool = False
-
-
-class _MergedLogs:
-    """The events of a batch's rows, as they come."""
-
-    def __init__(self) -> None:
-        self._subscriptions: list[Subscription] = []
-        self._tasks: list[asyncio.Task[None]] = []
-        self._queue: asyncio.Queue[tuple[int, Event] | TokenlineError] = asyncio.Queue(_MAX_QUEUED_EVENTS)
-
-    def add_row(self, subscription: Subscription) -> None:
-        row_index = len(self._subscriptions)
-        self._subscriptions.append(subscription)
-        self._tasks.append(asyncio.create_task(self._read(row_index, subscription)))
-
-    async def next_event(self) -> tuple[int, Event]:
-        """With the index of its row."""
-        item = await self._queue.get()
-        if isinstance(item, TokenlineError):
-            raise item
-        return item
-
-    def close(self) -> None:
-        for task, subscription in zip(self._tasks, self._subscriptions, strict=True):
-            task.cancel()
-            subscription.close()
-
-    async def _read(self, row_index: int, subscription: Subscription) -> None:
-        try:
-            while True:
-                for _, data in await subscription.next_events():
-                    event = json.loads(data)
-                    await self._queue.put((row_index, event))
-                    if event["type"] in ("done", "error"):
-                        return
-        except TokenlineError as error:
-            await self._queue.put(error)
 
 
 class InferenceService:
@@ -99,19 +62,34 @@ class InferenceService:
         return [{"name": name, "version": "1", "state": state} for name in self.models.by_name]
 
     async def infer(self, infer: InferRequest, context: InferContext) -> InferResponse:
-        (response,) = [response async for response in self.stream_infer(infer, context, can_stream=False)]
-        return response
+        """For gRPC."""
+        with closing(Spool()) as spool:
+            return await pack(await self.full_output(infer, context, spool))
 
     async def stream_infer(
-        self, infer: InferRequest, context: InferContext, can_stream: bool = True
+        self, infer: InferRequest, context: InferContext
     ) -> AsyncGenerator[InferResponse, None]:
+        """For gRPC."""
+        with closing(Spool()) as spool:
+            async with aclosing(self._outputs(infer, context, spool, can_stream=True)) as outputs:
+                async for output in outputs:
+                    yield await pack(output)
+
+    async def full_output(self, infer: InferRequest, context: InferContext, spool: Spool) -> InferOutput:
+        """Its tensors can be read until the spool is closed."""
+        (output,) = [output async for output in self._outputs(infer, context, spool, can_stream=False)]
+        return output
+
+    async def _outputs(
+        self, infer: InferRequest, context: InferContext, spool: Spool, can_stream: bool
+    ) -> AsyncGenerator[InferOutput, None]:
         """An inference that fails or is abandoned cancels its rows, since nothing could resume it."""
         if infer.is_stop_request:
             await self._stop(infer.id, context.connection)
-            yield InferResponse([], final=True)
+            yield InferOutput([], final=True, warnings=[])
             return
         timer = InferTimer()
-        logs = _MergedLogs()
+        logs = MergedLogs()
         finished = False
         try:
             with self._stoppable(infer.id, context):
@@ -123,14 +101,18 @@ class InferenceService:
                 if context.stop_requested:
                     # The stop came while rows were being submitted, and missed the later ones.
                     await self._cancel_rows(context)
-                builder = ResponseBuilder(infer, rows, can_stream)
+                builder = ResponseBuilder(infer, rows, can_stream, spool)
                 while not finished:
-                    row_index, event = await logs.next_event()
+                    row_index, data = await logs.next_event()
+                    event = parse_json(data)
                     timer.observe(event)
-                    responses = builder.apply(row_index, event)
+                    builder.apply(row_index, event)
                     finished = builder.done
-                    for response in responses:
-                        yield response
+                    if builder.is_ahead(row_index):
+                        logs.pause(row_index)
+                    while output := builder.next_output():
+                        yield output
+                        logs.resume_unless(builder.is_ahead)
         finally:
             logs.close()
             statistics = self.statistics[infer.model.name]

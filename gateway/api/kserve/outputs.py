@@ -1,162 +1,168 @@
 """Turns the events of a batch's rows into responses, by the conventions of the model that was named."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.messages import InferRequest
+from gateway.api.kserve.output_tensors import (
+    PIECE_LENGTH,
+    InferOutput,
+    NumberTensor,
+    OutputTensor,
+    TextTensor,
+    in_pieces,
+)
 from gateway.api.kserve.parameters import BatchRow
-from gateway.api.kserve.row_output import RowOutput, SequenceOutput
-from gateway.api.kserve.tensors import Tensor
+from gateway.api.kserve.row_output import RowOutput, StepKind
+from gateway.api.kserve.sequence_output import SequenceOutput
+from gateway.http.spool import Column, Spool
 from tokenline.protocol.events import Event
 
 # What one response reports: some rows' sequences, by each row's index in the batch.
 SequencesByRow = dict[int, list[SequenceOutput]]
 
+_MAX_STEPS_AHEAD = 2
+
 
 class ResponseBuilder:
     """`can_stream` says whether the transport can carry more than one response."""
 
-    def __init__(self, infer: InferRequest, rows: list[BatchRow], can_stream: bool) -> None:
-        self._infer = infer
-        self._rows = [RowOutput(row) for row in rows]
-        self._is_fastertransformer = infer.model.kind == "fastertransformer"
+    def __init__(self, infer: InferRequest, rows: list[BatchRow], can_stream: bool, spool: Spool) -> None:
+        self._model = infer.model
+        self._requested = set(infer.requested_outputs)
+        self._step_kind: StepKind | None = None
         # FasterTransformer has no input that asks for a stream.
-        wants_stream = self._is_fastertransformer or any(row.stream for row in rows)
-        self._streams = can_stream and wants_stream
+        if can_stream and infer.model.kind == "fastertransformer":
+            self._step_kind = "cumulative"
+        elif can_stream and any(row.stream for row in rows):
+            self._step_kind = "delta"
+        column = Column(spool)
+        self._rows = [RowOutput(row, self._step_kind, column) for row in rows]
+        # For a cumulative stream.
         self._last_sent = [list(row.sequences) for row in self._rows]
+        self._unfinished_rows = set(range(len(rows)))
+        self._rows_with_steps: set[int] = set()
+        self._full_response_is_taken = False
 
     @property
     def done(self) -> bool:
-        return all(row.done for row in self._rows)
+        return not self._unfinished_rows
 
-    def apply(self, row_index: int, event: Event) -> list[InferResponse]:
-        """Gives the responses that this event makes ready."""
-        self._rows[row_index].apply(event)
-        if not self._streams:
-            self._rows[row_index].unsent_steps.clear()
-            return [self._full_response()] if self.done else []
-        if self._is_fastertransformer:
-            return self._cumulative_responses()
-        return self._delta_responses(row_index)
-
-    def _full_response(self) -> InferResponse:
-        sequences = {index: row.sequences for index, row in enumerate(self._rows)}
-        return self._response(sequences, with_prompts=True)
-
-    def _cumulative_responses(self) -> list[InferResponse]:
-        """Each has everything so far, of the whole batch."""
-        responses = []
-        while self._has_unsent_steps() and all(row.unsent_steps or row.done for row in self._rows):
-            for index, row in enumerate(self._rows):
-                if row.unsent_steps:
-                    self._last_sent[index] = row.unsent_steps.popleft()
-            responses.append(self._response(dict(enumerate(self._last_sent)), with_prompts=True))
-        return responses
-
-    def _delta_responses(self, row_index: int) -> list[InferResponse]:
-        """Each has what one step added to one row."""
+    def apply(self, row_index: int, event: Event) -> None:
         row = self._rows[row_index]
-        responses = []
-        while row.unsent_steps:
-            previous = self._last_sent[row_index]
-            current = row.unsent_steps.popleft()
-            self._last_sent[row_index] = current
-            if row.uses_beams:
-                # Beams can change their earlier tokens, so they are always sent whole.
-                sequences = current
-            else:
-                sequences = [now.delta_from(before) for now, before in zip(current, previous, strict=True)]
-            responses.append(self._response({row_index: sequences}, with_prompts=False))
-        return responses
+        row.apply(event)
+        if row.done:
+            self._unfinished_rows.discard(row_index)
+        if row.unsent_steps:
+            self._rows_with_steps.add(row_index)
 
-    def _has_unsent_steps(self) -> bool:
-        return any(row.unsent_steps for row in self._rows)
+    def is_ahead(self, row_index: int) -> bool:
+        """Whether more of its events would only pile up, while a cumulative stream waits for other rows."""
+        return len(self._rows[row_index].unsent_steps) >= _MAX_STEPS_AHEAD
 
-    def _response(self, by_row: SequencesByRow, with_prompts: bool) -> InferResponse:
-        by_row = _pad_to_one_width(by_row)
-        requested = self._infer.requested_outputs
-        if self._infer.model.kind == "ensemble":
-            tensors = [self._text_tensor(by_row, with_prompts)]
+    def next_output(self) -> InferOutput | None:
+        """Takes the next response, if the events so far make one ready."""
+        by_row = self.next_step()
+        return self._output(by_row) if by_row else None
+
+    def next_step(self) -> SequencesByRow | None:
+        """Takes what the next response would report."""
+        if self._step_kind is None:
+            if self._unfinished_rows or self._full_response_is_taken:
+                return None
+            self._full_response_is_taken = True
+            return {index: row.sequences for index, row in enumerate(self._rows)}
+        if not self._rows_with_steps:
+            return None
+        if self._step_kind == "delta":
+            # Each response has what one step added to one row.
+            index = min(self._rows_with_steps)
+            return {index: self._take_step(index)}
+        # Each has everything so far, of the whole batch.
+        if not self._unfinished_rows <= self._rows_with_steps:
+            return None
+        for index in list(self._rows_with_steps):
+            self._last_sent[index] = self._take_step(index)
+        return dict(enumerate(self._last_sent))
+
+    def _take_step(self, row_index: int) -> list[SequenceOutput]:
+        steps = self._rows[row_index].unsent_steps
+        if len(steps) == 1:
+            self._rows_with_steps.remove(row_index)
+        return steps.popleft()
+
+    def _output(self, by_row: SequencesByRow) -> InferOutput:
+        width = max(map(len, by_row.values()))
+        if len(by_row) > 1:
+            # Rows may differ in their number of sequences, and a tensor cannot.
+            by_row = {index: row + [SequenceOutput()] * (width - len(row)) for index, row in by_row.items()}
+        shape = (len(by_row), width)
+        # Its options stand for the whole response.
+        first_row = self._rows[min(by_row)].row
+        rows = [(self._prompt_to_include(index), sequences) for index, sequences in by_row.items()]
+        tensors: list[OutputTensor]
+        if self._model.kind == "ensemble":
+            tensors = [TextTensor("text_output", shape if len(by_row) > 1 else (width,), rows)]
         else:
-            tensors = self._token_tensors(by_row, with_prompts)
-        if requested or self._first_row(by_row).return_logprobs:
-            tensors += _logprob_tensors(by_row)
-        if requested:
-            tensors = [tensor for tensor in tensors if tensor.name in requested]
+            tensors = self._token_tensors(rows, shape, first_row.end_id)
+        if self._requested or first_row.return_logprobs:
+            tensors += _logprob_tensors(by_row, shape)
+        if self._requested:
+            tensors = [tensor for tensor in tensors if tensor.name in self._requested]
         if len(by_row) < len(self._rows):
-            tensors.append(Tensor("batch_index", "INT32", (1, 1), list(by_row)))
+            tensors.append(NumberTensor("batch_index", "INT32", (1, 1), lambda: [list(by_row)]))
         warnings = [warning for index in by_row for warning in self._rows[index].warnings]
-        return InferResponse(
-            outputs=tensors,
-            final=self.done and not self._has_unsent_steps(),
-            warnings=list(dict.fromkeys(warnings)),
-        )
+        final = self.done and not self._rows_with_steps
+        return InferOutput(tensors, final, list(dict.fromkeys(warnings)))
 
-    def _text_tensor(self, by_row: SequencesByRow, with_prompts: bool) -> Tensor:
-        texts = []
-        for index, sequences in by_row.items():
-            prompt = self._prompt_to_include(index, with_prompts) or ""
-            texts += [prompt + sequence.text for sequence in sequences]
-        num_rows, width = _shape(by_row)
-        shape = (num_rows, width) if num_rows > 1 else (width,)
-        return Tensor("text_output", "BYTES", shape, texts)
-
-    def _token_tensors(self, by_row: SequencesByRow, with_prompts: bool) -> list[Tensor]:
-        token_ids = []
-        for index, sequences in by_row.items():
-            prompt = self._prompt_to_include(index, with_prompts) or ()
-            token_ids += [prompt + sequence.token_ids for sequence in sequences]
+    def _token_tensors(
+        self, rows: list[tuple[Any, list[SequenceOutput]]], shape: tuple[int, int], end_id: int | None
+    ) -> list[OutputTensor]:
         padding = -1
-        if self._is_fastertransformer:
+        if self._model.kind == "fastertransformer":
             # Its ids are unsigned, and it pads with the end token.
-            padding = max(0, self._first_row(by_row).end_id or 0)
-        datatype = self._infer.model.integer_type
-        shape = _shape(by_row)
+            padding = max(0, end_id or 0)
+        lengths = [len(prompt) + sequence.num_tokens for prompt, sequences in rows for sequence in sequences]
+        longest = max(lengths)
+
+        def token_id_pieces() -> Iterator[Sequence[float]]:
+            for prompt, sequences in rows:
+                for sequence in sequences:
+                    if prompt:
+                        yield from in_pieces(prompt)
+                    yield from sequence.token_id_pieces()
+                    if num_missing := longest - len(prompt) - sequence.num_tokens:
+                        yield from _padding_pieces(padding, num_missing)
+
+        datatype = self._model.integer_type
         return [
-            _padded_tensor("output_ids", datatype, shape, token_ids, padding),
-            Tensor("sequence_length", datatype, shape, [len(ids) for ids in token_ids]),
+            NumberTensor("output_ids", datatype, (*shape, longest), token_id_pieces),
+            NumberTensor("sequence_length", datatype, shape, partial(in_pieces, lengths)),
         ]
 
-    def _prompt_to_include(self, row_index: int, with_prompts: bool) -> Any:
-        """Text or token ids, as the model takes it, or None."""
+    def _prompt_to_include(self, row_index: int) -> Any:
+        """Text or token ids, as the model takes it. It may be empty."""
         row = self._rows[row_index].row
-        return row.request.prompts[0] if with_prompts and row.include_prompt else None
-
-    def _first_row(self, by_row: SequencesByRow) -> BatchRow:
-        """Its options stand for the whole response."""
-        return self._rows[min(by_row)].row
+        return row.request.prompts[0] if row.include_prompt and self._step_kind != "delta" else ""
 
 
-def _pad_to_one_width(by_row: SequencesByRow) -> SequencesByRow:
-    """Rows may differ in their number of sequences, and a tensor cannot."""
-    width = max(map(len, by_row.values()))
-    return {
-        index: sequences + [SequenceOutput()] * (width - len(sequences))
-        for index, sequences in by_row.items()
-    }
-
-
-def _shape(by_row: SequencesByRow) -> tuple[int, int]:
-    return len(by_row), max(map(len, by_row.values()))
-
-
-def _logprob_tensors(by_row: SequencesByRow) -> list[Tensor]:
-    shape = _shape(by_row)
+def _logprob_tensors(by_row: SequencesByRow, shape: tuple[int, int]) -> list[OutputTensor]:
     sequences = [sequence for of_one_row in by_row.values() for sequence in of_one_row]
-    logprobs = [sequence.logprobs for sequence in sequences]
+    cumulative_logprobs = [sequence.cumulative_logprob for sequence in sequences]
+    longest = max([sequence.num_tokens for sequence in sequences])
+
+    def logprob_pieces() -> Iterator[Sequence[float]]:
+        for sequence in sequences:
+            yield from sequence.logprob_pieces()
+            yield from _padding_pieces(0.0, longest - sequence.num_tokens)
+
     return [
-        Tensor("cum_log_probs", "FP32", shape, [sequence.cumulative_logprob for sequence in sequences]),
-        _padded_tensor("output_log_probs", "FP32", shape, logprobs, padding=0.0),
+        NumberTensor("cum_log_probs", "FP32", shape, partial(in_pieces, cumulative_logprobs)),
+        NumberTensor("output_log_probs", "FP32", (*shape, longest), logprob_pieces),
     ]
 
 
-def _padded_tensor(
-    name: str, datatype: str, shape: tuple[int, int], sequences: Sequence[Sequence[float]], padding: float
-) -> Tensor:
-    """Its last axis is as long as the longest sequence."""
-    length = max(map(len, sequences))
-    values: list[float] = []
-    for sequence in sequences:
-        values += sequence
-        values += [padding] * (length - len(sequence))
-    return Tensor(name, datatype, (*shape, length), values)
+def _padding_pieces(value: float, length: int) -> Iterator[list[float]]:
+    for start in range(0, length, PIECE_LENGTH):
+        yield [value] * min(PIECE_LENGTH, length - start)

@@ -9,17 +9,20 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 from pydantic import BaseModel
 
-from gateway.api.kserve.http_generate import GenerateRenderer, TritonGenerateBody, parse_generate_body
-from gateway.api.kserve.http_infer import JSON_LENGTH_HEADER, InferBody, parse_infer_body, to_http_response
+from gateway.api.kserve.generate_renderer import GenerateRenderer
+from gateway.api.kserve.http_generate import TritonGenerateBody, parse_generate_body
+from gateway.api.kserve.http_infer import JSON_LENGTH_HEADER, InferBody, parse_infer_body
+from gateway.api.kserve.http_outputs import infer_response
 from gateway.api.kserve.inference import InferContext, InferenceService
 from gateway.api.kserve.inputs import split_batch
 from gateway.api.kserve.models import Model, ModelKind, ModelRepository
-from gateway.http.log_responses import FullResponse, SseResponse, unless_disconnected
+from gateway.http.log_responses import DeferredResponse, FullResponse, SseResponse
 from gateway.http.reading import read_json_body, read_raw_body, resumable_submission
 from gateway.http.routing import Route, Router
+from gateway.http.spool import Spool
 from gateway.http.writing import json_response
 from gateway.request_service import RequestService
-from tokenline.errors import Cancelled, InvalidRequest, NotFound, TokenlineError
+from tokenline.errors import InvalidRequest, NotFound, TokenlineError
 from tokenline.runtime.listening import grpc_port
 
 ModelHandler = Callable[[HttpRequest, Model], Awaitable[Response]]
@@ -126,13 +129,15 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
     async def infer(http: HttpRequest, model: Model) -> Response:
         body, binary = parse_infer_body(await read_raw_body(http), http.headers.get(JSON_LENGTH_HEADER))
         infer_request = body.to_infer_request(model, binary)
-        context = InferContext(connection=http.client)
-        infer_response = await unless_disconnected(http.receive, inference.infer(infer_request, context))
-        if infer_response is None:
-            raise Cancelled("The client has gone.")
-        response = to_http_response(infer_request, body, infer_response)
-        response.headers["x-request-id"] = ",".join(context.request_ids)
-        return response
+
+        async def run_inference(spool: Spool) -> Response:
+            context = InferContext(connection=http.client)
+            output = await inference.full_output(infer_request, context, spool)
+            response = await infer_response(infer_request, output, body.wants_binary)
+            response.headers["x-request-id"] = ",".join(context.request_ids)
+            return response
+
+        return DeferredResponse(run_inference)
 
     async def run_generate(http: HttpRequest, model: Model, streamed: bool) -> Response:
         content = await read_json_body(http)
@@ -146,7 +151,7 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
         subscription = await service.submit(submission)
         if streamed:
             return SseResponse(subscription, renderer, submission.resume_after)
-        return FullResponse(subscription, renderer.full_body)
+        return FullResponse(subscription, renderer)
 
     @routes.add("POST", "/generate", body=TritonGenerateBody, resumable=True)
     async def generate(http: HttpRequest, model: Model) -> Response:

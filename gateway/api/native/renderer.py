@@ -1,43 +1,82 @@
 """Logged events as the native API gives them: unchanged in a stream, or added up."""
 
+from collections import defaultdict
+from functools import partial
 from typing import Any
 
-from gateway.request_service import Snapshot
+from gateway.http.choices import SpooledChoice
+from gateway.http.long_json import SpooledArray
+from gateway.http.renderers import BodyRenderer, StreamRenderer
+from gateway.http.spool import Spool
 from gateway.streaming.sse import SseFrame
-from tokenline.errors import TokenlineError
-from tokenline.protocol.events import Choice, Transcript, error_event
+from tokenline.errors import ErrorRecord, TokenlineError
+from tokenline.protocol.events import Event, error_event, error_of, is_generated
 
 
-class NativeRenderer:
+class NativeStreamRenderer(StreamRenderer):
     def event_frames(self, data: bytes) -> list[SseFrame]:
         return [SseFrame(data.decode())]
+
+    def skip(self, data: bytes) -> None:
+        pass
 
     def error_frame(self, error: TokenlineError) -> SseFrame:
         return SseFrame(error_event(error.to_record()))
 
 
-def snapshot_body(request_id: str, snapshot: Snapshot) -> dict[str, Any]:
-    transcript = Transcript.of(snapshot.events)
-    return {
-        "id": request_id,
-        "state": snapshot.state,
-        "choices": [_choice(index, choice) for index, choice in enumerate(transcript.choices)],
-        "usage": transcript.usage,
-        "error": vars(transcript.error.to_record()) if transcript.error else None,
-    }
+class SnapshotRenderer(BodyRenderer):
+    """A log from its first event up to some point."""
 
+    def __init__(self, spool: Spool, request_id: str, state: str) -> None:
+        super().__init__(spool)
+        self._request_id = request_id
+        self._state = state
+        self._num_choices = 0
+        # Both by choice.
+        self._choices: dict[int, SpooledChoice] = defaultdict(partial(SpooledChoice, spool))
+        self._token_ids: dict[int, SpooledArray] = defaultdict(partial(SpooledArray, spool))
+        self._prompt_tokens = 0
+        self._completion_tokens = 0
+        self._error: ErrorRecord | None = None
 
-def _choice(index: int, choice: Choice) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "index": index,
-        "text": choice.text,
-        "token_ids": choice.token_ids,
-        "finish_reason": choice.finish_reason,
-    }
-    if choice.score is not None:
-        fields["score"] = choice.score
-    if reasoning := choice.reasoning:
-        fields["reasoning"] = reasoning
-    if tool_calls := choice.tool_calls:
-        fields["tool_calls"] = tool_calls
-    return fields
+    def apply(self, event: Event) -> None:
+        if event["type"] == "token":
+            self._choices[event["choice"]].add_token(event)
+            self._token_ids[event["choice"]].append(event["token_id"])
+            self._completion_tokens += is_generated(event)
+        elif event["type"] == "accepted":
+            self._num_choices = event["choices"]
+            self._prompt_tokens = event["prompt_tokens"]
+        elif event["type"] == "error":
+            self._error = error_of(event).to_record()
+
+    def body(self) -> dict[str, Any]:
+        return {
+            "id": self._request_id,
+            "state": self._state,
+            "choices": [self._choice(index) for index in range(self._num_choices)],
+            "usage": {
+                "prompt_tokens": self._prompt_tokens,
+                "completion_tokens": self._completion_tokens,
+                "total_tokens": self._prompt_tokens + self._completion_tokens,
+            },
+            "error": vars(self._error) if self._error else None,
+        }
+
+    def _choice(self, index: int) -> dict[str, Any]:
+        if index not in self._choices:
+            return {"index": index, "text": "", "token_ids": [], "finish_reason": None}
+        choice = self._choices[index]
+        fields: dict[str, Any] = {
+            "index": index,
+            "text": choice.text,
+            "token_ids": self._token_ids[index],
+            "finish_reason": choice.finish_reason,
+        }
+        if choice.score is not None:
+            fields["score"] = choice.score
+        if choice.reasoning:
+            fields["reasoning"] = choice.reasoning
+        if choice.tool_calls:
+            fields["tool_calls"] = choice.tool_calls
+        return fields

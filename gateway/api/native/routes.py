@@ -1,13 +1,17 @@
 """The native API: submit now, then read, stream or cancel from anywhere."""
 
+from functools import partial
+
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
-from gateway.api.native.renderer import NativeRenderer, snapshot_body
-from gateway.http.log_responses import AcceptedResponse, SseResponse
+from gateway.api.native.renderer import NativeStreamRenderer, SnapshotRenderer
+from gateway.http.log_responses import AcceptedResponse, DeferredResponse, SseResponse
 from gateway.http.reading import read_json_body, resumable_submission
 from gateway.http.routing import Router
-from gateway.http.writing import json_response
+from gateway.http.snapshots import read_snapshot
+from gateway.http.spool import Spool
+from gateway.http.writing import json_response, long_json_response
 from gateway.request_service import RequestService, random_seed
 from gateway.streaming.sse import parse_event_id
 from tokenline.errors import InvalidRequest
@@ -32,21 +36,23 @@ def _resume_after(http: HttpRequest, request_id: str) -> int:
 def native_routes(service: RequestService) -> Router:
     router = Router("/v1/requests")
 
-    async def snapshot_response(request_id: str, status: int = 200) -> Response:
-        snapshot = await service.read(request_id)
-        return json_response(snapshot_body(request_id, snapshot), status, request_id)
+    async def snapshot_response(request_id: str, spool: Spool, status: int = 200) -> Response:
+        first_page = await service.read_page(request_id)
+        renderer = SnapshotRenderer(spool, request_id, first_page.state)
+        await read_snapshot(service, request_id, first_page, renderer.apply)
+        return await long_json_response(renderer.body(), status, request_id)
 
     @router.post("", body=NativeBody, resumable=True)
     async def submit(http: HttpRequest) -> Response:
         content = await read_json_body(http)
         request = parse_body(NativeBody, content).to_request(service.settings.model, random_seed())
         subscription = await service.submit(resumable_submission(http, content, request))
-        return AcceptedResponse(subscription, lambda: snapshot_response(subscription.request_id, 202))
+        return AcceptedResponse(subscription, partial(snapshot_response, subscription.request_id, status=202))
 
     @router.get("/{request_id}")
     async def read(request_id: str) -> Response:
         await service.renew(request_id)
-        return await snapshot_response(request_id)
+        return DeferredResponse(partial(snapshot_response, request_id))
 
     @router.get("/{request_id}/events", query={"after": "integer"})
     async def events(request_id: str, http: HttpRequest) -> Response:
@@ -56,12 +62,12 @@ def native_routes(service: RequestService) -> Router:
             # The one answer that stops an EventSource from reconnecting.
             return Response(status_code=204)
         subscription = await service.subscribe(request_id, after)
-        return SseResponse(subscription, NativeRenderer(), after, wait_until_accepted=False)
+        return SseResponse(subscription, NativeStreamRenderer(), after, wait_until_accepted=False)
 
     @router.post("/{request_id}/cancel")
     async def cancel(request_id: str) -> Response:
         await service.cancel(request_id)
-        return await snapshot_response(request_id)
+        return DeferredResponse(partial(snapshot_response, request_id))
 
     @router.delete("/{request_id}")
     async def erase(request_id: str) -> Response:

@@ -1,45 +1,74 @@
 """Logged events as OpenAI's chunks and full responses."""
 
-from collections import Counter
+from collections import defaultdict
+from functools import partial
 from typing import Any, ClassVar
 
-from pydantic_core import from_json
-
+from gateway.api.openai.logprobs import (
+    COMPLETION_LOGPROB_FIELDS,
+    chat_logprobs,
+    completion_logprobs,
+    has_logprobs,
+    num_characters,
+)
+from gateway.http.choices import SpooledChoice, ToolCall
 from gateway.http.errors import openai_error_body
+from gateway.http.long_json import SpooledArray
+from gateway.http.renderers import BodyRenderer, StreamRenderer, parse_json
 from gateway.streaming.failures import failure_of
 from gateway.streaming.sse import SseFrame
 from tokenline.errors import TokenlineError
-from tokenline.protocol.events import Choice, Event, Transcript, compact_json
+from tokenline.protocol.events import Event, compact_json, is_generated
 
 
-class OpenAIRenderer:
+class OpenAIRenderer(BodyRenderer, StreamRenderer):
+    """Renders either a full response or a stream."""
+
     id_prefix: ClassVar[str]
     # The `object` field of each.
     full_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # Whether a chunk's logprobs depend on the tokens before it.
+    has_text_offsets: ClassVar[bool] = False
 
     def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__()
         self._id = f"{self.id_prefix}-{request_id}"
         self._model = model
         self._include_usage = include_usage
-        self._created = 0
+        self._accepted: Event = {}
+        # For a full response.
+        self._choices: dict[int, SpooledChoice] = defaultdict(partial(SpooledChoice, self.spool, _tool_call))
+        self._completion_tokens = 0
 
-    def full_body(self, events: list[Event]) -> dict[str, Any]:
-        self._created = events[0]["created"]
-        transcript = Transcript.of(events)
+    def apply(self, event: Event) -> None:
+        if event["type"] == "token":
+            self._choices[event["choice"]].add_token(event)
+            self._completion_tokens += is_generated(event)
+            if has_logprobs(event):
+                self._add_logprobs(event)
+        elif event["type"] == "accepted":
+            self._accepted = event
+
+    def body(self) -> dict[str, Any]:
         choices = [
-            self._choice_with_score(index, choice, streamed=False)
-            for index, choice in enumerate(transcript.choices)
+            _with_score(self._full_choice(index, choice), choice.score)
+            for index, choice in sorted(self._choices.items())
         ]
-        return self._envelope(self.full_object, choices) | {"usage": transcript.usage}
+        prompt_tokens = self._accepted["prompt_tokens"]
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+        }
+        return self._envelope(self.full_object, choices) | {"usage": usage}
 
     def event_frames(self, data: bytes) -> list[SseFrame]:
-        event = from_json(data)
+        event = parse_json(data)
         if event["type"] == "token":
-            choice = self._choice_with_score(event["choice"], Choice([event]), streamed=True)
-            return [self._chunk(choice)]
+            return [self._chunk(_with_score(self._chunk_choice(event), event.get("score")))]
         if event["type"] == "accepted":
-            self._created = event["created"]
+            self._accepted = event
             return [self._chunk(choice) for choice in self._opening_choices(event["choices"])]
         if event["type"] == "beams":
             return []
@@ -51,22 +80,26 @@ class OpenAIRenderer:
         usage_chunk = self._envelope(self.chunk_object, []) | {"usage": event["usage"]}
         return [SseFrame(compact_json(usage_chunk)), done]
 
+    def skip(self, data: bytes) -> None:
+        if not self._accepted:
+            self._accepted = parse_json(data)
+
     def error_frame(self, error: TokenlineError) -> SseFrame:
         return SseFrame(compact_json(openai_error_body(error)))
 
-    def _choice(self, index: int, output: Choice, streamed: bool) -> dict[str, Any]:
-        """`output` has one token when streamed, and otherwise all of them."""
+    def _add_logprobs(self, token: Event) -> None:
+        """Keeps them for the full response."""
+        raise NotImplementedError
+
+    def _full_choice(self, index: int, choice: SpooledChoice) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _chunk_choice(self, token: Event) -> dict[str, Any]:
         raise NotImplementedError
 
     def _opening_choices(self, num_choices: int) -> list[dict[str, Any]]:
         """What a stream says of each choice before its first token."""
         return []
-
-    def _choice_with_score(self, index: int, output: Choice, streamed: bool) -> dict[str, Any]:
-        choice = self._choice(index, output, streamed)
-        if output.score is not None:
-            choice["score"] = output.score
-        return choice
 
     def _chunk(self, choice: dict[str, Any]) -> SseFrame:
         chunk = self._envelope(self.chunk_object, [choice])
@@ -78,7 +111,7 @@ class OpenAIRenderer:
         return {
             "id": self._id,
             "object": object_type,
-            "created": self._created,
+            "created": self._accepted["created"],
             "model": self._model,
             "choices": choices,
         }
@@ -89,6 +122,36 @@ class ChatRenderer(OpenAIRenderer):
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+        super().__init__(request_id, model, include_usage)
+        # By choice.
+        self._logprobs: dict[int, SpooledArray] = {}
+
+    def _add_logprobs(self, token: Event) -> None:
+        index = token["choice"]
+        if index not in self._logprobs:
+            self._logprobs[index] = SpooledArray(self.spool)
+        self._logprobs[index].append(chat_logprobs(token))
+
+    def _full_choice(self, index: int, choice: SpooledChoice) -> dict[str, Any]:
+        return {
+            "index": index,
+            "message": {"role": "assistant"} | _message(choice.text, choice.reasoning, choice.tool_calls),
+            "logprobs": {"content": self._logprobs[index]} if index in self._logprobs else None,
+            "finish_reason": choice.finish_reason,
+        }
+
+    def _chunk_choice(self, token: Event) -> dict[str, Any]:
+        tool_calls = None
+        if "tool_calls" in token:
+            tool_calls = [{"index": delta["index"]} | _tool_call(delta) for delta in token["tool_calls"]]
+        return {
+            "index": token["choice"],
+            "delta": _message(token["text"], token.get("reasoning"), tool_calls),
+            "logprobs": {"content": [chat_logprobs(token)]} if has_logprobs(token) else None,
+            "finish_reason": token.get("finish_reason"),
+        }
+
     def _opening_choices(self, num_choices: int) -> list[dict[str, Any]]:
         # In chunks of their own: the SDK counts the logprobs of a stream's first chunk twice.
         delta = {"role": "assistant", "content": ""}
@@ -97,95 +160,80 @@ class ChatRenderer(OpenAIRenderer):
             for index in range(num_choices)
         ]
 
-    def _choice(self, index: int, output: Choice, streamed: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {} if streamed else {"role": "assistant"}
-        message["content"] = output.text
-        if reasoning := output.reasoning:
-            message["reasoning_content"] = reasoning
-        if tool_calls := output.tool_calls:
-            message["content"] = output.text or None
-            message["tool_calls"] = [_tool_call(call, streamed) for call in tool_calls]
-        return {
-            "index": index,
-            "delta" if streamed else "message": message,
-            "logprobs": _chat_logprobs(output.tokens) if _has_logprobs(output) else None,
-            "finish_reason": output.finish_reason,
-        }
-
 
 class CompletionRenderer(OpenAIRenderer):
     id_prefix = "cmpl"
     full_object = "text_completion"
     chunk_object = "text_completion"
+    has_text_offsets = True
 
     def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
         super().__init__(request_id, model, include_usage)
-        # By choice.
-        self._text_offsets: Counter[int] = Counter()
+        # Both by choice.
+        self._text_offsets: defaultdict[int, int] = defaultdict(int)
+        self._logprobs: dict[int, dict[str, SpooledArray]] = {}
 
-    def _choice(self, index: int, output: Choice, streamed: bool) -> dict[str, Any]:
+    def skip(self, data: bytes) -> None:
+        event = parse_json(data)
+        if event["type"] == "accepted":
+            self._accepted = event
+        elif has_logprobs(event):
+            self._pass_text(event)
+
+    def _add_logprobs(self, token: Event) -> None:
+        index = token["choice"]
+        if index not in self._logprobs:
+            self._logprobs[index] = {name: SpooledArray(self.spool) for name in COMPLETION_LOGPROB_FIELDS}
+        entries = completion_logprobs(token, self._pass_text(token))
+        for array, entry in zip(self._logprobs[index].values(), entries, strict=True):
+            array.append(entry)
+
+    def _full_choice(self, index: int, choice: SpooledChoice) -> dict[str, Any]:
         return {
             "index": index,
-            "text": output.text,
-            "logprobs": self._logprobs(index, output.tokens) if _has_logprobs(output) else None,
-            "finish_reason": output.finish_reason,
+            "text": choice.text,
+            "logprobs": self._logprobs.get(index),
+            "finish_reason": choice.finish_reason,
         }
 
-    def _logprobs(self, index: int, tokens: list[Event]) -> dict[str, Any]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += _count_character_starts(token["bytes"])
+    def _chunk_choice(self, token: Event) -> dict[str, Any]:
+        logprobs = None
+        if has_logprobs(token):
+            entries = completion_logprobs(token, self._pass_text(token))
+            logprobs = {name: [entry] for name, entry in zip(COMPLETION_LOGPROB_FIELDS, entries, strict=True)}
         return {
-            "tokens": [_token_text(token) for token in tokens],
-            "token_logprobs": [token["logprob"] for token in tokens],
-            "top_logprobs": [_completion_top_logprobs(token) for token in tokens],
-            "text_offset": offsets,
+            "index": token["choice"],
+            "text": token["text"],
+            "logprobs": logprobs,
+            "finish_reason": token.get("finish_reason"),
         }
 
-
-def _has_logprobs(output: Choice) -> bool:
-    """The log has a token's bytes only if the request asked for logprobs."""
-    return "bytes" in output.tokens[0]
-
-
-def _token_text(token: Event) -> str:
-    raw = bytes(token["bytes"])
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+    def _pass_text(self, token: Event) -> int:
+        """Gives the token's offset in its choice's text, and moves past it."""
+        offset = self._text_offsets[token["choice"]]
+        self._text_offsets[token["choice"]] = offset + num_characters(token)
+        return offset
 
 
-def _count_character_starts(utf8: list[int]) -> int:
-    """Every byte starts a character, except those of the form 10xxxxxx."""
-    return len([byte for byte in utf8 if byte & 0xC0 != 0x80])
+def _with_score(choice: dict[str, Any], score: float | None) -> dict[str, Any]:
+    if score is not None:
+        choice["score"] = score
+    return choice
 
 
-def _tool_call(call: dict[str, Any], streamed: bool) -> dict[str, Any]:
-    fields = {"index": call["index"]} if streamed else {}
+def _message(text: object, reasoning: object, tool_calls: object) -> dict[str, Any]:
+    """Of a whole choice, or of one token."""
+    message = {"content": text}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if tool_calls:
+        message["content"] = text or None
+        message["tool_calls"] = tool_calls
+    return message
+
+
+def _tool_call(call: ToolCall) -> ToolCall:
     # The SDK joins repeated strings, so a call's id and name are only in its first delta.
-    if "id" in call:
-        fields |= {"id": call["id"], "type": "function"}
+    fields = {"id": call["id"], "type": "function"} if "id" in call else {}
     fields["function"] = {name: call[name] for name in ("name", "arguments") if name in call}
     return fields
-
-
-def _chat_logprobs(tokens: list[Event]) -> dict[str, Any]:
-    content = []
-    for token in tokens:
-        entry = _chat_logprob(token)
-        entry["top_logprobs"] = [_chat_logprob(candidate) for candidate in token["top_logprobs"]]
-        content.append(entry)
-    return {"content": content}
-
-
-def _chat_logprob(token: Event) -> dict[str, Any]:
-    return {"token": _token_text(token), "logprob": token["logprob"], "bytes": token["bytes"]}
-
-
-def _completion_top_logprobs(token: Event) -> dict[str, float] | None:
-    # The first token of an echoed prompt has no logprob.
-    if token["logprob"] is None:
-        return None
-    return {_token_text(candidate): candidate["logprob"] for candidate in [*token["top_logprobs"], token]}

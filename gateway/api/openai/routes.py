@@ -29,9 +29,11 @@ def openai_routes(service: RequestService) -> Router:
         submission = resumable_submission(http, content, body.to_request(model, random_seed()))
         subscription = await service.submit(submission)
         renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage)
-        if body.stream:
-            return SseResponse(subscription, renderer, submission.resume_after)
-        return FullResponse(subscription, renderer.full_body)
+        if not body.stream:
+            return FullResponse(subscription, renderer)
+        needs_every_token = renderer.has_text_offsets and submission.request.sampling.top_logprobs is not None
+        resubscribe = None if needs_every_token else service.subscribe
+        return SseResponse(subscription, renderer, submission.resume_after, resubscribe=resubscribe)
 
     @router.post("/chat/completions", body=ChatBody, resumable=True)
     async def chat_completions(http: HttpRequest) -> Response:

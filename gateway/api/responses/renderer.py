@@ -1,101 +1,166 @@
 """Builds a response, and the stream events that lead to it, from a log. One log always gives the same."""
 
-import json
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from gateway.api.responses.items import Item
 from gateway.http.errors import openai_error_body
+from gateway.http.long_json import GROWING_TEXT, JsonTemplate, LongValue, SpooledItems, json_bytes
+from gateway.http.renderers import BodyRenderer, StreamRenderer, json_frame, parse_json
+from gateway.http.spool import Column, Spool
 from gateway.streaming.sse import SseFrame
 from tokenline.errors import TokenlineError
 from tokenline.protocol.events import Event, compact_json
 
 RESPONSE_ID_PREFIX = "resp_"
-_PAST_EVERY_SEQUENCE_NUMBER = 2**63
+_ITEM_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
-def build_response(request_id: str, echoed_fields: dict[str, Any], events: list[Event]) -> dict[str, Any]:
-    """The response as it stands after these events."""
-    renderer = ResponseRenderer(request_id, echoed_fields, starting_after=_PAST_EVERY_SEQUENCE_NUMBER)
-    for event in events:
-        renderer.apply(event)
-    return renderer.response
+class _Response(LongValue):
+    """The fields echoed from the request, which are serialized only once, and then the others."""
+
+    def __init__(self, echoed_json: Column, own_fields: dict[str, Any]) -> None:
+        self._echoed_json = echoed_json
+        self._own_fields = own_fields
+
+    def json_chunks(self) -> Iterator[bytes]:
+        yield from self._echoed_json.chunks(stop=len(self._echoed_json) - len(b"}"))
+        text, long_values = JsonTemplate.of(self._own_fields)
+        yield from JsonTemplate("," + text.removeprefix("{"), long_values).chunks()
 
 
-class ResponseRenderer:
-    """Gives frames only for the sequence numbers above `starting_after`."""
+@dataclass
+class _OpenItem:
+    """The last output item, while it is in progress. Its text, or its arguments, are in the output."""
 
-    def __init__(self, request_id: str, echoed_fields: dict[str, Any], starting_after: int = -1) -> None:
-        self.response: dict[str, Any] = echoed_fields | {
-            "id": RESPONSE_ID_PREFIX + request_id,
-            "object": "response",
-            "status": "queued",
-            "output": [],
-            "error": None,
-            "incomplete_details": None,
-            "usage": None,
-        }
+    type: str
+    id: str
+    # A function call's `call_id` and `name`.
+    call: dict[str, str]
+
+    def fields(self, text: object, status: str) -> Item:
+        """With a `text` of None, as it is before its content part is added."""
+        fields: Item = {}
+        if self.type == "function_call":
+            fields.update(self.call, arguments="" if text is None else text)
+        else:
+            fields["content"] = [] if text is None else [self.part(text)]
+            fields |= {"role": "assistant"} if self.type == "message" else {"summary": []}
+        return {"type": self.type, **fields, "id": self.id, "status": status}
+
+    def part(self, text: object) -> dict[str, Any]:
+        """The one content part of a message or reasoning."""
+        part = {"type": _PART_TYPES[self.type], "text": text}
+        return part | {"annotations": []} if self.type == "message" else part
+
+
+class ResponseRenderer(BodyRenderer, StreamRenderer):
+    """Renders either a response or a stream, which has only the sequence numbers above `starting_after`."""
+
+    def __init__(
+        self,
+        request_id: str,
+        echoed_fields: dict[str, Any],
+        starting_after: int = -1,
+        spool: Spool | None = None,
+    ) -> None:
+        super().__init__(spool)
+        self.status = "queued"
+        self.output = SpooledItems(self.spool)
         self._request_id = request_id
+        self._echoed_fields = echoed_fields
+        self._echoed_json = Column(self.spool)
+        self._error: dict[str, str] | None = None
+        self._incomplete_details: dict[str, str] | None = None
+        self._usage: dict[str, Any] | None = None
         self._starting_after = starting_after
         self._sequence_number = -1
-        self._pending_frames: list[SseFrame] = []
-        # The last output item, while it is in progress.
-        self._open_item: Item | None = None
+        # None unless the event that is being applied is to be streamed.
+        self._frames: list[SseFrame] | None = None
+        self._open_item: _OpenItem | None = None
+        self._num_items = 0
         self._hit_max_tokens = False
         self._num_reasoning_tokens = 0
 
+    def apply(self, event: Event) -> None:
+        if self._sequence_number < 0:
+            self._emit_response("created")
+        if event["type"] == "token":
+            self._on_token(event)
+        elif event["type"] == "accepted":
+            self.status = "in_progress"
+            self._emit_response("in_progress")
+        elif event["type"] == "error":
+            self._on_error(event["error"])
+        elif event["type"] == "done":
+            self._on_done(event)
+
+    def body(self) -> LongValue:
+        """The response as it stands."""
+        if not self._echoed_json:
+            self._echoed_json.append(json_bytes(self._echoed_fields))
+            self._echoed_fields = {}
+        own_fields: dict[str, Any] = {
+            "id": RESPONSE_ID_PREFIX + self._request_id,
+            "object": "response",
+            "status": self.status,
+            "output": self.output or [],
+            "error": self._error,
+            "incomplete_details": self._incomplete_details,
+            "usage": self._usage,
+        }
+        return _Response(self._echoed_json, own_fields)
+
     def event_frames(self, data: bytes) -> list[SseFrame]:
-        self.apply(json.loads(data))
-        frames = self._pending_frames
-        self._pending_frames = []
+        frames: list[SseFrame] = []
+        self._frames = frames
+        self.apply(parse_json(data))
+        self._frames = None
         return frames
+
+    def skip(self, data: bytes) -> None:
+        self.apply(parse_json(data))
 
     def error_frame(self, error: TokenlineError) -> SseFrame:
         # The API has the error's fields at the top level, and the SDK raises only for an `error` key.
         body = openai_error_body(error)
         return SseFrame(compact_json(body["error"] | body | {"type": "error"}), event="error")
 
-    def apply(self, event: Event) -> None:
-        if self._sequence_number < 0:
-            self._emit("created", response=self.response)
-        if event["type"] == "accepted":
-            self.response["status"] = "in_progress"
-            self._emit("in_progress", response=self.response)
-        elif event["type"] == "token":
-            self._on_token(event)
-        elif event["type"] == "error":
-            self._on_error(event["error"])
-        elif event["type"] == "done":
-            self._on_done(event)
-
     def _on_token(self, token: Event) -> None:
         self._hit_max_tokens = token.get("finish_reason") == "length"
+        call_deltas = token.get("tool_calls", ())
+        # The end of an earlier call comes before any text that this token has.
+        if call_deltas and "id" not in call_deltas[0]:
+            self._append_tool_call(call_deltas[0])
+            call_deltas = call_deltas[1:]
         if "reasoning" in token:
             self._num_reasoning_tokens += 1
         if token.get("reasoning"):
             self._append_text("reasoning", token["reasoning"])
         if token["text"]:
             self._append_text("message", token["text"])
-        for delta in token.get("tool_calls", ()):
+        for delta in call_deltas:
             self._append_tool_call(delta)
 
     def _on_error(self, error: dict[str, Any]) -> None:
         self._close_item("incomplete")
-        self.response["status"] = "failed"
-        self.response["error"] = {"code": error["code"], "message": error["message"]}
-        self._emit("failed", response=self.response)
+        self.status = "failed"
+        self._error = {"code": error["code"], "message": error["message"]}
+        self._emit_response("failed")
 
     def _on_done(self, done: Event) -> None:
-        response = self.response
         status = "incomplete" if self._hit_max_tokens else done["state"]
-        if not response["output"] and status == "completed":
-            self._start_text_item("message")
+        if not self.output and status == "completed":
+            self._start_item("message")
         # The SDK knows no event for a cancel, so that is `incomplete` with its own status inside.
         outcome = "completed" if status == "completed" else "incomplete"
         self._close_item(outcome)
-        response["status"] = status
-        response["incomplete_details"] = {"reason": "max_output_tokens"} if self._hit_max_tokens else None
+        self.status = status
+        self._incomplete_details = {"reason": "max_output_tokens"} if self._hit_max_tokens else None
         usage = done["usage"]
-        response["usage"] = {
+        self._usage = {
             "input_tokens": usage["prompt_tokens"],
             "output_tokens": usage["completion_tokens"],
             "total_tokens": usage["total_tokens"],
@@ -103,44 +168,32 @@ class ResponseRenderer:
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
         }
-        self._emit(outcome, response=response)
+        self._emit_response(outcome)
 
     def _append_text(self, item_type: str, text: str) -> None:
         item = self._open_item
-        if item is None or item["type"] != item_type:
-            item = self._start_text_item(item_type)
-        (part,) = item["content"]
-        part["text"] += text
-        self._emit(f"{part['type']}.delta", **self._last_item_ids(), content_index=0, delta=text, logprobs=[])
+        if item is None or item.type != item_type:
+            item = self._start_item(item_type)
+        self.output.append_text(text)
+        self._emit_of_item(f"{_PART_TYPES[item_type]}.delta", item, content_index=0, delta=text, logprobs=[])
 
     def _append_tool_call(self, delta: dict[str, Any]) -> None:
         if "id" in delta:
-            fields = {"type": "function_call", "call_id": delta["id"], "name": delta["name"], "arguments": ""}
-            self._start_item("fc", fields)
+            self._start_item("function_call", call_id=delta["id"], name=delta["name"])
         if delta["arguments"] and self._open_item:
-            self._open_item["arguments"] += delta["arguments"]
-            self._emit("function_call_arguments.delta", **self._last_item_ids(), delta=delta["arguments"])
+            self.output.append_text(delta["arguments"])
+            self._emit_of_item("function_call_arguments.delta", self._open_item, delta=delta["arguments"])
 
-    def _start_item(self, id_prefix: str, fields: Item) -> Item:
+    def _start_item(self, item_type: str, **call: str) -> _OpenItem:
         self._close_item("completed")
-        output = self.response["output"]
-        item = fields | {"id": f"{id_prefix}_{self._request_id}_{len(output)}", "status": "in_progress"}
-        self._emit("output_item.added", output_index=len(output), item=item)
-        output.append(item)
+        index = self._num_items
+        item = _OpenItem(item_type, f"{_ITEM_ID_PREFIXES[item_type]}_{self._request_id}_{index}", call)
         self._open_item = item
-        return item
-
-    def _start_text_item(self, item_type: str) -> Item:
-        """A message or reasoning, with its one content part."""
-        part: dict[str, Any]
-        if item_type == "message":
-            item = self._start_item("msg", {"type": "message", "content": [], "role": "assistant"})
-            part = {"type": "output_text", "text": "", "annotations": []}
-        else:
-            item = self._start_item("rs", {"type": "reasoning", "content": [], "summary": []})
-            part = {"type": "reasoning_text", "text": ""}
-        item["content"].append(part)
-        self._emit("content_part.added", **self._last_item_ids(), content_index=0, part=part)
+        self._num_items += 1
+        self.output.start_item(item.fields(GROWING_TEXT, "in_progress"))
+        self._emit("output_item.added", output_index=index, item=item.fields(None, "in_progress"))
+        if item_type != "function_call":
+            self._emit_of_item("content_part.added", item, content_index=0, part=item.part(""))
         return item
 
     def _close_item(self, status: str) -> None:
@@ -148,23 +201,26 @@ class ResponseRenderer:
         if item is None:
             return
         self._open_item = None
-        item["status"] = status
-        ids = self._last_item_ids()
-        if item["type"] == "function_call":
-            self._emit("function_call_arguments.done", **ids, name=item["name"], arguments=item["arguments"])
+        self.output.update_item(item.fields(GROWING_TEXT, status))
+        text = self.output.last_text
+        if item.type == "function_call":
+            self._emit_of_item("function_call_arguments.done", item, name=item.call["name"], arguments=text)
         else:
-            (part,) = item["content"]
-            self._emit(f"{part['type']}.done", **ids, content_index=0, text=part["text"], logprobs=[])
-            self._emit("content_part.done", **ids, content_index=0, part=part)
-        self._emit("output_item.done", output_index=ids["output_index"], item=item)
+            self._emit_of_item(
+                f"{_PART_TYPES[item.type]}.done", item, content_index=0, text=text, logprobs=[]
+            )
+            self._emit_of_item("content_part.done", item, content_index=0, part=item.part(text))
+        self._emit("output_item.done", output_index=self._num_items - 1, item=item.fields(text, status))
 
-    def _last_item_ids(self) -> dict[str, Any]:
-        output = self.response["output"]
-        return {"item_id": output[-1]["id"], "output_index": len(output) - 1}
+    def _emit_response(self, event_name: str) -> None:
+        self._emit(event_name, response=self.body())
+
+    def _emit_of_item(self, event_name: str, item: _OpenItem, /, **fields: Any) -> None:
+        self._emit(event_name, item_id=item.id, output_index=self._num_items - 1, **fields)
 
     def _emit(self, event_name: str, **fields: Any) -> None:
         self._sequence_number += 1
-        if self._sequence_number > self._starting_after:
+        if self._frames is not None and self._sequence_number > self._starting_after:
             event_type = f"response.{event_name}"
-            data = compact_json({"type": event_type, "sequence_number": self._sequence_number} | fields)
-            self._pending_frames.append(SseFrame(data, event=event_type))
+            data = {"type": event_type, "sequence_number": self._sequence_number} | fields
+            self._frames.append(json_frame(data, event_type))

@@ -2,18 +2,25 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.responses.bodies import ResponseBody
-from gateway.api.responses.items import Message, with_items
-from gateway.api.responses.renderer import ResponseRenderer, build_response
-from gateway.api.responses.stored import encode_dialect_state, load_response, request_id_of
-from gateway.http.log_responses import AcceptedResponse, FullResponse, SseResponse
+from gateway.api.responses.renderer import ResponseRenderer
+from gateway.api.responses.stored import (
+    encode_dialect_state,
+    load_history,
+    load_response,
+    render_response,
+    request_id_of,
+)
+from gateway.http.log_responses import AcceptedResponse, DeferredResponse, FullResponse, SseResponse
 from gateway.http.reading import read_json_body, resumable_submission
 from gateway.http.routing import Router
-from gateway.http.writing import json_response
+from gateway.http.spool import Spool
+from gateway.http.writing import json_response, long_json_response
 from gateway.request_service import RequestService, random_seed
 from tokenline.errors import InvalidRequest
 from tokenline.schemas.reading import parse_body
@@ -30,23 +37,18 @@ def responses_routes(service: RequestService) -> Router:
     router = Router("/v1/responses")
     model = service.settings.model
 
-    async def snapshot_response(response_id: str) -> Response:
-        stored = await load_response(service, response_id)
-        return json_response(stored.response, request_id=request_id_of(response_id))
-
-    async def load_history(previous_response_id: str | None) -> list[Message]:
-        if previous_response_id is None:
-            return []
-        previous = await load_response(service, previous_response_id)
-        if not previous.ended:
-            raise InvalidRequest("The previous response has not ended yet.", "previous_response_id")
-        return with_items(previous.conversation, previous.response["output"])
+    async def snapshot_response(response_id: str, spool: Spool) -> Response:
+        response = await render_response(service, response_id, spool)
+        return await long_json_response(response, request_id=request_id_of(response_id))
 
     @router.post("", body=ResponseBody, resumable=True)
     async def create(http: HttpRequest) -> Response:
         content = await read_json_body(http)
         body = parse_body(ResponseBody, content)
-        conversation = body.conversation(await load_history(body.previous_response_id))
+        history = []
+        if body.previous_response_id is not None:
+            history = await load_history(service, body.previous_response_id, body.input)
+        conversation = body.conversation(history)
         native = body.to_native(conversation)
         echoed_fields = body.echoed_fields(native) | {"model": model, "created_at": int(time.time())}
         submission = resumable_submission(http, content, native.to_request(model, random_seed()))
@@ -65,15 +67,15 @@ def responses_routes(service: RequestService) -> Router:
             renderer = ResponseRenderer(request_id, echoed_fields)
             return SseResponse(subscription, renderer, submission.resume_after)
         if native.background:
-            return AcceptedResponse(subscription, lambda: snapshot_response(request_id))
-        return FullResponse(subscription, lambda events: build_response(request_id, echoed_fields, events))
+            return AcceptedResponse(subscription, partial(snapshot_response, request_id))
+        return FullResponse(subscription, ResponseRenderer(request_id, echoed_fields))
 
     @router.get("/{response_id}", query={"stream": "boolean", "starting_after": "integer"})
     async def retrieve(response_id: str, http: HttpRequest) -> Response:
         request_id = request_id_of(response_id)
         await service.renew(request_id)
         if http.query_params.get("stream", "").lower() not in ("true", "1"):
-            return await snapshot_response(response_id)
+            return DeferredResponse(partial(snapshot_response, response_id))
         starting_after = _starting_after(http)
         stored = await load_response(service, response_id)
         renderer = ResponseRenderer(request_id, stored.echoed_fields, starting_after)
@@ -85,7 +87,7 @@ def responses_routes(service: RequestService) -> Router:
         # Raises for a request that is not a stored response.
         await load_response(service, response_id)
         await service.cancel(request_id_of(response_id))
-        return await snapshot_response(response_id)
+        return DeferredResponse(partial(snapshot_response, response_id))
 
     @router.delete("/{response_id}")
     async def delete(response_id: str) -> Response:

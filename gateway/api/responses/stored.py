@@ -1,24 +1,33 @@
 """What is stored with a response's request, and how the response is read back."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.api.responses.items import Message
-from gateway.api.responses.renderer import RESPONSE_ID_PREFIX, build_response
+from gateway.api.responses.items import Message, with_items
+from gateway.api.responses.renderer import RESPONSE_ID_PREFIX, ResponseRenderer
+from gateway.http.pacing import wait_if_large
+from gateway.http.renderers import parse_json
+from gateway.http.snapshots import read_snapshot
+from gateway.http.spool import Column, Spool
 from gateway.request_service import RequestService
-from tokenline.errors import NotFound
-from tokenline.protocol.events import compact_json
-from tokenline.store.operations import ENDED_STATES
+from tokenline.errors import InvalidRequest, NotFound, RequestTooLarge
+from tokenline.protocol.events import Event, compact_json
+from tokenline.schemas.reading import MAX_BODY_BYTES
+from tokenline.store.operations import ENDED_STATES, Page
+
+# What comes before each of the two values in the stored JSON.
+_BEFORE_ECHOED = '{"echoed":'
+_BEFORE_CONVERSATION = ',"conversation":'
 
 
 @dataclass(frozen=True)
 class StoredResponse:
-    response: dict[str, Any]
+    request_id: str
     echoed_fields: dict[str, Any]
-    # Without the response's own output.
-    conversation: list[Message]
-    ended: bool
+    # Without its dialect state.
+    first_page: Page
 
 
 def request_id_of(response_id: str) -> str:
@@ -30,24 +39,62 @@ def encode_dialect_state(echoed_fields: dict[str, Any], conversation: list[Messa
 
 
 async def load_response(
-    service: RequestService, response_id: str, even_if_unstored: bool = False
+    service: RequestService,
+    response_id: str,
+    even_if_unstored: bool = False,
+    conversation_into: Column | None = None,
 ) -> StoredResponse:
-    """Redis also holds a response with `store: false`, so that its stream can be resumed."""
+    """Without its output. Redis also holds one with `store: false`, so that its stream can be resumed.
+
+    The conversation that led to it can be large, so it is not parsed, and its JSON is kept only if asked for.
+    """
     request_id = request_id_of(response_id)
-    snapshot = await service.read(request_id)
+    page = await service.read_page(request_id, first=1, count=1)
     not_found = f"There is no stored response {response_id[:128]}."
-    if not snapshot.dialect_state:
+    if not page.dialect_state:
         raise NotFound(not_found)
-    dialect_state = json.loads(snapshot.dialect_state)
-    echoed_fields = dialect_state["echoed"]
+    await wait_if_large(len(page.dialect_state))
+    # The JSON is ASCII, so a character's index is also a byte's.
+    echoed_fields, echoed_end = json.JSONDecoder().raw_decode(
+        page.dialect_state.decode(), len(_BEFORE_ECHOED)
+    )
     if not (even_if_unstored or echoed_fields["store"] or echoed_fields["background"]):
         raise NotFound(not_found)
-    response = build_response(request_id, echoed_fields, snapshot.events)
-    if snapshot.state in ("queued", "paused"):
-        response["status"] = "queued"
-    return StoredResponse(
-        response=response,
-        echoed_fields=echoed_fields,
-        conversation=dialect_state["conversation"],
-        ended=snapshot.state in ENDED_STATES,
-    )
+    if conversation_into is not None:
+        conversation_into.append(page.dialect_state[echoed_end + len(_BEFORE_CONVERSATION) : -1])
+    return StoredResponse(request_id, echoed_fields, page._replace(dialect_state=b""))
+
+
+async def render_response(service: RequestService, response_id: str, spool: Spool) -> object:
+    """The response as it stands."""
+    stored = await load_response(service, response_id)
+    renderer = ResponseRenderer(stored.request_id, stored.echoed_fields, spool=spool)
+    await read_snapshot(service, stored.request_id, stored.first_page, renderer.apply)
+    if stored.first_page.state in ("queued", "paused"):
+        renderer.status = "queued"
+    return renderer.body()
+
+
+async def load_history(service: RequestService, response_id: str, new_input: object) -> list[Message]:
+    """The conversation up to the end of this response. With the new input, it must fit in a body."""
+    with closing(Spool()) as spool:
+        conversation = Column(spool)
+        input_size = len(compact_json(new_input))
+        previous = await load_response(service, response_id, conversation_into=conversation)
+        if previous.first_page.state not in ENDED_STATES:
+            raise InvalidRequest("The previous response has not ended yet.", "previous_response_id")
+        renderer = ResponseRenderer(previous.request_id, echoed_fields={}, spool=spool)
+
+        def apply_within_limit(event: Event) -> None:
+            renderer.apply(event)
+            if len(conversation) + renderer.output.num_bytes + input_size > MAX_BODY_BYTES:
+                raise RequestTooLarge(
+                    f"With `previous_response_id`, the conversation is over the limit of {MAX_BODY_BYTES} "
+                    "bytes of JSON. Start a new one, with a shorter history as its `input`.",
+                    "previous_response_id",
+                )
+
+        await read_snapshot(service, previous.request_id, previous.first_page, apply_within_limit)
+        await wait_if_large(len(conversation) + renderer.output.num_bytes)
+        messages = parse_json(b"".join(conversation.chunks()))
+        return with_items(messages, parse_json(b"".join(renderer.output.json_chunks())))

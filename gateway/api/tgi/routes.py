@@ -1,7 +1,6 @@
 """POST /, /generate and /generate_stream, and GET /info."""
 
 import time
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -29,21 +28,21 @@ class _TimedResponse(FullResponse):
     def __init__(
         self,
         subscription: Subscription,
-        make_body: Callable[[list[Event]], object],
+        renderer: TgiRenderer,
         compute_headers: dict[str, str],
         started_at: float,
     ) -> None:
-        super().__init__(subscription, make_body)
+        super().__init__(subscription, renderer)
         self._compute_headers = compute_headers
         self._started_at = started_at
 
-    def _extra_headers(self, events: list[Event]) -> dict[str, str]:
+    def _extra_headers(self, done: Event) -> dict[str, str]:
         accepted_at = self._first_seen_at["accepted"]
         first_token_at = self._first_seen_at["token"]
         done_at = self._first_seen_at["done"]
         total_seconds = done_at - self._started_at
         decode_seconds = done_at - first_token_at
-        usage = events[-1]["usage"]
+        usage = done["usage"]
         return self._compute_headers | {
             "x-total-time": _milliseconds(total_seconds),
             "x-validation-time": _milliseconds(accepted_at - self._started_at),
@@ -99,19 +98,14 @@ def tgi_routes(service: RequestService) -> Router:
         request = body.to_request(service.settings.model, random_seed(), streamed)
         submission = resumable_submission(http, content, request)
         subscription = await service.submit(submission)
-        renderer = TgiRenderer(body, full_text_by_default=at_root)
+        renderer = TgiRenderer(body, at_root)
         headers = {
             "x-compute-type": min((worker.backend for worker in service.broker.workers), default="cpu"),
             "x-compute-characters": str(len(body.inputs)),
         }
         if streamed:
             return SseResponse(subscription, renderer, submission.resume_after, extra_headers=headers)
-
-        def make_body(events: list[Event]) -> object:
-            result = renderer.full_body(events)
-            return [result] if at_root else result
-
-        return _TimedResponse(subscription, make_body, headers, started_at)
+        return _TimedResponse(subscription, renderer, headers, started_at)
 
     @router.post("/", body=GenerateBody, resumable=True)
     async def either(http: HttpRequest) -> Response:
