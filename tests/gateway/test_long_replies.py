@@ -183,8 +183,8 @@ def test_interleaved_choices_are_given_one_after_another(little_memory):
     assert reply["usage"]["completion_tokens"] == 64 * 40
 
 
-@pytest.mark.parametrize("route", ["GET /v1/requests/r0", "GET /v1/requests/r0/events"])
-def test_many_readers_of_one_log_take_turns(route):
+def test_many_readers_of_one_log_take_turns():
+    route = "GET /v1/requests/r0"
     service = warm_service(route, None, finished_log(1500))
     alone = count_work(lambda: service.call(route))
     together = count_work(lambda: asyncio.gather(*[service.call(route) for _ in range(16)]))

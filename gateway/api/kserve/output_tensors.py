@@ -137,6 +137,18 @@ class TextTensor(OutputTensor):
                 yield _Text(prompt, sequence)
 
 
+class PackedTensor(NamedTuple):
+    """With all of its raw form."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+    def raw(self) -> bytes:
+        return self.data
+
+
 class InferOutput(NamedTuple):
     """One response, before it is written for a transport."""
 

@@ -1,24 +1,12 @@
 """A response's tensors as bytes, for gRPC, whose messages must be whole in memory."""
 
-from typing import NamedTuple
-
 from gateway.api.kserve.messages import InferResponse
-from gateway.api.kserve.output_tensors import InferOutput
+from gateway.api.kserve.output_tensors import InferOutput, PackedTensor
 from gateway.http.pacing import Pacer
 from tokenline.errors import InvalidRequest
 
 # Sending a message copies it several times, on the event loop.
 MAX_GRPC_OUTPUT_BYTES = 32 << 20
-
-
-class PackedTensor(NamedTuple):
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    data: bytes
-
-    def raw(self) -> bytes:
-        return self.data
 
 
 async def pack(output: InferOutput) -> InferResponse:

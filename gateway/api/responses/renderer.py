@@ -47,13 +47,18 @@ class _OpenItem:
             fields.update(self.call, arguments="" if text is None else text)
         else:
             fields["content"] = [] if text is None else [self.part(text)]
-            fields |= {"role": "assistant"} if self.type == "message" else {"summary": []}
+        if self.type == "message":
+            fields["role"] = "assistant"
+        elif self.type == "reasoning":
+            fields["summary"] = []
         return {"type": self.type, **fields, "id": self.id, "status": status}
 
     def part(self, text: object) -> dict[str, Any]:
         """The one content part of a message or reasoning."""
         part = {"type": _PART_TYPES[self.type], "text": text}
-        return part | {"annotations": []} if self.type == "message" else part
+        if self.type == "message":
+            part["annotations"] = []
+        return part
 
 
 class ResponseRenderer(BodyRenderer, StreamRenderer):
@@ -175,14 +180,14 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         if item is None or item.type != item_type:
             item = self._start_item(item_type)
         self.output.append_text(text)
-        self._emit_of_item(f"{_PART_TYPES[item_type]}.delta", item, content_index=0, delta=text, logprobs=[])
+        self._emit_delta(_PART_TYPES[item_type], item, {"content_index": 0, "delta": text, "logprobs": []})
 
     def _append_tool_call(self, delta: dict[str, Any]) -> None:
         if "id" in delta:
             self._start_item("function_call", call_id=delta["id"], name=delta["name"])
         if delta["arguments"] and self._open_item:
             self.output.append_text(delta["arguments"])
-            self._emit_of_item("function_call_arguments.delta", self._open_item, delta=delta["arguments"])
+            self._emit_delta("function_call_arguments", self._open_item, {"delta": delta["arguments"]})
 
     def _start_item(self, item_type: str, **call: str) -> _OpenItem:
         self._close_item("completed")
@@ -224,3 +229,17 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
             event_type = f"response.{event_name}"
             data = {"type": event_type, "sequence_number": self._sequence_number} | fields
             self._frames.append(json_frame(data, event_type))
+
+    def _emit_delta(self, subject: str, item: _OpenItem, fields: dict[str, Any]) -> None:
+        """As `_emit_of_item`, but quicker, since nearly every token passes here."""
+        self._sequence_number += 1
+        if self._frames is not None and self._sequence_number > self._starting_after:
+            event_type = f"response.{subject}.delta"
+            data = {
+                "type": event_type,
+                "sequence_number": self._sequence_number,
+                "item_id": item.id,
+                "output_index": self._num_items - 1,
+                **fields,
+            }
+            self._frames.append(SseFrame(compact_json(data), event_type))
