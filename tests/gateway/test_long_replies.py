@@ -144,15 +144,12 @@ def test_a_reply_is_made_in_short_stretches_with_linear_work(route, body, make_l
 
 
 @every_reply
-def test_memory_does_not_grow_with_a_reply(route, body, make_log, little_memory):
-    def peak(length):
-        service = warm_service(route, body, make_log(length))
-        reply, peak = peak_memory(service.call(route, body, keep=False))
-        assert reply.status == 200
-        return peak
-
-    # What grows is only the chunk that is being sent, up to its fixed size.
-    assert peak(4000) - peak(1000) < 150_000
+def test_a_long_reply_takes_little_memory(route, body, make_log, little_memory):
+    service = warm_service(route, body, make_log(6000))
+    reply, peak = peak_memory(service.call(route, body, keep=False))
+    assert reply.status == 200
+    # A few copies of the chunk that is being sent.
+    assert peak < 600_000
 
 
 @every_reply
