@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from tokenline.errors import StartupError
+from tokenline.runtime.cgroups import enclosing_cgroups
 from tokenline.runtime.settings import Settings
 
 _CPU_ADVICE = (
@@ -21,15 +22,16 @@ _GPU_ADVICE = (
 
 
 class _CgroupFiles(NamedTuple):
-    mount: str
     limit: str
     usage: str
     # The line of memory.stat for page cache that the kernel can drop.
     reclaimable: str
 
 
-_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "inactive_file")
+_CGROUP_FILES_BY_VERSION = {
+    1: _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    2: _CgroupFiles("memory.max", "memory.current", "inactive_file"),
+}
 
 
 def format_size(num_bytes: float) -> str:
@@ -40,7 +42,7 @@ def available_bytes(root: Path = Path("/")) -> int:
     """The least of what the machine has free and what each enclosing cgroup still allows."""
     try:
         machine = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
-    except (OSError, KeyError):
+    except KeyError:
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     return max(0, min([machine, *_cgroup_headroom(root)]))
 
@@ -72,28 +74,23 @@ def out_of_gpu_memory() -> StartupError:
 
 
 def _cgroup_headroom(root: Path) -> list[int]:
-    try:
-        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return []
     headroom = []
-    for _, controllers, path in memberships:
-        if controllers == "":
-            files = _CGROUP_V2
-        elif "memory" in controllers.split(","):
-            files = _CGROUP_V1
-        else:
-            continue
-        innermost = Path(path.lstrip("/"))
-        for cgroup in (innermost, *innermost.parents):
-            folder = root / "sys/fs/cgroup" / files.mount / cgroup
-            # A level may be hidden by the container, or say "max".
-            with suppress(OSError, ValueError):
-                reclaimable = _read_counters(folder / "memory.stat").get(files.reclaimable, 0)
-                used = int((folder / files.usage).read_text()) - reclaimable
-                headroom.append(int((folder / files.limit).read_text()) - used)
+    for cgroup in enclosing_cgroups("memory", root):
+        files = _CGROUP_FILES_BY_VERSION[cgroup.version]
+        # A level may be hidden by the container, or say "max".
+        with suppress(OSError, ValueError):
+            statistics = _read_counters(cgroup.folder / "memory.stat")
+            own_limit = int((cgroup.folder / files.limit).read_text())
+            # Version 1 also tells of the limits on hidden levels above.
+            limit = min(own_limit, statistics.get("hierarchical_memory_limit", own_limit))
+            used = int((cgroup.folder / files.usage).read_text()) - statistics.get(files.reclaimable, 0)
+            headroom.append(limit - used)
     return headroom
 
 
 def _read_counters(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+    try:
+        lines = path.read_text().splitlines()
+    except OSError:
+        return {}
+    return {words[0]: int(words[1]) for words in map(str.split, lines)}
