@@ -78,7 +78,7 @@ class BatchRunner:
             if error:
                 self.num_failed += 1
                 self._results.add_error(request, error)
-                progress.write(f"Line {request.line_number}: {error}", file=sys.stderr)
+                progress.write(f"{request.place}: {error}", file=sys.stderr)
             progress.update()
 
     async def _run_one(self, http: httpx2.AsyncClient, request: BatchRequest) -> TokenlineError | None:

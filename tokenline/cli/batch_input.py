@@ -1,26 +1,27 @@
-"""Reads a file of requests, one to a line, however it was saved."""
+"""Reads a file of requests, however it was saved."""
 
 import hashlib
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenline.cli.batch_json import Entry, read_entries
 from tokenline.errors import InvalidRequest
 
 _CHAT_ROUTE = "/v1/chat/completions"
 _COMPLETIONS_ROUTE = "/v1/completions"
-# Files that were joined have a BOM at the start of each part, and may have padding or DOS's end mark.
-_STRAY_CHARACTERS = "\ufeff\0\x1a"
 
 
 @dataclass(frozen=True)
 class BatchRequest:
-    """One line of the input. It has a `route` and a `body`, or else an `error`."""
+    """One object of the input. It has a `route` and a `body`, or else an `error`."""
 
+    # The line that it starts on.
     line_number: int
+    # For messages: "Line 3", or "Line 1, item 2" where several start on one line.
+    place: str
     # From the content, so that editing one line does not make the others look new.
     key: str
     custom_id: str
@@ -30,34 +31,42 @@ class BatchRequest:
 
 
 def read_requests(path: Path) -> list[BatchRequest]:
+    entries = list(read_entries(_read_text(path)))
     requests = []
     occurrences: Counter[str] = Counter()
-    line_of_custom_id: dict[str, int] = {}
-    for line_number, raw_line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
-        line = raw_line.strip().strip(_STRAY_CHARACTERS)
-        if not line:
-            continue
-        custom_id = f"line-{line_number}"
-        canonical_line = line
+    place_of_custom_id: dict[str, str] = {}
+    for entry, place in zip(entries, _places(entries), strict=True):
+        canonical_text = entry.problem or json.dumps(entry.content, sort_keys=True)
+        occurrences[canonical_text] += 1
+        key = _key(canonical_text, occurrences[canonical_text])
+        custom_id = place.lower().replace(",", "").replace(" ", "-")
         route = ""
         body = None
         error = None
         try:
-            content = _parse_line(line)
-            canonical_line = json.dumps(content, sort_keys=True)
-            given_id = content.pop("custom_id", None)
+            if entry.content is None:
+                raise InvalidRequest(entry.problem)
+            given_id = entry.content.pop("custom_id", None)
             if given_id is not None:
+                first_place = place_of_custom_id.setdefault(str(given_id), place)
+                if first_place != place:
+                    raise InvalidRequest(f"`custom_id` is the same as on {first_place.lower()}.", "custom_id")
                 custom_id = str(given_id)
-                first_line = line_of_custom_id.setdefault(custom_id, line_number)
-                if first_line != line_number:
-                    raise InvalidRequest(f"`custom_id` is the same as on line {first_line}.", "custom_id")
-            route, body = _route_and_body(content)
-        except InvalidRequest as line_error:
-            error = line_error
-        occurrences[canonical_line] += 1
-        key = _key(canonical_line, occurrences[canonical_line])
-        requests.append(BatchRequest(line_number, key, custom_id, route=route, body=body, error=error))
+            route, body = _route_and_body(entry.content)
+        except InvalidRequest as entry_error:
+            error = entry_error
+        requests.append(BatchRequest(entry.line_number, place, key, custom_id, route, body, error))
     return requests
+
+
+def _places(entries: list[Entry]) -> list[str]:
+    places = []
+    for line_number, num_items in Counter(entry.line_number for entry in entries).items():
+        if num_items == 1:
+            places.append(f"Line {line_number}")
+        else:
+            places += [f"Line {line_number}, item {item}" for item in range(1, num_items + 1)]
+    return places
 
 
 def _read_text(path: Path) -> str:
@@ -72,25 +81,12 @@ def _read_text(path: Path) -> str:
         raise InvalidRequest(f"Cannot read {path}: it starts as {encoding}, but {error.reason}.") from error
 
 
-def _key(canonical_line: str, occurrence: int) -> str:
-    return hashlib.sha256(f"{occurrence} {canonical_line}".encode(errors="replace")).hexdigest()[:24]
-
-
-def _parse_line(line: str) -> dict[str, Any]:
-    try:
-        content = json.loads(line.encode())
-    except UnicodeError:
-        raise InvalidRequest("It is not UTF-8. Save the file as UTF-8 or UTF-16.") from None
-    except (ValueError, RecursionError) as error:
-        where = f" ({error.msg} at column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-        raise InvalidRequest(f"It is not valid JSON{where}. Each line must be one whole object.") from None
-    if not isinstance(content, dict):
-        raise InvalidRequest("Each line must be one JSON object.")
-    return content
+def _key(canonical_text: str, occurrence: int) -> str:
+    return hashlib.sha256(f"{occurrence} {canonical_text}".encode(errors="replace")).hexdigest()[:24]
 
 
 def _route_and_body(content: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A line is a bare request body, or OpenAI's batch envelope around one."""
+    """An object is a bare request body, or OpenAI's batch envelope around one."""
     if "body" not in content:
         return _default_route(content), content
     if misplaced_fields := content.keys() - {"body", "url", "method"}:

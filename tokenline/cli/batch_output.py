@@ -1,7 +1,9 @@
 """The results file of a batch, which is also its record of what is done."""
 
 import json
+import os
 import secrets
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +25,12 @@ class ResultsFile:
         self._rows = self._read_successful_rows()
         self._rewrite(list(self._rows.values()))
         if not self._resume_path.exists():
-            self._resume_path.write_text(secrets.token_hex(16))
+            _replace_text(self._resume_path, secrets.token_hex(16))
         # The same until a run finishes, so that a rerun finds its requests still on the server.
         self.run_key = self._resume_path.read_text()
 
     def has(self, request: BatchRequest) -> bool:
-        return _row_id(request) in self._rows
+        return request.error is None and _row_id(request) in self._rows
 
     def add_reply(self, request: BatchRequest, request_id: str, body: dict[str, Any]) -> None:
         self._append(request, response={"status_code": 200, "request_id": request_id, "body": body})
@@ -41,8 +43,11 @@ class ResultsFile:
         ordered = [
             self._rows.pop(_row_id(request)) | {"custom_id": request.custom_id} for request in requests
         ]
-        # What is left answers lines that the input no longer has. It is kept.
-        self._rewrite(ordered + list(self._rows.values()))
+        # What is left answers lines that were edited or removed. Only a removed line's latest row is kept.
+        left_by_custom_id = {str(row.get("custom_id")): row for row in self._rows.values()}
+        for request in requests:
+            left_by_custom_id.pop(request.custom_id, None)
+        self._rewrite([*ordered, *left_by_custom_id.values()])
         self._resume_path.unlink()
 
     def _append(self, request: BatchRequest, response: Row | None = None, error: Row | None = None) -> None:
@@ -79,10 +84,20 @@ class ResultsFile:
         return rows
 
     def _rewrite(self, rows: list[Row]) -> None:
-        target = self._path.resolve()
-        temporary = target.with_name(target.name + ".new")
-        temporary.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        temporary.replace(target)
+        _replace_text(self._path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _replace_text(path: Path, text: str) -> None:
+    """A kill or a power cut leaves the old text or the new, whole."""
+    target = path.resolve()
+    temporary = target.with_name(target.name + ".new")
+    with temporary.open("w") as file:
+        if target.exists():
+            shutil.copymode(target, temporary)
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    temporary.replace(target)
 
 
 def _row_id(request: BatchRequest) -> str:
