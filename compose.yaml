@@ -15,13 +15,16 @@ x-stage: &stage
     TOKENLINE_QUANTIZE: ${TOKENLINE_QUANTIZE:-}
     TOKENLINE_TENSOR_PARALLEL: ${TOKENLINE_TENSOR_PARALLEL:-}
     TOKENLINE_WORKERS: ${TOKENLINE_WORKERS:-}
+    TOKENLINE_REDIS_MEMORY: ${TOKENLINE_REDIS_MEMORY:-}
+    TOKENLINE_EVICT_FINISHED: ${TOKENLINE_EVICT_FINISHED:-}
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/models
     - sockets:/run/tokenline
+  # Compose stops a service before those that it depends on, so a stage can say goodbye to the broker.
   depends_on:
-    redis:
-      condition: service_healthy
+    redis: {condition: service_healthy}
+    broker: {condition: service_started}
   healthcheck:
     test: ["CMD-SHELL", "find /tmp/ready -newermt '-10 seconds' | grep -q ."]
     interval: 5s
@@ -31,9 +34,11 @@ x-stage: &stage
 services:
   redis:
     image: redis:7.4-alpine
-    command: ["redis-server", "--appendonly", "yes", "--save", "", "--maxmemory-policy", "noeviction"]
+    # With a memory limit, add a --maxmemory of half of it: Redis cannot see the limit.
+    command: redis-server --appendonly yes --save "" --maxmemory-policy noeviction --lazyfree-lazy-expire yes
     restart: unless-stopped
-    ports: ["127.0.0.1:6379:6379"]
+    # Not 6379, which a Redis on the host may have.
+    ports: ["127.0.0.1:${TOKENLINE_REDIS_PORT:-6390}:6379"]
     volumes: ["redis:/data"]
     healthcheck:
       test: ["CMD-SHELL", "redis-cli ping | grep -q PONG"]
@@ -43,11 +48,23 @@ services:
   gateway:
     <<: *stage
     command: ["python", "-m", "gateway", "--ready-file", "/tmp/ready", "--host", "0.0.0.0"]
-    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001"]
+    ports:
+      - "127.0.0.1:${TOKENLINE_PORT:-8000}:8000"
+      - "127.0.0.1:${TOKENLINE_GRPC_PORT:-8001}:8001"
+    # It drains for up to 25 s (--drain-timeout), and needs every other service meanwhile.
+    stop_grace_period: 35s
+    depends_on:
+      redis: {condition: service_healthy}
+      broker: {condition: service_started}
+      tokenizer: {condition: service_started}
+      worker: {condition: service_started}
+      detokenizer: {condition: service_started}
 
   broker:
     <<: *stage
     command: ["python", "-m", "broker", "--ready-file", "/tmp/ready"]
+    depends_on:
+      redis: {condition: service_healthy}
 
   tokenizer:
     <<: *stage

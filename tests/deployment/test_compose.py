@@ -6,14 +6,17 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import redis
 
 from tests.support.processes import ROOT, clean_environment, free_port, frozen
 from tests.support.programs import program
 from tests.support.waiting import wait_until
 from tokenline import Client
+from tokenline.runtime.settings import Settings
 from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor.private_redis import find_server
 
@@ -22,9 +25,22 @@ SCALED = ("tokenizer", "worker", "detokenizer")
 
 
 def resolved(*files, **variables):
-    command = [program("docker-compose"), *(f"--file={name}" for name in files), "config", "--format=json"]
+    command = [program("docker-compose"), f"--env-file={os.devnull}", *(f"--file={name}" for name in files)]
+    command += ["config", "--format=json"]
     config = subprocess.check_output(command, cwd=ROOT, env=clean_environment(**variables))
     return json.loads(config)["services"]
+
+
+def published_ports(services):
+    """By the port inside the container."""
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    return {port["target"]: int(port["published"]) for port in ports}
+
+
+def start_order(services):
+    dependencies = {name: service.get("depends_on", {}) for name, service in services.items()}
+    return list(TopologicalSorter(dependencies).static_order())
 
 
 def test_the_defaults_are_safe_and_the_stages_can_scale():
@@ -32,15 +48,31 @@ def test_the_defaults_are_safe_and_the_stages_can_scale():
     assert all(
         service["restart"] == "unless-stopped" and service["healthcheck"] for service in services.values()
     )
-    ports = {
-        (port["host_ip"], port["target"])
-        for service in services.values()
-        for port in service.get("ports", [])
-    }
-    assert ports == {("127.0.0.1", 8000), ("127.0.0.1", 8001), ("127.0.0.1", 6379)}
     assert not any(services[name].keys() & {"ports", "container_name"} for name in SCALED)
     assert services["gateway"]["environment"]["TOKENLINE_API_KEY"] == ""
     assert resolved("compose.yaml", TOKENLINE_WORKERS="3")["worker"]["scale"] == 3
+
+
+def test_a_local_redis_keeps_its_port_and_every_port_can_be_set():
+    plain = resolved("compose.yaml")
+    assert published_ports(plain) == {8000: 8000, 8001: 8001, 6379: 6390}
+    moved = resolved("compose.yaml", TOKENLINE_PORT="1", TOKENLINE_GRPC_PORT="2", TOKENLINE_REDIS_PORT="3")
+    assert published_ports(moved) == {8000: 1, 8001: 2, 6379: 3}
+    # Inside the container, the gateway stays where those ports lead.
+    assert moved["gateway"]["environment"] == plain["gateway"]["environment"]
+
+
+def test_the_gateway_can_drain_before_anything_that_it_needs_stops():
+    services = resolved("compose.yaml")
+    gateway = services["gateway"]
+    assert gateway["depends_on"].keys() == services.keys() - {"gateway"}
+    assert int(gateway["stop_grace_period"].removesuffix("s")) >= Settings().drain_timeout + 5
+
+
+def test_no_stage_waits_for_another_to_be_ready():
+    for service in resolved("compose.yaml").values():
+        for name, dependency in service.get("depends_on", {}).items():
+            assert dependency["condition"] == ("service_healthy" if name == "redis" else "service_started")
 
 
 def test_the_gpu_override_changes_only_the_worker():
@@ -70,6 +102,10 @@ class LocalServices:
             "redis-cli": f"{redis_cli} -p {self._redis_port}",
             "/tmp/ready": "ready",
         }
+
+    def redis_setting(self, name):
+        with redis.Redis(port=self._redis_port, decode_responses=True, protocol=2) as client:
+            return client.config_get(name)[name]
 
     def folder(self, name, replica):
         folder = self._root / f"{name}{replica}"
@@ -106,7 +142,7 @@ class LocalServices:
 
 def test_the_services_make_a_server_when_scaled(hashed_model, tmp_path):
     services = resolved("compose.yaml", TOKENLINE_MODEL=str(hashed_model), TOKENLINE_WORKERS="2")
-    containers = [(name, 0) for name in sorted(services, key=lambda name: name != "redis")]
+    containers = [(name, 0) for name in start_order(services)]
     containers += [(name, 1) for name in SCALED]
     with ExitStack() as stack:
         local = LocalServices(services, tmp_path, stack)
@@ -120,6 +156,7 @@ def test_the_services_make_a_server_when_scaled(hashed_model, tmp_path):
         log = list(client.stream(prompt="Hi", max_tokens=3, ignore_eos=True))
         assert [event["type"] for event in log] == ["accepted", "token", "token", "token", "done"]
         assert (local.folder("redis", 0) / "appendonlydir").exists()
+        assert local.redis_setting("lazyfree-lazy-expire") == "yes"
 
         # As if long had passed: a running worker renews its file, and a frozen one does not.
         with frozen(local.processes["worker", 0]):

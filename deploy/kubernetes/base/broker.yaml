@@ -21,5 +21,7 @@ apiVersion: v1
 kind: Service
 metadata: {name: broker}
 spec:
+  # The other stages are ready only once they have reached the broker, so this must not wait for a probe.
+  publishNotReadyAddresses: true
   selector: {stage: broker}
   ports: [{port: 5555}]

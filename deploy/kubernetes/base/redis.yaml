@@ -13,14 +13,22 @@ spec:
       containers:
         - name: redis
           image: redis:7.4-alpine
-          args: [--appendonly, "yes", --save, "", --maxmemory-policy, noeviction, --requirepass, $(REDISCLI_AUTH)]
+          # --maxmemory is half of the memory limit, since rewriting the append-only file can take as much again.
+          args: [
+            --appendonly, "yes",
+            --save, "",
+            --maxmemory, 2gb,
+            --maxmemory-policy, noeviction,
+            --lazyfree-lazy-expire, "yes",
+            --requirepass, $(REDISCLI_AUTH),
+          ]
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           env:
             - name: REDISCLI_AUTH
               valueFrom: {secretKeyRef: {name: tokenline, key: REDIS_PASSWORD}}
           ports: [{containerPort: 6379}]
           volumeMounts: [{name: data, mountPath: /data}]
-          resources: {requests: {cpu: 200m, memory: 1Gi}}
+          resources: {requests: {cpu: 200m, memory: 2Gi}, limits: {memory: 4Gi}}
           livenessProbe: {tcpSocket: {port: 6379}}
           readinessProbe:
             exec: {command: [sh, -c, redis-cli ping | grep -q PONG]}

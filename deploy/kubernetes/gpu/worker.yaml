@@ -8,7 +8,8 @@ spec:
         - {name: nccl, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
       containers:
         - name: stage
-          image: tokenline:0.1.0-cuda
+          # kustomization.yaml fills in BASE_IMAGE.
+          image: BASE_IMAGE-cuda
           # A group's ranks share a pod, so it is scheduled and replaced whole.
           args: [--device, cuda, --tensor-parallel, "2"]
           resources: {limits: {cpu: 8, memory: 24Gi, nvidia.com/gpu: 2}}
