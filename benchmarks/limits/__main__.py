@@ -10,6 +10,7 @@ It needs Linux. The cases are tables, in limit_cases.py, heavy_cases.py and scen
 
 import argparse
 import asyncio
+import os
 import re
 import sys
 import tempfile
@@ -82,6 +83,8 @@ def main() -> int:
     if flags.list:
         print("\n".join(case.name for case in cases))
         return 0
+    # Or gRPC logs a line whenever a server is started.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     with tempfile.TemporaryDirectory() as folder:
         model = write_checkpoint(Path(folder))
         return 0 if asyncio.run(run(model, cases, flags)) else 1

@@ -74,7 +74,7 @@ class Runner:
         try:
             outcome, is_unfinished = await self._run_guarded(case), False
         except Exception as error:
-            outcome, is_unfinished = Outcome(FAILED, repr(error)), True
+            outcome, is_unfinished = Outcome(FAILED, f"{type(error).__name__}: {error}"), True
         seconds = time.monotonic() - started_at
         waits = self._bystander.take_waits(at_once=is_unfinished) if self._bystander else Waits()
         result = Result(case, outcome, seconds, waits, await self._meter.finish())
