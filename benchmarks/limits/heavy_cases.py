@@ -41,10 +41,8 @@ def _near_bad_words(count: int) -> list[str]:
 
 
 def _any_of(num_ways: int) -> Fields:
-    ways = [
-        {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
-        for name in words(num_ways)
-    ]
+    closed_object = {"type": "object", "additionalProperties": False}
+    ways = [closed_object | {"properties": {name: {"type": "string"}}} for name in words(num_ways)]
     return {"anyOf": ways}
 
 
