@@ -4,7 +4,7 @@ python -m benchmarks.limits            each case beside an ordinary stream and s
 python -m benchmarks.limits scaling    each heavy case that is accepted, against a tenth of that size
 
 The exit code is 1 if an outcome is wrong, an ordinary request waits over 1 s, a stage restarts or grows by
-500 MB, Redis passes its budget, or ten times the size costs a stage over twenty times as much.
+500 MB, Redis passes its budget, or ten times the size costs a stage over 15 times as much.
 It needs Linux. The cases are tables, in limit_cases.py, heavy_cases.py and scenarios.py.
 """
 

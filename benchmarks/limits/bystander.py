@@ -24,7 +24,7 @@ class Waits:
     # Between two tokens of the stream, or from the last token of one stream to the first of the next.
     stream: float = 0
     first_token: float = 0
-    # Of starting a request. A 429 is not counted as a wait.
+    # Requests that got 429, which ends their wait.
     num_overloaded: int = 0
     errors: list[str] = field(default_factory=list)
 

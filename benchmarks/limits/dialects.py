@@ -5,7 +5,7 @@ A description has the fields of the native API, and these:
 text            one prompt, or a user's message
 prompts, rows   many prompts: in one request, or as the rows of a Triton batch
 token_ids       many prompts of ids
-extra           keys to add to a JSON body as they are
+unknown_keys    add this many to a JSON body
 body_bytes      pad the body to this size
 
 It defaults to two greedy tokens after "Hi". A route runs only the cases whose fields it has.
@@ -14,12 +14,13 @@ It defaults to two greedy tokens after "Hi". A route runs only the cases whose f
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 Fields = dict[str, Any]
 
 _DEFAULTS = {"max_tokens": 2, "temperature": 0}
-_JSON = {"extra", "body_bytes"}
+_JSON = {"unknown_keys", "body_bytes"}
 _GENERATION = {"text", "max_tokens", "temperature", "stop", "guided_json", "guided_regex"}
 _SHARED = {
     *_JSON,
@@ -52,8 +53,16 @@ class Route:
     def encode_json(self, fields: Fields) -> tuple[str, bytes]:
         own_fields = {name: value for name, value in fields.items() if name not in _JSON}
         path, body = self.write(own_fields, self.streamed)
-        raw = json.dumps(body | fields.get("extra", {}), separators=(",", ":")).encode()
+        raw = json.dumps(body, separators=(",", ":")).encode()
+        if count := fields.get("unknown_keys"):
+            raw = raw[:-1] + _unknown_keys(count) + b"}"
         return path, raw.ljust(fields.get("body_bytes", 0))
+
+
+@cache
+def _unknown_keys(count: int) -> bytes:
+    """Kept, since writing them takes longer than refusing them."""
+    return "".join(f',"{index:x}":1' for index in range(count)).encode()
 
 
 def _renamed(fields: Fields, **new_names: str) -> Fields:

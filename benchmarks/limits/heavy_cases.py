@@ -55,12 +55,7 @@ _128_SAMPLES = {"n": 128, "temperature": 1}
 
 HEAVY_REQUESTS = [
     HeavyRequest("{} choices that are numbers", 4_000_000, lambda n: {"guided_choice": [1] * n}, _REFUSED),
-    HeavyRequest(
-        "{} unknown keys",
-        750_000,
-        lambda n: {"extra": {f"{index:x}": 1 for index in range(n)}},
-        _REFUSED,
-    ),
+    HeavyRequest("{} unknown keys", 750_000, lambda n: {"unknown_keys": n}, _REFUSED),
     HeavyRequest("four prompts of {} ids", 1_000_000, lambda n: {"token_ids": [[1] * n] * 4}, _REFUSED),
     HeavyRequest(
         "a text of {} bytes", 8_000_000, lambda n: {"text": "tokens, " * (n // 8)}, _ENDS_OR_IS_REFUSED

@@ -42,4 +42,6 @@ def error_message(body: dict[str, Any]) -> str | None:
 
 
 def _describe(status: int) -> str:
-    return {FAILED: "failed", ENDED: "ended"}.get(status, f"refused {status}")
+    if status in (FAILED, ENDED):
+        return "ended" if status == ENDED else "failed"
+    return f"refused {status}" if status < 500 else f"failed {status}"

@@ -6,8 +6,8 @@ from benchmarks.limits.case import Case
 from benchmarks.limits.report import markdown_table
 from benchmarks.limits.runner import Result, Runner
 
-# Linear work gives 10, and quadratic 100.
-MAX_RATIO = 20
+# Linear work gives 10, give or take the noise. Quadratic work gives up to 100.
+MAX_RATIO = 15
 # A smaller cost counts as this much. CPU time comes in ticks of 10 ms, and memory in arenas of 1 MB.
 _MIN_CPU_SECONDS = 0.05
 _MIN_BYTES = 5_000_000
