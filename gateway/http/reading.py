@@ -1,22 +1,30 @@
 """Reads an HTTP request's body, and the headers with which a client retries or resumes."""
 
-import hashlib
-import json
 from typing import Any
 
 from fastapi import Request as HttpRequest
 from starlette.requests import ClientDisconnect
 
+from gateway.http.digest import digest_in_turns, digest_of
 from gateway.request_service import Submission
 from gateway.streaming.sse import parse_event_id
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
 from tokenline.schemas.reading import check_body_size, read_json
 
+# A body up to this size is parsed, checked and hashed in one turn of the event loop.
+_ONE_TURN_BYTES = 256 << 10
+_DIGEST_KEY = "tokenline.digest"
+
 
 async def read_json_body(http: HttpRequest) -> dict[str, Any]:
     """Whatever the content type says, since `curl -d` says the wrong one."""
-    return read_json(await read_raw_body(http))
+    raw = await read_raw_body(http)
+    content = read_json(raw)
+    if len(raw) > _ONE_TURN_BYTES:
+        # Here it can be spread over many turns, and in `resumable_submission` it could not.
+        http.scope[_DIGEST_KEY] = await digest_in_turns([http.scope["path"], content])
+    return content
 
 
 async def read_raw_body(http: HttpRequest) -> bytes:
@@ -35,7 +43,6 @@ async def read_raw_body(http: HttpRequest) -> bytes:
 
 def resumable_submission(http: HttpRequest, content: dict[str, Any], request: Request) -> Submission:
     """Honours Idempotency-Key and Last-Event-ID. `content` is the body as the client sent it."""
-    route_and_body = json.dumps([http.scope["path"], content], sort_keys=True)
     last_event_id = None
     if header := http.headers.get("last-event-id"):
         last_event_id = parse_event_id(header)
@@ -43,7 +50,7 @@ def resumable_submission(http: HttpRequest, content: dict[str, Any], request: Re
             raise InvalidRequest("Last-Event-ID must start with the request's id.", "Last-Event-ID")
     return Submission(
         request,
-        digest=hashlib.sha256(route_and_body.encode()).hexdigest()[:32],
+        digest=http.scope.get(_DIGEST_KEY) or digest_of([http.scope["path"], content]),
         idempotency_key=http.headers.get("idempotency-key"),
         last_event_id=last_event_id,
     )

@@ -2,13 +2,16 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Chat
 from tokenline.schemas.constraints import check_grammar_size
+from tokenline.schemas.free_form import JsonObject
 from tokenline.schemas.generation import GenerationBody, TopLogprobs
-from tokenline.schemas.reading import JsonObject, StrictModel
+from tokenline.schemas.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
+from tokenline.schemas.paused_gc import paused_gc
+from tokenline.schemas.reading import StrictModel
 
 
 def _as_text(content: Any) -> Any:
@@ -84,7 +87,24 @@ class ChatMessage(StrictModel):
         return self
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000)]
+def _check_counts(messages: Any) -> Any:
+    """Before any message is validated."""
+    if not isinstance(messages, list):
+        return messages
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"Input has {len(messages)} messages, over the limit of {MAX_MESSAGES}")
+    call_lists = (message.get("tool_calls") for message in messages if isinstance(message, dict))
+    num_calls = sum(len(calls) for calls in call_lists if isinstance(calls, list))
+    if num_calls > MAX_TOOL_CALLS:
+        raise ValueError(f"Input has {num_calls} tool calls in all, over the limit of {MAX_TOOL_CALLS}")
+    return messages
+
+
+Messages = Annotated[
+    list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_check_counts)
+]
+
+_MESSAGE_LIST = TypeAdapter(list[ChatMessage])
 
 
 class TemplateFields(StrictModel):
@@ -93,7 +113,7 @@ class TemplateFields(StrictModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
-    tools: Annotated[list[Tool], Field(max_length=512)] = Field(default_factory=list)
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: Annotated[
         str | tuple[str], BeforeValidator(_as_tool_choice, json_schema_input_type=_ToolChoice)
     ] = "auto"
@@ -108,8 +128,10 @@ class TemplateFields(StrictModel):
         tools = tuple(tool.model_dump(exclude_none=True) for tool in self.tools)
         check_grammar_size(tools, "tools")
         names_one_function = isinstance(self.tool_choice, tuple)
+        with paused_gc():
+            dumped_messages = _MESSAGE_LIST.dump_python(messages, exclude_none=True)
         return Chat(
-            messages=tuple({"content": ""} | message.model_dump(exclude_none=True) for message in messages),
+            messages=tuple({"content": ""} | message for message in dumped_messages),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_options=self.chat_template_kwargs,

@@ -4,26 +4,34 @@ import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Constraint
-from tokenline.schemas.reading import JsonObject, StrictModel
-
-MAX_GRAMMAR_CHARACTERS = 200_000
+from tokenline.schemas.free_form import JsonObject
+from tokenline.schemas.limits import MAX_GRAMMAR_CHARACTERS, MAX_GUIDED_CHOICES
+from tokenline.schemas.reading import StrictModel
 
 
 def _as_schema(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    # Indentation is not held against a schema that comes as an object either.
+    if len(value) - sum(map(value.count, " \t\r\n")) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"Input is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
     # Unlike json.loads, this refuses half a surrogate pair, which nothing downstream could encode.
-    return from_json(value) if isinstance(value, str) else value
+    return from_json(value)
 
 
 Schema = Annotated[JsonObject, BeforeValidator(_as_schema)]
-Choices = Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1)]
+Choices = Annotated[
+    list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=MAX_GUIDED_CHOICES)
+]
 
 
 def check_grammar_size(value: object, param: str) -> None:
-    if len(json.dumps(value)) > MAX_GRAMMAR_CHARACTERS:
+    # The compact form is the shorter of the two, and many times faster to write.
+    if len(to_json(value)) > MAX_GRAMMAR_CHARACTERS or len(json.dumps(value)) > MAX_GRAMMAR_CHARACTERS:
         raise InvalidRequest(f"`{param}` is over the limit of {MAX_GRAMMAR_CHARACTERS} characters.", param)
 
 

@@ -1,9 +1,11 @@
 """The fields of every generating route, and how they become a request."""
 
 import re
+from array import array
+from operator import countOf
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from tokenline.errors import InvalidRequest, ModelNotFound, UnsupportedParameter
 from tokenline.protocol.request import (
@@ -14,12 +16,20 @@ from tokenline.protocol.request import (
     SamplingParams,
 )
 from tokenline.schemas.constraints import ConstraintFields
+from tokenline.schemas.limits import (
+    MAX_BAD_WORD_CHARACTERS,
+    MAX_BAD_WORDS,
+    MAX_BEAMS,
+    MAX_LOGIT_BIASES,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_TOKEN_IDS,
+    MAX_TOP_LOGPROBS,
+)
+from tokenline.schemas.limits import MAX_CHOICES as MAX_CHOICES
+from tokenline.schemas.limits import MAX_N as MAX_N
+from tokenline.schemas.limits import MAX_PROMPT_TOKENS as MAX_PROMPT_TOKENS
+from tokenline.schemas.limits import MAX_STOPS as MAX_STOPS
 
-MAX_BEAMS = 16
-MAX_N = 128
-MAX_STOPS = 64
-MAX_CHOICES = 1024
-MAX_TOP_LOGPROBS = 20
 _INT32_MAX = (1 << 31) - 1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
@@ -41,21 +51,39 @@ def _as_prompts(value: Any) -> Any:
     prompts = [value] if isinstance(value, str) or is_token_ids else value
     if not isinstance(prompts, list):
         raise ValueError("Input should be text, token ids, or a list of either")
+    if len(prompts) > MAX_CHOICES:
+        raise ValueError(f"Input has {len(prompts)} prompts, over the limit of {MAX_CHOICES}")
     if not prompts or "" in prompts or [] in prompts:
         raise ValueError("Input should not be empty")
+    num_token_ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
+    if num_token_ids > MAX_PROMPT_TOKENS:
+        raise ValueError(f"Input has {num_token_ids} token ids in all, over the limit of {MAX_PROMPT_TOKENS}")
     for prompt in prompts:
         if isinstance(prompt, str):
             continue
-        if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+        if not isinstance(prompt, list) or countOf(map(type, prompt), int) != len(prompt):
             raise ValueError("Input should be text, token ids, or a list of either")
-        if min(prompt) < 0 or max(prompt) > _INT32_MAX:
+        if not _fit_31_bits(prompt):
             raise ValueError("A token id is outside the vocabulary")
     return prompts
+
+
+def _fit_31_bits(numbers: list[int]) -> bool:
+    """Three times as fast as `min` and `max`."""
+    try:
+        little_endian = array("I", numbers).tobytes()
+    except OverflowError:
+        return False
+    top_bytes = little_endian[3::4]
+    # An ASCII byte is one whose top bit is clear.
+    return top_bytes.isascii()
 
 
 def _as_logit_bias(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
+    if len(value) > MAX_LOGIT_BIASES:
+        raise ValueError(f"Input has {len(value)} entries, over the limit of {MAX_LOGIT_BIASES}")
     for key in value:
         if not re.fullmatch(r"[0-9]{1,9}", key):
             raise ValueError(f"The key {key[:40]!r} is not a token id")
@@ -64,8 +92,8 @@ def _as_logit_bias(value: Any) -> Any:
 
 Prompts = Annotated[
     list[str | list[int]],
-    Field(max_length=MAX_CHOICES),
-    BeforeValidator(_as_prompts, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
+    # Plain, so that pydantic does not go over every token id again.
+    PlainValidator(_as_prompts, json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]]),
 ]
 
 
@@ -110,14 +138,16 @@ class GenerationBody(ConstraintFields):
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]],
         BeforeValidator(_as_logit_bias),
-        Field(max_length=4096),
+        Field(max_length=MAX_LOGIT_BIASES),
     ] = Field(default_factory=dict)
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]],
+        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]],
         Field(max_length=MAX_STOPS),
         BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
-    stop_token_ids: Annotated[list[TokenId], Field(max_length=256)] = Field(default_factory=list)
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOP_TOKEN_IDS)] = Field(
+        default_factory=list
+    )
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -126,7 +156,8 @@ class GenerationBody(ConstraintFields):
     use_beam_search: bool = False
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
     bad_words: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=1024)
+        list[Annotated[str, Field(min_length=1, max_length=MAX_BAD_WORD_CHARACTERS)]],
+        Field(max_length=MAX_BAD_WORDS),
     ] = Field(default_factory=list)
     priority: Annotated[int, Field(ge=-1000, le=1000)] | None = None
     timeout: Annotated[float, Field(gt=0, le=30 * 86400)] | None = None

@@ -2,17 +2,17 @@
 
 import re
 from codecs import BOM_UTF8
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 
 from tokenline.errors import InvalidRequest, RequestTooLarge, UnsupportedParameter
-
-MAX_BODY_BYTES = 8 << 20
-_MAX_DEPTH = 64
-# Where pydantic's parser stops.
-_PARSER_DEPTH = 200
+from tokenline.schemas.free_form import FreeFormBudget
+from tokenline.schemas.json_text import parse_json
+from tokenline.schemas.limits import MAX_BODY_BYTES as MAX_BODY_BYTES
+from tokenline.schemas.limits import MAX_BODY_DEPTH, MAX_FIELDS
+from tokenline.schemas.paused_gc import paused_gc
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
@@ -25,19 +25,23 @@ def check_body_size(size: int) -> None:
 def read_json(raw: bytes) -> dict[str, Any]:
     check_body_size(len(raw))
     try:
-        content = from_json(raw.removeprefix(BOM_UTF8))
+        content = parse_json(raw.removeprefix(BOM_UTF8))
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise InvalidRequest(f"The body is nested more than {_PARSER_DEPTH} deep.") from None
+            raise InvalidRequest(f"The body is nested more than {MAX_BODY_DEPTH} deep.") from None
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise InvalidRequest("The body must be a JSON object.")
     return content
 
 
-def parse_body(body_type: type[Parsed], content: dict[str, Any]) -> Parsed:
+def parse_body(
+    body_type: type[Parsed], content: dict[str, Any], budget: FreeFormBudget | None = None
+) -> Parsed:
+    """`budget` is for a request that is parsed in several parts."""
     try:
-        return body_type.model_validate(content)
+        with paused_gc():
+            return body_type.model_validate(content, context=budget or FreeFormBudget())
     except ValidationError as error:
         first_error = error.errors(include_url=False, include_input=False)[0]
     param = _field_path(first_error["loc"])
@@ -48,15 +52,20 @@ def parse_body(body_type: type[Parsed], content: dict[str, Any]) -> Parsed:
         problem = "Input should be an object"
     else:
         problem = first_error["msg"].removeprefix("Value error, ")
+    if not first_error["loc"]:
+        raise InvalidRequest(f"The body: {problem}.")
     raise InvalidRequest(f"`{param}`: {problem}.", param)
 
 
 def parse_translated(
-    body_type: type[Parsed], content: dict[str, Any], client_names: dict[str, str]
+    body_type: type[Parsed],
+    content: dict[str, Any],
+    client_names: dict[str, str],
+    budget: FreeFormBudget | None = None,
 ) -> Parsed:
     """For fields that a dialect has renamed: an error names the one that the client wrote."""
     try:
-        return parse_body(body_type, content)
+        return parse_body(body_type, content, budget)
     except InvalidRequest as error:
         path = error.param or ""
         native_name = re.split(r"[.\[]", path)[0]
@@ -67,8 +76,22 @@ def parse_translated(
 
 def _field_path(location: tuple[int | str, ...]) -> str:
     """Such as `messages[0].role`."""
-    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in location]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step[:200]}" for step in location]
     return "".join(steps)[1:200]
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Makes every list and mapping fail fast. Pydantic would otherwise build an error for each element."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        for name, part in schema.items():
+            # A field's default is data, though it may look like a schema.
+            if name != "default":
+                _stop_at_first_error(part)
+    elif isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_error(part)
 
 
 class StrictModel(BaseModel):
@@ -83,37 +106,30 @@ class StrictModel(BaseModel):
     # Fields that are meant for other systems, and cannot change a result.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
 
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /
+    ) -> CoreSchema:
+        schema = handler(source)
+        _stop_at_first_error(schema)
+        return schema
+
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, content: Any) -> Any:
         if not isinstance(content, dict):
             return content
+        if len(content) > MAX_FIELDS:
+            raise ValueError(f"Input has {len(content)} fields, over the limit of {MAX_FIELDS}")
+        ignored_fields, no_op_values = cls.ignored_fields, cls.no_op_values
         kept = {}
         for name, value in content.items():
-            if value is None or name in cls.ignored_fields or value in cls.no_op_values.get(name, ()):
+            if value is None or name in ignored_fields or value in no_op_values.get(name, ()):
                 continue
-            kept[name] = _int_if_whole(value)
+            kept[name] = _int_if_whole(value) if type(value) is float else value
         return kept
 
 
-def _int_if_whole(value: Any) -> Any:
+def _int_if_whole(value: float) -> float:
     """Data frames export whole numbers as 3.0."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
-        return int(value)
-    return value
-
-
-def _check_json_limits(value: Any, depth: int = 0) -> Any:
-    """Free-form JSON must fit every format that it will travel in."""
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"Input is nested more than {_MAX_DEPTH} deep")
-    if isinstance(value, dict | list):
-        children = value.values() if isinstance(value, dict) else value
-        for child in children:
-            _check_json_limits(child, depth + 1)
-    elif isinstance(value, int | float) and not -(2**63) <= value < 2**63:
-        raise ValueError("A number is out of range")
-    return value
-
-
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_check_json_limits)]
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from gateway.api.kserve.http_infer import response_metadata
-from gateway.api.kserve.messages import InferRequest, InferResponse
+from gateway.api.kserve.messages import InferRequest, InferResponse, check_tensor_count, collect_inputs
 from gateway.api.kserve.models import Model
 from gateway.api.kserve.outputs import ResponseBuilder
 from gateway.api.kserve.parameters import BatchRow
 from gateway.api.kserve.statistics import InferTimer, ModelStatistics
-from gateway.api.kserve.tensors import Tensor, flatten
+from gateway.api.kserve.tensors import Tensor, check_name, flatten
 from gateway.streaming.failures import failure_of
 from gateway.streaming.sse import SseFrame
 from tokenline.errors import InvalidRequest, TokenlineError
@@ -29,18 +29,25 @@ class TritonGenerateBody(BaseModel):
 
 
 def parse_generate_body(model: Model, content: dict[str, Any]) -> InferRequest:
+    check_tensor_count(len(content), "body")
     top_level = dict(content)
     parameters = top_level.pop("parameters", None) or {}
     infer_id = top_level.pop("id", None) or ""
     if not isinstance(parameters, dict):
         raise InvalidRequest("`parameters` must be an object.", "parameters")
-    inputs = []
-    for name, data in (parameters | top_level).items():
-        if data is not None:
-            values = flatten(data)
-            # JSON names no datatype, and nothing reads an input's.
-            inputs.append(Tensor(name, "BYTES", (len(values),), values))
+    if isinstance(infer_id, dict | list):
+        raise InvalidRequest("`id` must be a string.", "id")
+    check_tensor_count(len(parameters), "parameters")
+    given = parameters | top_level
+    inputs = collect_inputs(_input_tensor(name, data) for name, data in given.items() if data is not None)
     return InferRequest(model, str(infer_id), inputs)
+
+
+def _input_tensor(name: str, data: Any) -> Tensor:
+    check_name(name, "body")
+    values = flatten(name, data)
+    # JSON names no datatype, and nothing reads an input's.
+    return Tensor(name, "BYTES", (len(values),), values)
 
 
 class GenerateRenderer:

@@ -3,22 +3,27 @@
 from typing import Any
 
 from gateway.api.kserve.messages import InferRequest
-from gateway.api.kserve.models import MAX_BATCH_SIZE
 from gateway.api.kserve.parameters import BatchRow, translate_row
 from gateway.api.kserve.tensors import Tensor
 from tokenline.errors import InvalidRequest, UnsupportedParameter
+from tokenline.schemas.free_form import FreeFormBudget
+from tokenline.schemas.limits import MAX_BATCH_GUIDE_CHARACTERS, MAX_BATCH_SIZE
 
 # These stay lists even when they have one value.
 _LIST_INPUTS = {"input_ids", "stop_words", "bad_words", "stop_words_list", "bad_words_list"}
 
 
 def split_batch(infer: InferRequest, served_model: str) -> list[BatchRow]:
+    """Empties `infer.inputs`, whose padding would otherwise be held for as long as the batch runs."""
     batch_size = _batch_size(infer)
     _check_requested_outputs(infer)
+    _check_guide_sizes(infer.inputs, batch_size)
+    budget = FreeFormBudget()
     rows = []
     for index in range(batch_size):
         inputs = _inputs_of_row(infer.inputs, index, batch_size)
-        rows.append(translate_row(infer.model, inputs, served_model))
+        rows.append(translate_row(infer.model, inputs, served_model, budget))
+    infer.inputs.clear()
     return rows
 
 
@@ -43,6 +48,19 @@ def _check_requested_outputs(infer: InferRequest) -> None:
     if unknown := set(infer.requested_outputs) - known:
         name = min(unknown)[:100]
         raise UnsupportedParameter(f"`{name}` is not an output of {infer.model.name}.", name)
+
+
+def _check_guide_sizes(tensors: list[Tensor], batch_size: int) -> None:
+    name = "guided_decoding_guide"
+    for guides in (tensor.values for tensor in tensors if tensor.name == name):
+        copies = batch_size if len(guides) == 1 else 1
+        if (
+            copies * sum(len(guide) for guide in guides if isinstance(guide, str))
+            > MAX_BATCH_GUIDE_CHARACTERS
+        ):
+            raise InvalidRequest(
+                f"`{name}` is over the limit of {MAX_BATCH_GUIDE_CHARACTERS} characters for all rows.", name
+            )
 
 
 def _inputs_of_row(tensors: list[Tensor], index: int, batch_size: int) -> dict[str, Any]:

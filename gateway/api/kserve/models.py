@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tokenline.errors import ModelNotFound
-
-MAX_BATCH_SIZE = 256
+from tokenline.schemas.limits import MAX_BATCH_SIZE
 
 # Whose conventions a model follows. An ensemble takes and gives text, and the others token ids.
 ModelKind = Literal["ensemble", "tensorrt_llm", "fastertransformer"]

@@ -11,11 +11,12 @@ from gateway.api.kserve.models import Model
 from gateway.request_service import random_seed
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.protocol.request import Request
+from tokenline.schemas.free_form import FreeFormBudget
+from tokenline.schemas.limits import MAX_WORD_LIST_TOKENS
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_translated
 
 _DEFAULT_MAX_TOKENS = 16
-_MAX_WORD_LIST_TOKENS = 4096
 # No model has a use for a count or a factor beyond this, so such a value is a load tool's junk.
 _MAX_PLAUSIBLE_VALUE = 1 << 24
 _NO_END_ID = -1
@@ -62,7 +63,10 @@ class BatchRow:
     warnings: tuple[str, ...]
 
 
-def translate_row(model: Model, row_inputs: dict[str, Any], served_model: str) -> BatchRow:
+def translate_row(
+    model: Model, row_inputs: dict[str, Any], served_model: str, budget: FreeFormBudget
+) -> BatchRow:
+    """`budget` is the whole batch's."""
     client_names = _client_names(model, row_inputs)
     inputs = {
         _ALIASES.get(name, name): value for name, value in row_inputs.items() if name not in _IGNORED_INPUTS
@@ -90,7 +94,8 @@ def translate_row(model: Model, row_inputs: dict[str, Any], served_model: str) -
     return_logprobs = bool(inputs.pop("return_log_probs", False))
     _refuse_unsupported(inputs)
 
-    request = parse_translated(NativeBody, fields, client_names).to_request(served_model, random_seed())
+    body = parse_translated(NativeBody, fields, client_names, budget)
+    request = body.to_request(served_model, random_seed())
     if stop_sequences and request.sampling.beam_width > 1:
         raise UnsupportedParameter("`stop_words_list` cannot be combined with beams.", "stop_words_list")
     sampling = replace(request.sampling, stop_sequences=stop_sequences, banned_sequences=banned_sequences)
@@ -184,8 +189,8 @@ def _pop_word_list(inputs: dict[str, Any], name: str) -> tuple[tuple[int, ...], 
     values = inputs.pop(name, [])
     row_length, remainder = divmod(len(values), 2)
     all_integers = all(type(value) is int for value in values)
-    if remainder or row_length > _MAX_WORD_LIST_TOKENS or not all_integers:
-        raise InvalidRequest(f"`{name}` must be two rows of up to {_MAX_WORD_LIST_TOKENS} integers.", name)
+    if remainder or row_length > MAX_WORD_LIST_TOKENS or not all_integers:
+        raise InvalidRequest(f"`{name}` must be two rows of up to {MAX_WORD_LIST_TOKENS} integers.", name)
     token_ids = values[:row_length]
     word_ends = [end for end in values[row_length:] if end > 0]
     words = tuple(tuple(token_ids[start:end]) for start, end in pairwise([0, *word_ends]))

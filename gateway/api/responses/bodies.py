@@ -1,13 +1,21 @@
 """The body of POST /v1/responses, translated to a chat."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
 from gateway.api.responses.items import Message, with_items
 from tokenline.errors import InvalidRequest, UnsupportedParameter
+from tokenline.schemas.chat import ChatMessage
+from tokenline.schemas.free_form import JsonObject, JsonValue
+from tokenline.schemas.limits import (
+    MAX_CONVERSATION_CHARACTERS,
+    MAX_INPUT_ITEMS,
+    MAX_METADATA_ENTRIES,
+    MAX_TOOLS,
+)
 from tokenline.schemas.native import NativeBody
-from tokenline.schemas.reading import JsonObject, StrictModel, parse_translated
+from tokenline.schemas.reading import StrictModel, parse_translated
 
 # By the native name of each field.
 _DIALECT_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
@@ -36,16 +44,20 @@ class ResponseBody(StrictModel):
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = None
-    tools: list[JsonObject] = Field(default_factory=list)
-    tool_choice: Any = "auto"
+    tools: Annotated[list[JsonObject], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: JsonValue = "auto"
     text: Text = Text()
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_ENTRIES)] = Field(default_factory=dict)
     store: bool = True
     stream: bool = False
 
     def conversation(self, history: list[Message]) -> list[Message]:
         if isinstance(self.input, str):
             return [*history, {"role": "user", "content": self.input}]
+        if isinstance(self.input, list) and len(self.input) > MAX_INPUT_ITEMS:
+            raise InvalidRequest(
+                f"`input` has {len(self.input)} items, over the limit of {MAX_INPUT_ITEMS}.", "input"
+            )
         if not isinstance(self.input, list) or not all(isinstance(item, dict) for item in self.input):
             raise InvalidRequest("`input` must be text or a list of items.", "input")
         return with_items(history, self.input)
@@ -59,7 +71,13 @@ class ResponseBody(StrictModel):
         if misnamed := translated.keys() & passed_through.keys():
             name = min(misnamed)
             raise UnsupportedParameter(f"`{name}` is called `{_DIALECT_NAMES[name]}` here.", name)
-        return parse_translated(NativeBody, passed_through | translated, _DIALECT_NAMES)
+        native = parse_translated(NativeBody, passed_through | translated, _DIALECT_NAMES)
+        if sum(map(_count_characters, native.messages or ())) > MAX_CONVERSATION_CHARACTERS:
+            raise InvalidRequest(
+                f"`input` takes the conversation over the limit of {MAX_CONVERSATION_CHARACTERS} characters.",
+                "input",
+            )
+        return native
 
     def echoed_fields(self, native: NativeBody) -> dict[str, Any]:
         """What every view of the response repeats of its request."""
@@ -88,6 +106,13 @@ class ResponseBody(StrictModel):
             "tool_choice": tool_choice,
             "response_format": response_format,
         }
+
+
+def _count_characters(message: ChatMessage) -> int:
+    count = len(message.content or "") + len(message.tool_call_id or "")
+    for call in message.tool_calls or ():
+        count += len(call.id or "") + len(call.function.name) + len(call.function.arguments)
+    return count
 
 
 def _nest_under(key: str, flat: dict[str, Any]) -> dict[str, Any]:

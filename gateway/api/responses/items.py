@@ -10,7 +10,8 @@ Message = dict[str, Any]
 
 def with_items(history: list[Message], items: list[Item]) -> list[Message]:
     """A copy of the conversation, with the items at its end."""
-    messages = list(history)
+    # Calls may be added to the last message.
+    messages = [*history[:-1], *map(_copy_message, history[-1:])]
     for item in items:
         match item.get("type") or "message":
             case "message":
@@ -23,11 +24,15 @@ def with_items(history: list[Message], items: list[Item]) -> list[Message]:
             case "reasoning":
                 # Models are trained without the reasoning of their earlier turns.
                 pass
-            case other:
-                raise UnsupportedParameter(
-                    f"`input` items of type {str(other)[:60]} are not supported.", "input"
-                )
+            case str(other):
+                raise UnsupportedParameter(f"`input` items of type {other[:60]} are not supported.", "input")
+            case _:
+                raise UnsupportedParameter("The `type` of an `input` item must be a string.", "input")
     return messages
+
+
+def _copy_message(message: Message) -> Message:
+    return {name: list(value) if name == "tool_calls" else value for name, value in message.items()}
 
 
 def _append_tool_call(messages: list[Message], item: Item) -> None:
@@ -35,17 +40,19 @@ def _append_tool_call(messages: list[Message], item: Item) -> None:
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})
     function = {"name": item.get("name"), "arguments": item.get("arguments")}
-    tool_calls = [*messages[-1].get("tool_calls", ()), {"id": item.get("call_id"), "function": function}]
-    messages[-1] = messages[-1] | {"tool_calls": tool_calls}
+    messages[-1].setdefault("tool_calls", []).append({"id": item.get("call_id"), "function": function})
 
 
 def _chat_content(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    return [_chat_part(part) for part in content]
+    """Text parts are joined, so that only their text is stored. The chat refuses any other part."""
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "\n".join(part["text"] for part in content)
+    return content
 
 
-def _chat_part(part: Any) -> Any:
-    if isinstance(part, dict) and part.get("type") in ("input_text", "output_text"):
-        return {"type": "text", "text": part.get("text")}
-    return part
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict)
+        and part.get("type") in ("input_text", "output_text", "text")
+        and isinstance(part.get("text"), str)
+    )

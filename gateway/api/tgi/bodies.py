@@ -6,7 +6,9 @@ from pydantic import Field
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
+from tokenline.schemas.free_form import JsonValue
 from tokenline.schemas.generation import GenerationBody, TokenCount, TopLogprobs
+from tokenline.schemas.limits import MAX_STOPS
 from tokenline.schemas.reading import StrictModel, parse_translated
 
 # By the native name of each field.
@@ -22,7 +24,7 @@ TGI_NAMES = {
 
 class Grammar(StrictModel):
     type: Literal["json", "json_object", "json_schema", "regex"]
-    value: Any
+    value: JsonValue
 
     def native_fields(self) -> dict[str, Any]:
         if self.type == "regex":
@@ -43,7 +45,7 @@ class Parameters(StrictModel):
     repetition_penalty: float = 1.0
     frequency_penalty: float | None = None
     max_new_tokens: TokenCount | None = None
-    stop: list[str] | None = None
+    stop: Annotated[list[str], Field(max_length=MAX_STOPS)] | None = None
     truncate: TokenCount | None = None
     return_full_text: bool | None = None
     seed: Annotated[int, Field(ge=0)] | None = None
