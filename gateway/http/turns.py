@@ -2,10 +2,14 @@
 
 import asyncio
 import time
+from contextvars import ContextVar
 from functools import cache
 
 # A token needs several turns of the loop to get from Redis to its client, so one free turn is too little.
 _PAUSE_PER_SECOND_OF_WORK = 0.25
+
+# Whether the request that is being handled came with a large body.
+has_large_body: ContextVar[bool] = ContextVar("has_large_body", default=False)
 
 
 @cache
@@ -27,3 +31,9 @@ async def take_turn() -> None:
         loop.call_later(_PAUSE_PER_SECOND_OF_WORK * (time.thread_time() - started_at), lock.release)
 
     loop.call_soon(pause_then_release)
+
+
+async def take_turn_if_large() -> None:
+    """Call between steps whose work grows with the body. An ordinary request does not wait."""
+    if has_large_body.get():
+        await take_turn()

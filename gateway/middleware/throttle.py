@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.auth import Caller, current_caller
-from gateway.http.turns import take_turn
+from gateway.http.turns import has_large_body, take_turn_if_large
 from gateway.middleware.byte_budget import ByteBudget
 from gateway.middleware.uploads import Upload, Uploads
 from tokenline.schemas.limits import MAX_BODY_BYTES
@@ -97,17 +97,19 @@ class _ThrottledBody:
             self._release_budget = None
 
     async def _wait_to_parse(self) -> None:
-        if self._size <= _SMALL_BODY_BYTES:
+        is_large = self._size > _SMALL_BODY_BYTES
+        has_large_body.set(is_large)
+        if is_large:
+            large = self._budgets.large
+            await large.acquire(self._tenant, self._size)
+            self._release_budget = partial(large.release, self._tenant, self._size)
+            self._end_upload()
+        else:
             small = self._budgets.small
             cost = max(self._size, _MIN_COST_BYTES)
             await small.acquire(self._tenant, cost)
             asyncio.get_running_loop().call_later(_PAUSE_SECONDS, small.release, self._tenant, cost)
-            return
-        large = self._budgets.large
-        await large.acquire(self._tenant, self._size)
-        self._release_budget = partial(large.release, self._tenant, self._size)
-        self._end_upload()
-        await take_turn()
+        await take_turn_if_large()
 
     def _end_upload(self) -> None:
         if self._upload:

@@ -43,7 +43,7 @@ def nested(depth):
         ({"metadata": [1] * (2**21 + 2**18)}, "metadata", "2359296"),
         (dict.fromkeys(map(str, range(256))), "body", "256"),
         ({"prompt": None, "messages": [dict.fromkeys(map(str, range(257)))]}, "messages[0]", "256"),
-        ({"prompt": None, "messages": [{"tool_calls": [{}] * 5001}] * 2}, "messages", "10000"),
+        ({"prompt": None, "messages": [{"tool_calls": [{}] * 2501}] * 2}, "messages", "5000"),
         ({"bad_words": ["a" * 257]}, "bad_words", "256"),
         ({"guided_choice": ["a"] * 40_001}, "guided_choice", "40000"),
         ({"guided_regex": "a" * 200_001}, "guided_regex", "200000"),

@@ -42,8 +42,8 @@ MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
 
 MAX_MESSAGES = 10_000
-# In all messages together.
-MAX_TOOL_CALLS = 10_000
+# In all messages together. A call and its result are two messages.
+MAX_TOOL_CALLS = MAX_MESSAGES // 2
 MAX_TOOLS = 512
 
 # The Responses API. Messages, tool calls and reasoning are each an item.
