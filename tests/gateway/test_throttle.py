@@ -152,6 +152,27 @@ async def test_small_bodies_that_end_together_are_not_all_parsed_in_one_turn(app
         assert num_read - num_read_before <= 2
 
 
+def test_uploads_in_lockstep_do_not_all_pass_a_full_pool():
+    async def run():
+        room, received = uploads.Uploads(), []
+
+        async def receive():
+            await asyncio.sleep(0)
+            received.append(CHUNK)
+            return {"body": CHUNK}
+
+        async def read(upload):
+            for _ in range(32):
+                await upload.receive(receive)
+
+        all_uploads = sorted((room.begin("") for _ in range(20)), key=id)
+        tasks = [asyncio.create_task(read(upload)) for upload in all_uploads]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return sum(map(len, received))
+
+    assert asyncio.run(run()) < 30 * MIB
+
+
 def order_of_grants(requests):
     async def run():
         budget, order = ByteBudget(capacity=10, share=10), []
