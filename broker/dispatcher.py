@@ -118,7 +118,7 @@ class Dispatcher:
             case store.Sweep():
                 self._on_sweep_page(result)
             case store.ReadInbox():
-                self.operations += self._inbox.on_entries(result or [], now)
+                self.operations += self._inbox.on_entries(result or [], self._max_model_len(), now)
             case store.Ingest():
                 self._inbox.on_ingested(left_in_inbox=result == "no_room" or error is not None, now=now)
                 self._track_if_new(result)
@@ -249,6 +249,12 @@ class Dispatcher:
         for request_id in sorted(self.requests.keys() - sweeper.listed):
             if self.requests[request_id].epoch < sweeper.epoch:
                 self._forget(self.requests[request_id])
+
+    def _max_model_len(self) -> int | None:
+        limits = [worker.max_sequence_tokens for worker in self.peers.worker_statuses()]
+        if limits and self._settings.max_total_tokens:
+            limits.append(self._settings.max_total_tokens)
+        return min(limits, default=None)
 
     def _read_inbox(self) -> None:
         # Enough to keep every worker full. The rest stays in Redis.

@@ -10,8 +10,10 @@ from tokenline.protocol import codec
 from tokenline.protocol.events import error_event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
+from tokenline.schemas.limits import MAX_BODY_BYTES
 from tokenline.schemas.native import NativeBody
-from tokenline.schemas.reading import MAX_BODY_BYTES, parse_body, read_json
+from tokenline.schemas.prompt_lengths import check_prompt_lengths
+from tokenline.schemas.reading import parse_body, read_json
 from tokenline.store.operations import InboxEntry, Ingest, ReadInbox, milliseconds
 
 logger = logging.getLogger(__name__)
@@ -47,12 +49,12 @@ class InboxReader:
         self._operations_in_flight += 1
         return ReadInbox(min(num_wanted, _MAX_ENTRIES_PER_READ), MAX_BODY_BYTES, _MAX_FIELDS)
 
-    def on_entries(self, entries: list[InboxEntry], now: float) -> list[Ingest]:
+    def on_entries(self, entries: list[InboxEntry], max_model_len: int | None, now: float) -> list[Ingest]:
         self._operations_in_flight += len(entries) - 1
         if entries:
             self.due_at = now
             self._busy_until = now + _BUSY_SECONDS
-        return [ingest_operation(entry, self._settings) for entry in entries]
+        return [ingest_operation(entry, self._settings, max_model_len) for entry in entries]
 
     def on_ingested(self, left_in_inbox: bool, now: float) -> None:
         self._operations_in_flight -= 1
@@ -60,7 +62,7 @@ class InboxReader:
             self.due_at = now + _RETRY_SECONDS
 
 
-def ingest_operation(entry: InboxEntry, settings: Settings) -> Ingest:
+def ingest_operation(entry: InboxEntry, settings: Settings, max_model_len: int | None) -> Ingest:
     """The time and the seed come from the entry, so one that is read twice is the same request both times."""
     requested_id = entry.fields.get(b"id", entry.id.encode()).decode(errors="replace")
     duplicate_id = InvalidRequest(f"A request with the id {requested_id[:64]} already exists.", "id")
@@ -75,6 +77,7 @@ def ingest_operation(entry: InboxEntry, settings: Settings) -> Ingest:
     )
     try:
         request = _parse_entry(entry, requested_id, settings.model)
+        request = check_prompt_lengths(request, max_model_len, settings.max_input_tokens)
         request_json = codec.to_json(request)
     except TokenlineError as error:
         return replace(ingest, error=error_event(error.to_record()))

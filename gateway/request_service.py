@@ -4,21 +4,20 @@ Each of these sees only the requests of the caller's own API key.
 """
 
 import hashlib
-import json
 import secrets
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gateway.auth import current_caller
 from gateway.broker_client import BrokerClient
 from gateway.streaming.event_bus import EventBus
 from gateway.streaming.sse import EventId
 from gateway.streaming.subscription import BUFFERED_EVENTS, Subscription
+from gateway.turns import take_turn_if_large
 from tokenline.errors import NotFound, Overloaded, RequestMismatch, RequestTooLarge, TokenlineError
 from tokenline.protocol import codec
-from tokenline.protocol.events import Event
 from tokenline.protocol.request import Request
 from tokenline.runtime.settings import Settings
+from tokenline.schemas.prompt_lengths import check_prompt_lengths
 from tokenline.store.connection import AsyncStore
 from tokenline.store.failures import AT_MAXMEMORY
 from tokenline.store.operations import Create, End, Erase, Page, Read, Refusal, Renewal, milliseconds
@@ -40,14 +39,6 @@ class Submission:
     def resume_after(self) -> int:
         """The number of the last event that the client has."""
         return self.last_event_id.number if self.last_event_id else 0
-
-
-class Snapshot(NamedTuple):
-    """A request's state, and its log as far as it goes in that state."""
-
-    state: str
-    events: list[Event]
-    dialect_state: bytes
 
 
 def random_seed() -> int:
@@ -119,31 +110,14 @@ class RequestService:
             raise _not_found(request_id)
         return renewal
 
-    async def read_page(self, request_id: str, first: int = 1, count: int = EVENTS_PER_PAGE) -> Page:
+    async def read_page(
+        self, request_id: str, first: int = 1, count: int = EVENTS_PER_PAGE, with_dialect_state: bool = False
+    ) -> Page:
         """The request's state, and up to `count` of its events from number `first` on. There may be fewer."""
-        page = await self.store.run(Read(request_id, first, count, _tenant(), with_dialect_state=True))
+        page = await self.store.run(Read(request_id, first, count, _tenant(), with_dialect_state))
         if page is None:
             raise _not_found(request_id)
         return page
-
-    async def read(self, request_id: str) -> Snapshot:
-        events: list[bytes] = []
-        dialect_state = b""
-        while True:
-            read_page = Read(
-                request_id,
-                first=len(events) + 1,
-                count=EVENTS_PER_PAGE,
-                tenant=_tenant(),
-                with_dialect_state=True,
-            )
-            page = await self.store.run(read_page)
-            if page is None:
-                raise _not_found(request_id)
-            events += page.events
-            dialect_state = dialect_state or page.dialect_state
-            if len(events) >= page.event_count or not page.events:
-                return Snapshot(page.state, [json.loads(data) for data in events], dialect_state)
 
     async def cancel(self, request_id: str) -> None:
         if await self.store.run(End(request_id, tenant=_tenant())) is None:
@@ -165,7 +139,11 @@ class RequestService:
         """Gives `request_id`, or the id of an earlier request with the same idempotency key."""
         settings = self.settings
         caller = current_caller.get()
-        request = replace(submission.request, tenant=caller.tenant, traceparent=caller.traceparent)
+        await take_turn_if_large()
+        request = check_prompt_lengths(
+            submission.request, self.broker.max_model_len, settings.max_input_tokens
+        )
+        request = replace(request, tenant=caller.tenant, traceparent=caller.traceparent)
         idempotency_key = None
         if submission.idempotency_key:
             idempotency_key = caller.tenant + hashlib.sha256(submission.idempotency_key.encode()).hexdigest()

@@ -7,7 +7,7 @@ from itertools import groupby
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
-from gateway.http.turns import take_turn
+from gateway.turns import take_turn
 
 _HEX_DIGITS = 32
 _NUMBERS_PER_PIECE = 256

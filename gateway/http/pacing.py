@@ -33,10 +33,3 @@ class Pacer:
         async with _turn_lock(asyncio.get_running_loop()):
             await asyncio.sleep(0)
         self._allowance = _SLICE
-
-
-async def wait_if_large(num_bytes: int) -> None:
-    """Call before work that cannot be cut up, so that many such pieces never run in a row."""
-    pacer = Pacer()
-    if pacer.spend(num_bytes):
-        await pacer.wait_for_turn()

@@ -8,15 +8,15 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.auth import Caller, current_caller
-from gateway.http.turns import has_large_body, take_turn_if_large
 from gateway.middleware.byte_budget import ByteBudget
 from gateway.middleware.uploads import Upload, Uploads
+from gateway.turns import LARGE_BYTES, has_large_body, take_turn_if_large
 from tokenline.schemas.limits import MAX_BODY_BYTES
 
 _POSTS_PER_PAUSE = 2
 _PAUSE_SECONDS = 0.001
 # A body up to this size is read at once, and never waits behind a larger one.
-_SMALL_BODY_BYTES = 64 << 10
+_SMALL_BODY_BYTES = LARGE_BYTES
 # Any request takes about as long to submit as this much takes to parse.
 _MIN_COST_BYTES = 4 << 10
 # Lets long chats be parsed beside a body of the largest size.

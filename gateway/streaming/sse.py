@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from tokenline.errors import InvalidRequest, TokenlineError
+from tokenline.errors import InvalidRequest
 
 # No blank line follows: once it has seen an id, the OpenAI SDK parses one as an empty event.
 KEEP_ALIVE = b": keep-alive\n"
@@ -22,16 +22,6 @@ class SseFrame:
         if self.event is None:
             return f"data: {self.data}\n\n"
         return f"data: {self.data}\nevent: {self.event}\n\n"
-
-
-class StreamRenderer(Protocol):
-    """A dialect's view of a log. It may keep state, since it is given every event in order."""
-
-    def event_frames(self, data: bytes) -> list[SseFrame]:
-        """The frames that a logged event becomes."""
-
-    def error_frame(self, error: TokenlineError) -> SseFrame:
-        """The last frame of a stream that breaks while its request may live on."""
 
 
 class EventId(NamedTuple):

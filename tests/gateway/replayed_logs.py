@@ -131,7 +131,7 @@ class ReplayedService:
         request = self.requests[request_id]
         return SimpleNamespace(state=request.state, event_count=len(request.events))
 
-    async def read_page(self, request_id, first=1, count=EVENTS_PER_PAGE):
+    async def read_page(self, request_id, first=1, count=EVENTS_PER_PAGE, with_dialect_state=False):
         await asyncio.sleep(0)
         await self.renew(request_id)
         request = self.requests[request_id]

@@ -9,10 +9,10 @@ from fastapi import Request
 
 from gateway.auth import Caller, current_caller
 from gateway.http.reading import read_raw_body
-from gateway.http.turns import take_turn
 from gateway.middleware import uploads
 from gateway.middleware.byte_budget import ByteBudget
 from gateway.middleware.throttle import ThrottleMiddleware
+from gateway.turns import take_turn
 from tokenline.errors import Overloaded
 
 MIB = 1 << 20

@@ -102,7 +102,7 @@ def build_parser() -> argparse.ArgumentParser:
     status.add_argument("--json", action="store_true", help="print /v1/status as it is")
 
     batch_command = client_command(
-        "batch", batch.run, "run a JSON Lines file of requests; run it again to resume"
+        "batch", batch.run, "run a JSON or JSON Lines file of requests; run it again to resume"
     )
     batch_command.add_argument("input", type=Path, help="OpenAI batch lines or bare request bodies")
     batch_command.add_argument("-o", "--output", type=Path, required=True)

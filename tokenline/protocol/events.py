@@ -63,14 +63,6 @@ class Choice:
         return "".join([token["text"] for token in self.tokens])
 
     @property
-    def token_ids(self) -> list[int]:
-        return [token["token_id"] for token in self.tokens]
-
-    @property
-    def finish_reason(self) -> str | None:
-        return self.tokens[-1].get("finish_reason") if self.tokens else None
-
-    @property
     def reasoning(self) -> str:
         return "".join(token.get("reasoning", "") for token in self.tokens)
 

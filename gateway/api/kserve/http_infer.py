@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from fastapi import Response
 from pydantic import Field
 
-from gateway.api.kserve.messages import InferRequest, InferResponse, collect_inputs
+from gateway.api.kserve.messages import InferRequest, collect_inputs
 from gateway.api.kserve.models import Model
 from gateway.api.kserve.tensors import Tensor, flatten
 from tokenline.errors import InvalidRequest, UnsupportedParameter
-from tokenline.protocol.events import compact_json
 from tokenline.schemas.free_form import JsonObject
 from tokenline.schemas.limits import MAX_NAME_CHARACTERS, MAX_TENSOR_DIMS, MAX_TENSORS
 from tokenline.schemas.reading import StrictModel, parse_body, read_json
@@ -62,37 +60,6 @@ def parse_infer_body(raw: bytes, json_length_header: str | None) -> tuple[InferB
         raise InvalidRequest("Inference-Header-Content-Length is not a length within the body.")
     json_length = int(text)
     return parse_body(InferBody, read_json(raw[:json_length])), memoryview(raw)[json_length:]
-
-
-def response_metadata(infer: InferRequest, response: InferResponse) -> dict[str, Any]:
-    metadata: dict[str, Any] = {"model_name": infer.model.name, "model_version": "1"}
-    if infer.id:
-        metadata["id"] = infer.id
-    if response.warnings:
-        metadata["parameters"] = {"warning": " ".join(response.warnings)}
-    return metadata
-
-
-def to_http_response(infer: InferRequest, body: InferBody, response: InferResponse) -> Response:
-    outputs = []
-    binary_parts = []
-    for tensor in response.outputs:
-        output: dict[str, Any] = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape}
-        if body.wants_binary(tensor.name):
-            raw = tensor.raw()
-            binary_parts.append(raw)
-            output["parameters"] = {"binary_data_size": len(raw)}
-        else:
-            output["data"] = tensor.values
-        outputs.append(output)
-    json_part = compact_json(response_metadata(infer, response) | {"outputs": outputs}).encode()
-    if not binary_parts:
-        return Response(json_part, media_type="application/json")
-    return Response(
-        json_part + b"".join(binary_parts),
-        headers={JSON_LENGTH_HEADER: str(len(json_part))},
-        media_type="application/octet-stream",
-    )
 
 
 def _input_tensors(inputs: list[WireTensor], binary: memoryview) -> Iterator[Tensor]:

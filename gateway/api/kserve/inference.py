@@ -20,7 +20,11 @@ from gateway.auth import current_caller
 from gateway.http.renderers import parse_json
 from gateway.http.spool import Spool
 from gateway.request_service import RequestService, Submission
+from gateway.turns import take_turn_if_large
 from tokenline.errors import InvalidRequest, TokenlineError
+
+# Some clients and proxies refuse a header of over 8 KB, and gRPC does for all of them together.
+_MAX_IDS_IN_HEADER = 128
 
 
 @dataclass(eq=False)
@@ -32,6 +36,10 @@ class InferContext:
     # One for each row that has been submitted.
     request_ids: list[str] = field(default_factory=list)
     stop_requested: bool = False
+
+    @property
+    def request_id_header(self) -> str:
+        return ",".join(self.request_ids[:_MAX_IDS_IN_HEADER])
 
 
 class InferenceService:
@@ -93,6 +101,7 @@ class InferenceService:
         finished = False
         try:
             with self._stoppable(infer.id, context):
+                await take_turn_if_large()
                 rows = split_batch(infer, self._service.settings.model)
                 for row in rows:
                     subscription = await self._service.submit(Submission(row.request))

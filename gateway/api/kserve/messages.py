@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gateway.api.kserve.models import Model
+from gateway.api.kserve.output_tensors import PackedTensor
 from gateway.api.kserve.tensors import Tensor, check_name
 from tokenline.errors import InvalidRequest
 from tokenline.schemas.limits import MAX_OPTION_VALUES, MAX_PROMPT_TOKENS, MAX_TENSORS
@@ -34,7 +35,7 @@ class InferRequest:
 
 @dataclass
 class InferResponse:
-    outputs: list[Tensor]
+    outputs: list[PackedTensor]
     final: bool
     warnings: list[str] = field(default_factory=list)
 

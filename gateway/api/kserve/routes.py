@@ -22,6 +22,7 @@ from gateway.http.routing import Route, Router
 from gateway.http.spool import Spool
 from gateway.http.writing import json_response
 from gateway.request_service import RequestService
+from gateway.turns import take_turn_if_large
 from tokenline.errors import InvalidRequest, NotFound, TokenlineError
 from tokenline.runtime.listening import grpc_port
 
@@ -128,13 +129,14 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
     @routes.add("POST", "/infer", body=InferBody)
     async def infer(http: HttpRequest, model: Model) -> Response:
         body, binary = parse_infer_body(await read_raw_body(http), http.headers.get(JSON_LENGTH_HEADER))
+        await take_turn_if_large()
         infer_request = body.to_infer_request(model, binary)
 
         async def run_inference(spool: Spool) -> Response:
             context = InferContext(connection=http.client)
             output = await inference.full_output(infer_request, context, spool)
             response = await infer_response(infer_request, output, body.wants_binary)
-            response.headers["x-request-id"] = ",".join(context.request_ids)
+            response.headers["x-request-id"] = context.request_id_header
             return response
 
         return DeferredResponse(run_inference)

@@ -22,6 +22,7 @@ from gateway.http.routing import Router
 from gateway.http.spool import Spool
 from gateway.http.writing import json_response, long_json_response
 from gateway.request_service import RequestService, random_seed
+from gateway.turns import take_turn_if_large
 from tokenline.errors import InvalidRequest
 from tokenline.schemas.reading import parse_body
 
@@ -50,6 +51,7 @@ def responses_routes(service: RequestService) -> Router:
             history = await load_history(service, body.previous_response_id, body.input)
         conversation = body.conversation(history)
         native = body.to_native(conversation)
+        await take_turn_if_large()
         echoed_fields = body.echoed_fields(native) | {"model": model, "created_at": int(time.time())}
         submission = resumable_submission(http, content, native.to_request(model, random_seed()))
         submission = replace(submission, dialect_state=encode_dialect_state(echoed_fields, conversation))

@@ -7,11 +7,11 @@ from typing import Any
 
 from gateway.api.responses.items import Message, with_items
 from gateway.api.responses.renderer import RESPONSE_ID_PREFIX, ResponseRenderer
-from gateway.http.pacing import wait_if_large
 from gateway.http.renderers import parse_json
 from gateway.http.snapshots import read_snapshot
 from gateway.http.spool import Column, Spool
 from gateway.request_service import RequestService
+from gateway.turns import take_turn_for
 from tokenline.errors import InvalidRequest, NotFound, RequestTooLarge
 from tokenline.protocol.events import Event, compact_json
 from tokenline.schemas.reading import MAX_BODY_BYTES
@@ -49,11 +49,11 @@ async def load_response(
     The conversation that led to it can be large, so it is not parsed, and its JSON is kept only if asked for.
     """
     request_id = request_id_of(response_id)
-    page = await service.read_page(request_id, first=1, count=1)
+    page = await service.read_page(request_id, first=1, count=1, with_dialect_state=True)
     not_found = f"There is no stored response {response_id[:128]}."
     if not page.dialect_state:
         raise NotFound(not_found)
-    await wait_if_large(len(page.dialect_state))
+    await take_turn_for(len(page.dialect_state))
     # The JSON is ASCII, so a character's index is also a byte's.
     echoed_fields, echoed_end = json.JSONDecoder().raw_decode(
         page.dialect_state.decode(), len(_BEFORE_ECHOED)
@@ -95,6 +95,6 @@ async def load_history(service: RequestService, response_id: str, new_input: obj
                 )
 
         await read_snapshot(service, previous.request_id, previous.first_page, apply_within_limit)
-        await wait_if_large(len(conversation) + renderer.output.num_bytes)
+        await take_turn_for(len(conversation) + renderer.output.num_bytes)
         messages = parse_json(b"".join(conversation.chunks()))
         return with_items(messages, parse_json(b"".join(renderer.output.json_chunks())))

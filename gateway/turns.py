@@ -7,6 +7,7 @@ from functools import cache
 
 # A token needs several turns of the loop to get from Redis to its client, so one free turn is too little.
 _PAUSE_PER_SECOND_OF_WORK = 0.25
+LARGE_BYTES = 64 << 10
 
 # Whether the request that is being handled came with a large body.
 has_large_body: ContextVar[bool] = ContextVar("has_large_body", default=False)
@@ -36,4 +37,10 @@ async def take_turn() -> None:
 async def take_turn_if_large() -> None:
     """Call between steps whose work grows with the body. An ordinary request does not wait."""
     if has_large_body.get():
+        await take_turn()
+
+
+async def take_turn_for(num_bytes: int) -> None:
+    """The same, for work on this much of something other than the body."""
+    if num_bytes > LARGE_BYTES:
         await take_turn()
