@@ -3,8 +3,11 @@
 import asyncio
 import secrets
 import time
+from contextlib import AbstractContextManager, suppress
 
+from gateway.tokenizer_call_queue import TokenizerCallQueue
 from tokenline.errors import Unavailable
+from tokenline.protocol import codec
 from tokenline.protocol.messages import (
     ClusterStatus,
     Submit,
@@ -13,25 +16,34 @@ from tokenline.protocol.messages import (
     Welcome,
     WorkerStatus,
 )
-from tokenline.protocol.request import Prompt
+from tokenline.protocol.request import Chat
 from tokenline.runtime.async_broker_link import AsyncBrokerLink
 from tokenline.runtime.stage import Stage
 
 _BROKER_TIMEOUT_SECONDS = 2.0
-# One for each try.
+# How long a tokenizer may say nothing about a call. One for each try.
 _TOKENIZER_TIMEOUTS_SECONDS = (2, 4, 8, 16)
+_MAX_SMALL_CALL_BYTES = 256 << 10
 
 
 class BrokerClient:
     def __init__(self, stage: Stage) -> None:
         # This gateway's load, for its heartbeats.
         self.num_subscriptions = 0
+        # Why this gateway's last write to Redis failed, for its heartbeats. Empty if it succeeded.
+        self.store_error = ""
         self.heard_at = time.monotonic()
         self._max_total_tokens = stage.settings.max_total_tokens
         self._status_without_broker = ClusterStatus(stages=(stage.status(),), missing=("broker",), queued=0)
         self._last_status = self._status_without_broker
-        self._tokenizer_calls: dict[str, asyncio.Future[TokenizerResult]] = {}
-        self._link = AsyncBrokerLink(stage, lambda: stage.status(requests=self.num_subscriptions))
+        self._results_by_call: dict[str, asyncio.Queue[TokenizerResult]] = {}
+        self._last_result_at = 0.0
+        # Apart, so that a small call never waits for a large one.
+        self._small_calls = TokenizerCallQueue(max_running_per_tenant=8)
+        self._large_calls = TokenizerCallQueue(max_running_per_tenant=1)
+        self._link = AsyncBrokerLink(
+            stage, lambda: stage.status(requests=self.num_subscriptions, store_error=self.store_error)
+        )
 
     @property
     def cluster_status(self) -> ClusterStatus:
@@ -58,31 +70,36 @@ class BrokerClient:
         self._link.send(Submit(request_id))
 
     async def call_tokenizer(
-        self, prompt: Prompt, add_special_tokens: bool = False, with_spans: bool = False
+        self,
+        prompt: str | Chat | bytes,
+        add_special_tokens: bool = False,
+        with_spans: bool = False,
+        tenant: str = "",
     ) -> TokenizerResult:
-        """Asks again while there is no answer: any message may be lost."""
-        call_id = secrets.token_hex(8)
-        message = TokenizerCall(
-            call_id=call_id,
+        """Tokenizes text or a chat, or detokenizes packed ids."""
+        call = TokenizerCall(
+            call_id=secrets.token_hex(8),
             gateway=self._link.identity,
             prompt=prompt,
             add_special_tokens=add_special_tokens,
             with_spans=with_spans,
+            tenant=tenant,
         )
-        answer = asyncio.Future[TokenizerResult]()
-        self._tokenizer_calls[call_id] = answer
-        try:
-            for timeout in _TOKENIZER_TIMEOUTS_SECONDS:
-                self._link.send(message)
-                await asyncio.wait([answer], timeout=timeout)
-                if answer.done():
-                    result = answer.result()
-                    if result.error:
-                        raise result.error.to_error()
-                    return result
-        finally:
-            del self._tokenizer_calls[call_id]
-        raise Unavailable(f"No tokenizer answered in {sum(_TOKENIZER_TIMEOUTS_SECONDS)} s.")
+        num_bytes = len(codec.encode(call))
+        queue = self._small_calls if num_bytes <= _MAX_SMALL_CALL_BYTES else self._large_calls
+        queued_at = time.monotonic()
+        async with queue.turn(tenant, num_bytes):
+            # Or, with no tokenizer up, each call would wait for every one before it to time out.
+            if time.monotonic() - max(queued_at, self._last_result_at) > sum(_TOKENIZER_TIMEOUTS_SECONDS):
+                raise _no_answer()
+            result = await self._send_until_answered(call)
+        if result.error:
+            raise result.error.to_error()
+        return result
+
+    def holding_result(self, tenant: str, num_bytes: int) -> AbstractContextManager[None]:
+        """For as long as a large result is being sent, so that a client cannot pile up unread ones."""
+        return self._large_calls.holding(tenant, num_bytes)
 
     async def listen(self) -> None:
         while True:
@@ -91,6 +108,26 @@ class BrokerClient:
                     self._last_status = message.cluster
                     self.heard_at = time.monotonic()
                 elif isinstance(message, TokenizerResult):
-                    answer = self._tokenizer_calls.get(message.call_id)
-                    if answer and not answer.done():
-                        answer.set_result(message)
+                    self._last_result_at = time.monotonic()
+                    results = self._results_by_call.get(message.call_id)
+                    if results is not None:
+                        results.put_nowait(message)
+
+    async def _send_until_answered(self, call: TokenizerCall) -> TokenizerResult:
+        """Any message may be lost, so the call is sent again whenever no tokenizer says that it has it."""
+        results = self._results_by_call[call.call_id] = asyncio.Queue[TokenizerResult]()
+        try:
+            for timeout in _TOKENIZER_TIMEOUTS_SECONDS:
+                self._link.send(call)
+                with suppress(TimeoutError):
+                    while True:
+                        result = await asyncio.wait_for(results.get(), timeout)
+                        if not result.pending:
+                            return result
+        finally:
+            del self._results_by_call[call.call_id]
+        raise _no_answer()
+
+
+def _no_answer() -> Unavailable:
+    return Unavailable(f"No tokenizer answered in {sum(_TOKENIZER_TIMEOUTS_SECONDS)} s.")

@@ -21,6 +21,8 @@ _TOOL_INSTRUCTIONS = (
     "To call one, reply with its name and arguments in this form:\n"
     '<tool_call>\n{{"name": "...", "arguments": {{...}}}}\n</tool_call>'
 )
+_SAMPLE_MESSAGES = ({"role": "user", "content": "Hello"},)
+_SAMPLE_TOOL = {"type": "function", "function": {"name": "sample"}}
 
 
 class ChatRenderer:
@@ -32,9 +34,13 @@ class ChatRenderer:
         if template_path:
             try:
                 tokenizer.chat_template = template_path.read_text(encoding="utf-8-sig")
-                self.render(Chat(({"role": "user", "content": "Hello"},)))
+                self.render(Chat(_SAMPLE_MESSAGES))
             except (OSError, ValueError, InvalidRequest) as error:
                 raise StartupError(f"Cannot use --chat-template {template_path}: {error}") from error
+        # Compiles the templates, or each forked process would have to.
+        for tools in [(), (_SAMPLE_TOOL,)]:
+            with suppress(InvalidRequest):
+                self.render(Chat(_SAMPLE_MESSAGES, tools=tools))
 
     def render(self, chat: Chat) -> str:
         template = self._template(chat)
@@ -52,6 +58,8 @@ class ChatRenderer:
                 continue_final_message=chat.continue_final_message,
                 **chat.template_options,
             )
+        except MemoryError:
+            raise
         except Exception as error:
             # A template is the model's code, and may raise anything at a conversation it dislikes.
             raise InvalidRequest(
@@ -132,9 +140,9 @@ def _with_tools_as_text(messages: list[Message], tools: tuple[dict[str, Any], ..
 
 def _calls_as_text(message: Message) -> Message:
     message = dict(message)
-    for call in message.pop("tool_calls", ()):
-        function = json.dumps(call["function"], ensure_ascii=False)
-        message["content"] += f"<tool_call>\n{function}\n</tool_call>"
+    functions = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls", ())]
+    if functions:
+        message["content"] += "".join(f"<tool_call>\n{function}\n</tool_call>" for function in functions)
     if message["role"] == "tool":
         message["role"] = "user"
         message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"

@@ -1,21 +1,32 @@
 """Turns a request into a job, or says what is wrong with it."""
 
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy
 from transformers import AutoTokenizer
 
 from tokenizer_workers.chat_template import ChatRenderer
+from tokenizer_workers.grammar_checker import GrammarChecker
+from tokenizer_workers.progress import UNKNOWN_SIZE, OnStep, ignore_step
 from tokenizer_workers.structured_output import constraint_grammar, tool_call_grammar
+from tokenizer_workers.text_encoder import TextEncoder, Tokens, TooManyTokens
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError, UnsupportedParameter
-from tokenline.protocol.request import Chat, Grammar, Job, Prompt, Request, SamplingParams
+from tokenline.protocol.request import Chat, Grammar, Job, Request, SamplingParams
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 from tokenline.schemas.generation import MODEL_DEFAULTS, GenerationBody
 from tokenline.schemas.reading import parse_body
 
+# In all of a request's prompts together, and in one call to tokenize.
+MAX_PROMPT_TOKENS = 1 << 21
+# In the text that a chat template writes, or that ids are turned into.
+MAX_TEXT_CHARACTERS = 1 << 24
+# A prompt that is too long is still counted this far, or to twice the context, for its refusal to say.
+_MIN_COUNTED_TOKENS = 1 << 16
 # Text that is cut tokenizes differently near the cut, so this many more tokens are kept than are needed.
 _TRUNCATION_MARGIN_TOKENS = 64
 
@@ -26,36 +37,53 @@ class InputProcessor:
         self._tokenizer = _load_tokenizer(files, settings.trust_remote_code)
         self._chat_renderer = ChatRenderer(self._tokenizer, files.name, settings.chat_template)
         self._vocab_size: int = files.config.get("vocab_size") or len(self._tokenizer)
-        self._max_chars_per_token = max(map(len, self._tokenizer.get_vocab()))
+        vocabulary: dict[str, int] = self._tokenizer.get_vocab()
+        self._max_chars_per_token = max(map(len, vocabulary))
+        self._token_lengths = _token_lengths(vocabulary, self._vocab_size)
+        self._encoder = TextEncoder(self._tokenizer, self._max_chars_per_token)
         generation_config = files.read_json("generation_config.json")
         self._default_sampling = _sampling_defaults(generation_config, files.name)
         configured_eos = generation_config.get("eos_token_id", files.config.get("eos_token_id"))
         self._eos_token_ids = self._usable_eos_token_ids(configured_eos)
-        self._grammars = Grammars(files, self._vocab_size)
+        self._grammar_checker = None
+        if self._eos_token_ids:
+            grammars = Grammars(files, self._vocab_size)
+            self._grammar_checker = GrammarChecker(grammars, self._eos_token_ids[-1], vocabulary)
 
-    def process_request(self, request: Request, max_sequence_tokens: int) -> Job:
+    def process_request(
+        self, request: Request, max_sequence_tokens: int, on_step: OnStep = ignore_step
+    ) -> Job:
         if self._settings.max_total_tokens:
             max_sequence_tokens = min(max_sequence_tokens, self._settings.max_total_tokens)
-        sampling = self._sampling_params(request)
-        grammar = self._grammar(request)
+        sampling = self._sampling_params(request, on_step)
+        grammar = self._grammar(request, on_step)
         output_parser = None
         prompts = []
         max_tokens = []
+        num_prompt_tokens = 0
         for prompt in request.prompts:
             param = "messages" if isinstance(prompt, Chat) else "prompt"
+            token_ids: Sequence[int]
             if isinstance(prompt, Chat):
-                text = self._chat_renderer.render(prompt)
+                text = self._render(prompt, on_step)
                 output_parser = self._chat_renderer.output_parser_config(prompt, text, grammar is not None)
-                token_ids = self._tokenize_prompt(text, request.truncate, max_sequence_tokens, param)
+                token_ids = self._tokenize_prompt(text, request.truncate, max_sequence_tokens, param, on_step)
             elif isinstance(prompt, str):
-                token_ids = self._tokenize_prompt(prompt, request.truncate, max_sequence_tokens, param)
+                token_ids = self._tokenize_prompt(
+                    prompt, request.truncate, max_sequence_tokens, param, on_step
+                )
             else:
                 token_ids = prompt
             if request.truncate:
                 token_ids = token_ids[-request.truncate :]
             self._check_prompt(token_ids, param)
-            prompts.append(token_ids)
             max_tokens.append(_resolve_max_tokens(request, len(token_ids), max_sequence_tokens, param))
+            num_prompt_tokens += len(token_ids)
+            if num_prompt_tokens > MAX_PROMPT_TOKENS:
+                raise InvalidRequest(
+                    f"`{param}` is over the limit of {MAX_PROMPT_TOKENS} tokens in all.", param
+                )
+            prompts.append(tuple(token_ids))
         return Job(
             prompts=tuple(prompts),
             max_tokens=tuple(max_tokens),
@@ -66,32 +94,61 @@ class InputProcessor:
             traceparent=request.traceparent,
         )
 
-    def token_ids_and_text(self, prompt: Prompt, add_special_tokens: bool) -> tuple[tuple[int, ...], str]:
-        """Tokenizes text or a chat, or detokenizes ids."""
-        if isinstance(prompt, tuple):
-            self._check_token_ids(prompt, "tokens")
-            return prompt, self._tokenizer.decode(list(prompt), clean_up_tokenization_spaces=False)
-        text = prompt if isinstance(prompt, str) else self._chat_renderer.render(prompt)
-        return self._encode(text, add_special_tokens), text
+    def tokenize(
+        self,
+        prompt: str | Chat,
+        add_special_tokens: bool,
+        with_spans: bool = False,
+        on_step: OnStep = ignore_step,
+    ) -> Tokens:
+        """Spans are in bytes of UTF-8."""
+        param = "messages" if isinstance(prompt, Chat) else "prompt"
+        text = self._render(prompt, on_step) if isinstance(prompt, Chat) else prompt
+        try:
+            tokens = self._encoder.encode(
+                text,
+                param,
+                on_step,
+                add_special_tokens=add_special_tokens,
+                max_tokens=MAX_PROMPT_TOKENS,
+                with_spans=with_spans,
+            )
+        except TooManyTokens:
+            raise InvalidRequest(
+                f"`{param}` is over the limit of {MAX_PROMPT_TOKENS} tokens.", param
+            ) from None
+        return Tokens(tokens.ids, _byte_positions(text, tokens.spans)) if with_spans else tokens
 
-    def token_spans(self, text: str, add_special_tokens: bool) -> tuple[tuple[int, int], ...]:
-        """The characters that each token of a text covers."""
-        encoding = self._tokenizer(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-        )
-        return tuple(encoding["offset_mapping"])
+    def detokenize(self, token_ids: Sequence[int], on_step: OnStep = ignore_step) -> str:
+        self._check_token_ids(token_ids, "tokens")
+        max_characters = sum(map(self._token_lengths.__getitem__, token_ids))
+        if max_characters > MAX_TEXT_CHARACTERS:
+            raise InvalidRequest(
+                f"The text of `tokens` is over the limit of {MAX_TEXT_CHARACTERS} characters.", "tokens"
+            )
+        on_step("tokens", max_characters)
+        text: str = self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
+        return text
 
     def _usable_eos_token_ids(self, configured: int | list[int] | None) -> list[int]:
         from_config = configured if isinstance(configured, list) else [configured]
         candidates = [*from_config, self._tokenizer.eos_token_id]
         return [token for token in candidates if token is not None and 0 <= token < self._vocab_size]
 
-    def _encode(self, text: str, add_special_tokens: bool) -> tuple[int, ...]:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    def _render(self, chat: Chat, on_step: OnStep) -> str:
+        on_step("messages", len(chat.messages))
+        text = self._chat_renderer.render(chat)
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise ContextLengthExceeded(
+                f"The chat template makes {len(text)} characters of `messages`, "
+                f"and the limit is {MAX_TEXT_CHARACTERS}.",
+                "messages",
+            )
+        return text
 
     def _tokenize_prompt(
-        self, text: str, truncate: int | None, max_sequence_tokens: int, param: str
-    ) -> tuple[int, ...]:
+        self, text: str, truncate: int | None, max_sequence_tokens: int, param: str, on_step: OnStep
+    ) -> Sequence[int]:
         """Text that cannot fit is cut or refused first, so that no time is spent tokenizing it."""
         if truncate:
             num_tokens_kept = min(truncate, max_sequence_tokens) + _TRUNCATION_MARGIN_TOKENS
@@ -101,10 +158,25 @@ class InputProcessor:
                 f"The prompt has {len(text)} characters, which cannot fit {max_sequence_tokens} tokens.",
                 param,
             )
-        # A chat template writes the BOS itself.
-        return self._encode(text, add_special_tokens=param == "prompt")
+        max_counted = max(2 * max_sequence_tokens, _MIN_COUNTED_TOKENS)
+        is_cut_short_enough = truncate is not None and truncate <= max_counted
+        try:
+            tokens = self._encoder.encode(
+                text,
+                param,
+                on_step,
+                # A chat template writes the BOS itself.
+                add_special_tokens=param == "prompt",
+                max_tokens=None if is_cut_short_enough else max_counted,
+            )
+        except TooManyTokens:
+            raise ContextLengthExceeded(
+                f"The prompt has more than {max_counted} tokens, and may have at most {max_sequence_tokens}.",
+                param,
+            ) from None
+        return tokens.ids
 
-    def _check_prompt(self, token_ids: tuple[int, ...], param: str) -> None:
+    def _check_prompt(self, token_ids: Sequence[int], param: str) -> None:
         limit = self._settings.max_input_tokens
         if limit and len(token_ids) > limit:
             raise ContextLengthExceeded(
@@ -122,7 +194,7 @@ class InputProcessor:
                 param,
             )
 
-    def _sampling_params(self, request: Request) -> SamplingParams:
+    def _sampling_params(self, request: Request, on_step: OnStep) -> SamplingParams:
         """The request's, with the model's defaults and EOS tokens added, and its bad words as tokens."""
         sampling = request.sampling
         self._check_token_ids([token for token, _ in sampling.logit_bias], "logit_bias")
@@ -135,19 +207,22 @@ class InputProcessor:
             sampling,
             **defaults,
             stop_token_ids=tuple(sorted(stop_token_ids)),
-            banned_sequences=self._banned_sequences(request),
+            banned_sequences=self._banned_sequences(request, on_step),
         )
 
-    def _banned_sequences(self, request: Request) -> tuple[tuple[int, ...], ...]:
+    def _banned_sequences(self, request: Request, on_step: OnStep) -> tuple[tuple[int, ...], ...]:
         # A word is different tokens at the start of a line and after a space.
         variants = {*request.bad_words, *(" " + word.lstrip() for word in request.bad_words)} - {" "}
-        banned = {self._encode(text, add_special_tokens=False) for text in variants}
+        banned = {
+            tuple(self._encoder.encode(text, "bad_words", on_step, add_special_tokens=False).ids)
+            for text in variants
+        }
         banned.update(request.sampling.banned_sequences)
         banned.discard(())
         self._check_token_ids([token for sequence in banned for token in sequence], "bad_words")
         return tuple(sorted(banned))
 
-    def _grammar(self, request: Request) -> Grammar | None:
+    def _grammar(self, request: Request, on_step: OnStep) -> Grammar | None:
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
         if request.constraint:
             param = request.constraint.param
@@ -164,16 +239,13 @@ class InputProcessor:
         if request.sampling.ignore_eos or request.sampling.min_tokens:
             name = "ignore_eos" if request.sampling.ignore_eos else "min_tokens"
             raise UnsupportedParameter(f"A grammar decides where the reply ends, so `{name}` cannot.", name)
-        if not self._eos_token_ids:
+        if self._grammar_checker is None:
             raise UnsupportedParameter("This model has no EOS token with which to end a grammar.", param)
-        grammar = Grammar(text, eos=self._eos_token_ids[-1])
-        matcher = self._grammars.matcher(grammar.text, grammar.eos)
-        # Some errors show only when the first mask is computed.
-        matcher.compute_bitmask()
-        if error := matcher.get_error():
-            reason = " ".join(error.split())[:400]
-            raise InvalidRequest(f"`{param}` cannot be enforced: {reason}", param)
-        return grammar
+        if not self._grammar_checker.has_passed(text):
+            on_step(param, UNKNOWN_SIZE)
+            if problem := self._grammar_checker.find_problem(text):
+                raise InvalidRequest(f"`{param}` cannot be enforced: {problem}", param)
+        return Grammar(text, eos=self._eos_token_ids[-1])
 
 
 def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
@@ -182,6 +254,23 @@ def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"Cannot load the tokenizer of {files.name}: {reason}") from error
+
+
+def _token_lengths(vocabulary: dict[str, int], vocab_size: int) -> "array[int]":
+    lengths = array("i", [0]) * vocab_size
+    for token, token_id in vocabulary.items():
+        if token_id < vocab_size:
+            lengths[token_id] = len(token)
+    return lengths
+
+
+def _byte_positions(text: str, character_positions: "array[int]") -> "array[int]":
+    if text.isascii():
+        return character_positions
+    # One more byte stands for the end of the text.
+    utf8 = numpy.frombuffer(text.encode() + b" ", numpy.uint8)
+    character_starts = numpy.flatnonzero(utf8 & 0xC0 != 0x80).astype(numpy.int32)
+    return array("i", character_starts[numpy.frombuffer(character_positions, numpy.int32)].tobytes())
 
 
 def _sampling_defaults(generation_config: dict[str, Any], model_name: str) -> GenerationBody:

@@ -1,41 +1,33 @@
-"""The tokenizer's loop: answers each message in turn, and keeps nothing between them."""
+"""The tokenizer's loop: carries messages to the task runner, and its answers back out."""
 
 from typing import NoReturn
 
 from tokenizer_workers.input_processor import InputProcessor
-from tokenline.errors import TokenlineError
-from tokenline.protocol.messages import Failed, Tokenize, Tokenized, TokenizerCall, TokenizerResult
-from tokenline.runtime.broker_link import BrokerLink
+from tokenizer_workers.task_runner import TaskRunner
+from tokenizer_workers.tokenizer_link import TokenizerLink
+from tokenline.protocol.messages import Abort, Tokenize, TokenizerCall
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 
 
 def serve(stage: Stage) -> NoReturn:
     files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
-    processor = InputProcessor(files, stage.settings)
+    runner = TaskRunner(InputProcessor(files, stage.settings), stage.settings.stall_timeout)
     status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
-    link = BrokerLink(stage, lambda: status)
+    link = TokenizerLink(stage, lambda: status, runner.held_attempts)
     while True:
-        for message in link.receive(wait=True):
+        for message in link.receive(runner.output_fds()):
             stage.report_progress()
-            if isinstance(message, Tokenize):
-                link.send(_tokenize_request(processor, message))
-            elif isinstance(message, TokenizerCall):
-                link.send(_answer_call(processor, message), message.gateway)
+            if isinstance(message, Tokenize | TokenizerCall):
+                runner.submit(message)
+                _flush_outbox(runner, link)
+            elif isinstance(message, Abort):
+                runner.abort(message.attempt)
+        runner.advance()
+        _flush_outbox(runner, link)
 
 
-def _tokenize_request(processor: InputProcessor, message: Tokenize) -> Tokenized | Failed:
-    try:
-        job = processor.process_request(message.request, message.max_sequence_tokens)
-    except TokenlineError as error:
-        return Failed(message.attempt, error.to_record())
-    return Tokenized(message.attempt, job)
-
-
-def _answer_call(processor: InputProcessor, call: TokenizerCall) -> TokenizerResult:
-    try:
-        token_ids, text = processor.token_ids_and_text(call.prompt, call.add_special_tokens)
-        spans = processor.token_spans(text, call.add_special_tokens) if call.with_spans else ()
-    except TokenlineError as error:
-        return TokenizerResult(call.call_id, error=error.to_record())
-    return TokenizerResult(call.call_id, token_ids, text, spans)
+def _flush_outbox(runner: TaskRunner, link: TokenizerLink) -> None:
+    for address, payload in runner.outbox:
+        link.send_encoded(payload, address)
+    runner.outbox.clear()

@@ -3,19 +3,31 @@
 TGI has a /tokenize too, told apart only by its body. So this module sits above the dialects.
 """
 
+import asyncio
+import sys
+from typing import Annotated
+
 from fastapi import Request as HttpRequest
 from fastapi import Response
+from pydantic import Field
 
 from gateway.api.tgi.errors import tgi_error_format
 from gateway.api.tgi.tokenize import tokenize_as_tgi
+from gateway.auth import current_caller
 from gateway.http.errors import set_error_format
+from gateway.http.piecewise_json import piecewise_json_response, slices
 from gateway.http.reading import read_json_body
 from gateway.http.routing import Router
-from gateway.http.writing import json_response
 from gateway.request_service import RequestService
+from tokenline.protocol.events import compact_json
+from tokenline.protocol.token_ids import pack_token_ids, unpack_token_ids
 from tokenline.schemas.chat import Messages, TemplateFields
 from tokenline.schemas.generation import TokenId, check_model
 from tokenline.schemas.reading import StrictModel, parse_body
+
+MAX_DETOKENIZE_TOKENS = 1 << 21
+_TOKENS_PER_PIECE = 1 << 16
+_CHARACTERS_PER_PIECE = 1 << 18
 
 
 class TokenizeBody(TemplateFields):
@@ -27,7 +39,7 @@ class TokenizeBody(TemplateFields):
 
 class DetokenizeBody(StrictModel):
     model: str | None = None
-    tokens: list[TokenId]
+    tokens: Annotated[list[TokenId], Field(max_length=MAX_DETOKENIZE_TOKENS, fail_fast=True)]
 
 
 def tokenize_routes(service: RequestService) -> Router:
@@ -47,17 +59,39 @@ def tokenize_routes(service: RequestService) -> Router:
         if add_special_tokens is None:
             # A chat template writes its own.
             add_special_tokens = chat is None
-        result = await broker.call_tokenizer(chat or body.prompt or "", add_special_tokens)
-        token_ids = result.token_ids
-        return json_response(
-            {"count": len(token_ids), "max_model_len": broker.max_model_len, "tokens": token_ids}
+        tenant = current_caller.get().tenant
+        result = await broker.call_tokenizer(chat or body.prompt or "", add_special_tokens, tenant=tenant)
+        token_ids = unpack_token_ids(result.token_ids)
+        opening = (
+            f'{{"count":{len(token_ids)},"max_model_len":{compact_json(broker.max_model_len)},"tokens":['
+        )
+        parts = (token_ids[part].tolist() for part in slices(len(token_ids), _TOKENS_PER_PIECE))
+        return piecewise_json_response(
+            opening, parts, "]}", broker.holding_result(tenant, len(result.token_ids))
         )
 
     @router.post("/detokenize", body=DetokenizeBody)
     async def detokenize(http: HttpRequest) -> Response:
-        body = parse_body(DetokenizeBody, await read_json_body(http))
-        check_model(body.model, service.settings.model)
-        result = await broker.call_tokenizer(tuple(body.tokens))
-        return json_response({"prompt": result.text})
+        packed_ids = await _read_packed_ids(http, service.settings.model)
+        tenant = current_caller.get().tenant
+        text = (await broker.call_tokenizer(packed_ids, tenant=tenant)).text
+        parts = (text[part] for part in slices(len(text), _CHARACTERS_PER_PIECE))
+        return piecewise_json_response(
+            '{"prompt":"', parts, '"}', broker.holding_result(tenant, sys.getsizeof(text))
+        )
 
     return router
+
+
+async def _read_packed_ids(http: HttpRequest, served_model: str) -> bytes:
+    """Only the packed ids outlive this: a list of them takes ten times the memory."""
+    content = await read_json_body(http)
+    # Parsing and checking millions of ids are each as much as one turn of the loop should do.
+    await asyncio.sleep(0)
+    body = parse_body(DetokenizeBody, content)
+    check_model(body.model, served_model)
+    pieces = []
+    for part in slices(len(body.tokens), _TOKENS_PER_PIECE):
+        await asyncio.sleep(0)
+        pieces.append(pack_token_ids(body.tokens[part]))
+    return b"".join(pieces)

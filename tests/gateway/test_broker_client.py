@@ -11,8 +11,10 @@ import uvloop
 import zmq
 
 from gateway.broker_client import BrokerClient
+from tokenline.errors import Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol.messages import Heartbeat, TokenizerCall, TokenizerResult
+from tokenline.protocol.token_ids import pack_token_ids
 from tokenline.runtime import broker_link
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.sockets import listen_as_broker
@@ -47,8 +49,8 @@ class FakeBroker:
                 count -= 1
         return message
 
-    def answer(self, call):
-        result = TokenizerResult(call.call_id, token_ids=(7,))
+    def answer(self, call, pending=False):
+        result = TokenizerResult(call.call_id, token_ids=pack_token_ids([7]), pending=pending)
         self.socket.send_multipart([self.gateway, codec.encode(result)])
 
 
@@ -111,7 +113,7 @@ def test_waiting_for_a_tokenizer_does_not_spin(stage, broker, run_connected, mon
         call = await asyncio.to_thread(broker.wait_for, TokenizerCall)
         await asyncio.to_thread(broker.wait_for, Heartbeat, 2)
         broker.answer(call)
-        assert (await result).token_ids == (7,)
+        assert (await result).token_ids == pack_token_ids([7])
 
     run_connected(scenario)
     assert stage.turns <= 5 * next(heartbeats)
@@ -148,5 +150,78 @@ def test_heartbeats_go_on_while_the_loop_is_busy(stage, broker, run_connected):
         turns = stage.turns
         broker.wait_for(Heartbeat, count=3)
         assert stage.turns == turns
+
+    run_connected(scenario)
+
+
+def record_calls(client, monkeypatch):
+    """Those that the client sends from now on."""
+    calls = []
+    monkeypatch.setattr(client._link, "send", calls.append)
+    return calls
+
+
+def test_a_call_is_sent_again_only_after_silence(broker, run_connected, monkeypatch):
+    async def scenario(client):
+        monkeypatch.setattr("gateway.broker_client._TOKENIZER_TIMEOUTS_SECONDS", [1, DEADLINE_SECONDS])
+        calls = record_calls(client, monkeypatch)
+        result = asyncio.create_task(client.call_tokenizer("a"))
+        for _ in range(30):
+            await asyncio.sleep(0.05)
+            broker.answer(calls[0], pending=True)
+        assert len(calls) == 1 and not result.done()
+        while len(calls) < 2:
+            await asyncio.sleep(0.05)
+        broker.answer(calls[1])
+        assert not (await result).pending
+
+    run_connected(scenario)
+
+
+def test_a_key_has_one_large_call_at_a_time_and_no_other_call_waits_for_it(
+    broker, run_connected, monkeypatch
+):
+    async def scenario(client):
+        monkeypatch.setattr("gateway.broker_client._TOKENIZER_TIMEOUTS_SECONDS", [DEADLINE_SECONDS])
+        calls = record_calls(client, monkeypatch)
+        large = 1 << 20
+        results = [
+            asyncio.create_task(client.call_tokenizer(letter * size, tenant=tenant))
+            for letter, size, tenant in [
+                ("a", large, "1"),
+                ("b", large, "1"),
+                ("c", 1, "1"),
+                ("d", large, "2"),
+            ]
+        ]
+        await asyncio.sleep(0)
+        assert [call.prompt[0] for call in calls] == ["a", "c", "d"]
+        broker.answer(calls[0])
+        while len(calls) < 4:
+            await asyncio.sleep(0.01)
+        for call in calls:
+            broker.answer(call)
+        await asyncio.gather(*results)
+
+    run_connected(scenario)
+
+
+def test_with_no_tokenizer_waiting_calls_do_not_each_wait_out_a_timeout(run_connected, monkeypatch):
+    async def scenario(client):
+        monkeypatch.setattr("gateway.broker_client._TOKENIZER_TIMEOUTS_SECONDS", [0.2])
+        calls = record_calls(client, monkeypatch)
+        errors = await asyncio.gather(
+            *(client.call_tokenizer("a") for _ in range(100)), return_exceptions=True
+        )
+        assert all(isinstance(error, Unavailable) for error in errors) and len(calls) <= 16
+
+    run_connected(scenario)
+
+
+def test_heartbeats_carry_the_store_error(broker, run_connected):
+    async def scenario(client):
+        client.store_error = "OOM"
+        while (await asyncio.to_thread(broker.wait_for, Heartbeat)).status.store_error != "OOM":
+            pass
 
     run_connected(scenario)

@@ -112,7 +112,7 @@ def test_the_tool_format_comes_from_the_template(model_folder, tmp_path, marker,
     )
     body = {"messages": [CALL], "tools": [TOOL], "chat_template_kwargs": {"mood": "calm"}}
     forced = process(processor, **body, tool_choice="required")
-    assert processor.token_ids_and_text(forced.prompts[0], False)[1].startswith("f 7 calm") and forced.grammar
+    assert processor.detokenize(forced.prompts[0]).startswith("f 7 calm") and forced.grammar
     if expected is None:
         with pytest.raises(InvalidRequest, match="works on any model"):
             process(processor, **body)
@@ -128,7 +128,7 @@ def test_a_template_with_no_tools_is_given_them_as_text(processor):
         {"role": "tool", "content": "42", "tool_call_id": "1"},
     ]
     body = parse_body(NativeBody, {"messages": messages, "tools": [TOOL]})
-    _, text = processor.token_ids_and_text(body.to_request("model", 0).prompts[0], False)
+    text = processor.detokenize(processor.tokenize(body.to_request("model", 0).prompts[0], False).ids)
     assert all(part in text for part in ['"integer"', '"arguments": {"n": 7}', "<tool_response>\n42"])
 
 
@@ -158,4 +158,4 @@ def test_configured_length_limits_hold(model_folder):
 
 def test_arguments_that_are_not_sound_json_stay_text(processor):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud800"'}}]}
-    assert "ud800" in processor.token_ids_and_text(process(processor, messages=[call]).prompts[0], False)[1]
+    assert "ud800" in processor.detokenize(process(processor, messages=[call]).prompts[0])

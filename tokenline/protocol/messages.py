@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenline.errors import ErrorRecord
-from tokenline.protocol.request import Job, Prompt, Request
+from tokenline.protocol.request import Chat, Job, Request
 
 PROTOCOL_VERSION = 3
 HEARTBEAT_SECONDS = 0.25
@@ -202,18 +202,25 @@ class TokenizerCall:
 
     call_id: str
     gateway: str
-    prompt: Prompt
+    # Ids are packed by `pack_token_ids`.
+    prompt: str | Chat | bytes
     add_special_tokens: bool
     with_spans: bool = False
+    tenant: str = ""
 
 
 @dataclass(frozen=True)
 class TokenizerResult:
     call_id: str
-    token_ids: tuple[int, ...] = ()
+    # Packed by `pack_token_ids`.
+    token_ids: bytes = b""
+    # Only for a call that gave ids.
     text: str = ""
-    spans: tuple[tuple[int, int], ...] = ()
+    # The start and the stop of each token in the text's UTF-8, packed as ids are.
+    spans: bytes = b""
     error: ErrorRecord | None = None
+    # No result yet: the tokenizer still has the call, so there is no need to send it again.
+    pending: bool = False
 
 
 @dataclass(frozen=True)
