@@ -163,8 +163,11 @@ class Dispatcher:
         peer.status = heartbeat.status
         peer.missed_heartbeats = 0
         for attempt in heartbeat.held:
-            if self._by_attempt.get(attempt) not in peer.requests:
+            req_state = self._by_attempt.get(attempt)
+            if req_state is None or req_state not in peer.requests:
                 self.outbox.append((sender, wire.Abort(attempt)))
+            elif peer.has_set_aside(req_state):
+                self._admission["tokenizer"].discard(req_state)
         for attempt, num_seqs in heartbeat.progress.items():
             req_state = self._by_attempt.get(attempt)
             if req_state and req_state in peer.requests:

@@ -13,6 +13,7 @@ REQUIRED_ROLES = ("tokenizer", "worker", "detokenizer")
 # A small request takes one slot at a tokenizer, and a large one up to all of them.
 _TOKENIZER_SLOTS = 8
 _BYTES_PER_TOKENIZER_SLOT = 64 * 1024
+_MAX_SET_ASIDE = 256
 # A worker's slots stand for this many tokens between them. It is well above its cache, since requests
 # share prefixes, and the worker itself admits by blocks.
 _CACHES_OF_TOKENS = 4
@@ -50,6 +51,10 @@ class Peer:
 
     def release_slots(self, req_state: RequestState, num_slots: int) -> None:
         self.load_by_priority -= {req_state.summary.priority: num_slots}
+
+    def has_set_aside(self, held: RequestState) -> bool:
+        """A tokenizer holds only what it works on off its loop. A small request there then frees its slot."""
+        return self.status.role == "tokenizer" and held.slots == 1 and len(self.requests) <= _MAX_SET_ASIDE
 
     def status_with_requests(self) -> StageStatus:
         return replace(self.status, requests=len(self.requests)) if self.requests else self.status

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 
 from gateway.tokenizer_call_queue import TokenizerCallQueue
 from tokenline.errors import Unavailable
@@ -47,9 +48,12 @@ class BrokerClient:
 
     @property
     def cluster_status(self) -> ClusterStatus:
-        if time.monotonic() - self.heard_at < _BROKER_TIMEOUT_SECONDS:
-            return self._last_status
-        return self._status_without_broker
+        """The broker's view. Redis is also missing if this gateway's own last write to it failed."""
+        has_broker = time.monotonic() - self.heard_at < _BROKER_TIMEOUT_SECONDS
+        cluster = self._last_status if has_broker else self._status_without_broker
+        if not self.store_error or "redis" in cluster.missing:
+            return cluster
+        return replace(cluster, missing=(*cluster.missing, "redis"), store_error=self.store_error)
 
     @property
     def workers(self) -> list[WorkerStatus]:

@@ -19,10 +19,10 @@ from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 from tokenline.schemas.generation import MODEL_DEFAULTS, GenerationBody
+from tokenline.schemas.limits import MAX_PROMPT_TOKENS
+from tokenline.schemas.prompt_lengths import check_input_length, resolve_max_tokens
 from tokenline.schemas.reading import parse_body
 
-# In all of a request's prompts together, and in one call to tokenize.
-MAX_PROMPT_TOKENS = 1 << 21
 # In the text that a chat template writes, or that ids are turned into.
 MAX_TEXT_CHARACTERS = 1 << 24
 # A prompt that is too long is still counted this far, or to twice the context, for its refusal to say.
@@ -77,7 +77,7 @@ class InputProcessor:
             if request.truncate:
                 token_ids = token_ids[-request.truncate :]
             self._check_prompt(token_ids, param)
-            max_tokens.append(_resolve_max_tokens(request, len(token_ids), max_sequence_tokens, param))
+            max_tokens.append(resolve_max_tokens(request, len(token_ids), max_sequence_tokens, param))
             num_prompt_tokens += len(token_ids)
             if num_prompt_tokens > MAX_PROMPT_TOKENS:
                 raise InvalidRequest(
@@ -177,11 +177,7 @@ class InputProcessor:
         return tokens.ids
 
     def _check_prompt(self, token_ids: Sequence[int], param: str) -> None:
-        limit = self._settings.max_input_tokens
-        if limit and len(token_ids) > limit:
-            raise ContextLengthExceeded(
-                f"The prompt has {len(token_ids)} tokens, and may have {limit}.", param
-            )
+        check_input_length(len(token_ids), self._settings.max_input_tokens, param)
         if not token_ids:
             raise InvalidRequest(f"`{param}` has no tokens.", param)
         self._check_token_ids(token_ids, param)
@@ -278,27 +274,3 @@ def _sampling_defaults(generation_config: dict[str, Any], model_name: str) -> Ge
         return parse_body(GenerationBody, {name: generation_config.get(name) for name in MODEL_DEFAULTS})
     except InvalidRequest as error:
         raise StartupError(f"In the generation_config.json of {model_name}, {error}") from error
-
-
-def _resolve_max_tokens(
-    request: Request, num_prompt_tokens: int, max_sequence_tokens: int, prompt_param: str
-) -> int:
-    """The most tokens that the reply to one prompt may have."""
-    tokens_left = max_sequence_tokens - num_prompt_tokens
-    max_tokens = tokens_left if request.max_tokens is None else request.max_tokens
-    if request.cap_max_tokens:
-        max_tokens = min(max_tokens, tokens_left)
-    tokens_needed = 0 if request.max_tokens == 0 else max(1, request.sampling.min_tokens, max_tokens)
-    if tokens_needed <= tokens_left:
-        return max_tokens
-    if tokens_left < 1:
-        param = prompt_param
-    elif request.max_tokens:
-        param = "max_tokens"
-    else:
-        param = "min_tokens"
-    raise ContextLengthExceeded(
-        f"The prompt has {num_prompt_tokens} tokens and the reply needs {tokens_needed}, "
-        f"but together they may have at most {max_sequence_tokens}.",
-        param,
-    )

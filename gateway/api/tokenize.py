@@ -19,13 +19,14 @@ from gateway.http.piecewise_json import piecewise_json_response, slices
 from gateway.http.reading import read_json_body
 from gateway.http.routing import Router
 from gateway.request_service import RequestService
+from gateway.turns import take_turn_if_large
 from tokenline.protocol.events import compact_json
 from tokenline.protocol.token_ids import pack_token_ids, unpack_token_ids
 from tokenline.schemas.chat import Messages, TemplateFields
 from tokenline.schemas.generation import TokenId, check_model
+from tokenline.schemas.limits import MAX_PROMPT_TOKENS
 from tokenline.schemas.reading import StrictModel, parse_body
 
-MAX_DETOKENIZE_TOKENS = 1 << 21
 _TOKENS_PER_PIECE = 1 << 16
 _CHARACTERS_PER_PIECE = 1 << 18
 
@@ -39,7 +40,7 @@ class TokenizeBody(TemplateFields):
 
 class DetokenizeBody(StrictModel):
     model: str | None = None
-    tokens: Annotated[list[TokenId], Field(max_length=MAX_DETOKENIZE_TOKENS, fail_fast=True)]
+    tokens: Annotated[list[TokenId], Field(max_length=MAX_PROMPT_TOKENS, fail_fast=True)]
 
 
 def tokenize_routes(service: RequestService) -> Router:
@@ -87,7 +88,7 @@ async def _read_packed_ids(http: HttpRequest, served_model: str) -> bytes:
     """Only the packed ids outlive this: a list of them takes ten times the memory."""
     content = await read_json_body(http)
     # Parsing and checking millions of ids are each as much as one turn of the loop should do.
-    await asyncio.sleep(0)
+    await take_turn_if_large()
     body = parse_body(DetokenizeBody, content)
     check_model(body.model, served_model)
     pieces = []

@@ -1,12 +1,11 @@
 """Health and status, answered from the last heartbeat and the last write to Redis, and so never slow."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import Response
 
-from gateway.broker_client import BrokerClient
 from gateway.http.routing import Router
 from gateway.http.writing import json_response
 from gateway.request_service import RequestService
@@ -34,14 +33,6 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
     return processes
 
 
-def serving_status(broker: BrokerClient) -> ClusterStatus:
-    """The broker's view, and Redis is also missing if this gateway's own last write to it failed."""
-    cluster = broker.cluster_status
-    if not broker.store_error or "redis" in cluster.missing:
-        return cluster
-    return replace(cluster, missing=(*cluster.missing, "redis"), store_error=broker.store_error)
-
-
 def _redis_problem(cluster: ClusterStatus) -> dict[str, str]:
     return {"redis": cluster.store_error} if cluster.store_error else {}
 
@@ -52,7 +43,7 @@ def health_routes(service: RequestService) -> Router:
 
     @router.get("/health", needs_key=False)
     async def health() -> Response:
-        cluster = serving_status(service.broker)
+        cluster = service.broker.cluster_status
         if cluster.missing:
             body = {"status": "unavailable", "missing": cluster.missing}
             return json_response(body | _redis_problem(cluster), 503)
@@ -64,7 +55,7 @@ def health_routes(service: RequestService) -> Router:
 
     @router.get("/v1/status")
     async def status() -> Response:
-        cluster = serving_status(service.broker)
+        cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
         # Back ends round differently, so a request that moves between two of them may change.
         one_backend = len({worker.backend for worker in workers}) == 1

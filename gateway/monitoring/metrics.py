@@ -11,7 +11,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from gateway.error_counts import flush_error_counts
 from gateway.http.routing import Router
-from gateway.monitoring.health import serving_status
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, Role
 from tokenline.store.operations import ENDED_STATES, Totals
@@ -107,7 +106,7 @@ def metrics_routes(service: RequestService) -> Router:
 
     @router.get("/metrics", needs_key=False)
     async def metrics() -> Response:
-        cluster = serving_status(service.broker)
+        cluster = service.broker.cluster_status
         totals = await flush_error_counts(service.store)
         text = generate_latest(_Collector(cluster, totals))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -34,7 +34,6 @@ class EventBus:
         self.follower = secrets.token_hex(6)
         self._store = store
         self._broker = broker
-        BrokerClient.store_error = ""  # TEMP
         self._settings = settings
         # By request id, in bytes as it is published. The inner dicts are ordered sets.
         self._subscriptions: dict[bytes, dict[Subscription, None]] = {}

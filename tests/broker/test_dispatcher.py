@@ -11,7 +11,7 @@ from tests.support.clocked_store import TOKEN
 from tests.support.simulation import status_of
 from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
-from tokenline.protocol.request import Job, SamplingParams
+from tokenline.protocol.request import Job, Request, SamplingParams
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as op
 
@@ -142,3 +142,14 @@ def test_a_detokenizer_that_cannot_write_gets_no_work_and_the_request_ends(clust
     assert not cluster.assignments
     error = cluster.store.error("r")
     assert error["code"] == "unavailable" and "Redis says no" in error["message"]
+
+
+def test_small_requests_that_prove_slow_to_tokenize_give_up_their_slots(cluster):
+    for index in range(12):
+        cluster.store.create(str(index), request=codec.to_json(Request(("Hi",))), max_queue=99)
+    cluster.run()
+    assert len(cluster.running()) == 8
+    held = tuple(cluster.dispatcher.requests[request_id].attempt for request_id in cluster.running())
+    cluster.dispatcher.receive("tokenizer", wire.Heartbeat(status_of("tokenizer"), held, 0), cluster.now)
+    cluster.run()
+    assert len(cluster.running()) == 12

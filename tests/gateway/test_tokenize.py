@@ -9,12 +9,12 @@ from contextlib import AsyncExitStack
 import pytest
 from tokenizers import Tokenizer
 
-from gateway.api.tokenize import MAX_DETOKENIZE_TOKENS
 from gateway.http.piecewise_json import piecewise_json_response
 from gateway.tokenizer_call_queue import MAX_BYTES, MAX_BYTES_PER_KEY, TokenizerCallQueue
 from tests.support.processes import ToyServer, is_gone
 from tests.support.waiting import wait_until
 from tokenline.errors import Overloaded
+from tokenline.schemas.limits import MAX_PROMPT_TOKENS
 
 TEXT = 'the "cat" é😀\n<|end|>'
 
@@ -56,10 +56,10 @@ def test_tgis_reply_is_the_same_bytes_at_any_size(toy_server, tokenizer, repeats
 
 
 def test_too_many_ids_are_refused_by_the_gateway(app):
-    error = app.post("/detokenize", content=compact({"tokens": [1] * (MAX_DETOKENIZE_TOKENS + 1)})).json()[
+    error = app.post("/detokenize", content=compact({"tokens": [1] * (MAX_PROMPT_TOKENS + 1)})).json()[
         "error"
     ]
-    assert error["param"] == "tokens" and str(MAX_DETOKENIZE_TOKENS) in error["message"]
+    assert error["param"] == "tokens" and str(MAX_PROMPT_TOKENS) in error["message"]
 
 
 def test_a_large_reply_yields_between_pieces_and_is_counted_until_sent():

@@ -27,7 +27,7 @@ MAX_FREE_FORM_VALUES = 100_000
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_GUIDED_CHOICES = 40_000
 
-# Token ids in all of a request's prompts together.
+# In all of a request's prompts together, and in one call to /tokenize or /detokenize.
 MAX_PROMPT_TOKENS = 1 << 21
 # Prompts, and also prompts times `n`.
 MAX_CHOICES = 1024
