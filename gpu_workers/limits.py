@@ -4,10 +4,15 @@ from dataclasses import replace
 
 from gpu_workers.backends.interface import BatchLimits, LoadedWeights
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.engine.scheduler import SchedulerConfig
+from gpu_workers.engine.config import SchedulerConfig
 from gpu_workers.kv_cache.sizing import choose_num_blocks
-from gpu_workers.kv_cache.spec import blocks_for
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 from tokenline.runtime.settings import Settings
+
+# Attention to one request's context may take this part of the longest step, while others wait for it.
+_REQUEST_ATTENTION_SHARE = 1 / 16
+# A cached number has 2 bytes, and some 4 query heads read it.
+_MULTIPLY_ADDS_PER_CACHE_BYTE = 2
 
 
 def choose_scheduler_config(
@@ -24,6 +29,7 @@ def choose_scheduler_config(
         max_prefill_tokens=settings.max_prefill_tokens or budget.max_prefill_tokens,
         num_speculative_tokens=settings.speculate,
         max_speculative_batch_tokens=budget.max_speculative_batch_tokens,
+        max_context_tokens_per_request=_max_context_tokens_per_request(weights),
     )
     config = _lowest_of_all_ranks(config, tp_group)
     weights.warm_up(batch_limits(weights, config))
@@ -40,6 +46,13 @@ def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits
         max_model_len=weights.max_model_len,
         num_blocks=config.num_blocks,
     )
+
+
+def _max_context_tokens_per_request(weights: LoadedWeights) -> int:
+    # A rank beyond the number of KV heads holds no cache.
+    bytes_per_token = max(1, weights.block_bytes // BLOCK_SIZE)
+    multiply_adds = weights.step_budget.multiply_adds * _REQUEST_ATTENTION_SHARE
+    return int(multiply_adds / (bytes_per_token * _MULTIPLY_ADDS_PER_CACHE_BYTE))
 
 
 def _lowest_of_all_ranks(config: SchedulerConfig, tp_group: TensorParallelGroup) -> SchedulerConfig:

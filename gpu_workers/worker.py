@@ -5,28 +5,49 @@ from collections import defaultdict
 from gpu_workers.engine.engine import Engine
 from gpu_workers.engine.outputs import EngineOutput, OutputToken
 from tokenline.errors import TokenlineError
-from tokenline.protocol.messages import Abort, Addressed, Assignment, BeamStep, Failed, Message, StepOutput
+from tokenline.protocol.messages import (
+    Abort,
+    Addressed,
+    Assignment,
+    BeamStep,
+    Failed,
+    Message,
+    StepOutput,
+    Throttle,
+    Welcome,
+)
 from tokenline.protocol.token_ids import unpack_token_ids
 
 
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        # Those that ran the model.
         self.steps = 0
+        # It has work, but can do none of it until a message comes.
+        self.is_blocked = False
         self.outbox: list[Addressed] = []
         # For each attempt that the engine has, the detokenizer that its tokens go to.
         self.detokenizers: dict[str, str] = {}
+        # Attempts that may be throttled.
+        self._throttled: set[str] = set()
 
     @property
     def has_work(self) -> bool:
         return bool(self.detokenizers)
 
+    @property
+    def progress(self) -> dict[str, int]:
+        """As a heartbeat reports it."""
+        return self.engine.progress
+
     def receive(self, message: Message) -> None:
+        self.is_blocked = False
         match message:
             case Assignment(attempt) if attempt not in self.detokenizers:
                 unfinished = {index: unpack_token_ids(packed) for index, packed in message.unfinished.items()}
                 try:
-                    self.engine.add(attempt, message.job, unfinished, message.priority)
+                    self.engine.add(attempt, message.job, unfinished, message.priority, message.background)
                 except TokenlineError as error:
                     self.outbox.append((message.detokenizer, Failed(attempt, error.to_record())))
                 self.detokenizers[attempt] = message.detokenizer
@@ -34,10 +55,17 @@ class Worker:
             case Abort(attempt, seq_group):
                 self.engine.abort(attempt, seq_group)
                 self._forget_if_ended(attempt)
+            case Throttle(attempt, throttled) if attempt in self.detokenizers:
+                self.engine.set_throttled(attempt, throttled)
+                self._throttled.add(attempt)
+            case Welcome():
+                while self._throttled:
+                    self.engine.set_throttled(self._throttled.pop(), False)
 
     def step(self) -> None:
         output = self.engine.step()
-        self.steps += 1
+        self.steps += output.ran_model
+        self.is_blocked = output.is_blocked
         self._send_tokens(output)
         for attempt, error in output.failures.items():
             self.outbox.append((self.detokenizers[attempt], Failed(attempt, error.to_record())))

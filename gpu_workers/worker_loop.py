@@ -25,13 +25,19 @@ class ModelInfo:
 def run_worker_loop(
     stage: Stage, worker: Worker, model: ModelInfo, on_idle: Callable[[], object]
 ) -> NoReturn:
-    link = BrokerLink(stage, lambda: _status(stage, worker, model), lambda: worker.detokenizers)
+    link = BrokerLink(
+        stage,
+        status=lambda: _status(stage, worker, model),
+        held=lambda: worker.detokenizers,
+        progress=lambda: worker.progress,
+    )
     while True:
-        for message in link.receive(wait=not worker.has_work):
+        for message in link.receive(wait=worker.is_blocked or not worker.has_work):
             worker.receive(message)
+        steps_before = worker.steps
         if worker.has_work:
             worker.step()
-        else:
+        if worker.steps == steps_before:
             on_idle()
         for identity, message in worker.outbox:
             link.send(message, identity)
@@ -48,7 +54,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         max_batch_size=scheduler.config.max_num_seqs,
         kv_tokens=scheduler.config.num_blocks * BLOCK_SIZE,
         kv_tokens_used=scheduler.block_pool.num_used_tokens,
-        running=len(scheduler.running),
+        running=scheduler.num_running,
         waiting=scheduler.num_waiting,
         steps=worker.steps,
         **vars(scheduler.stats),

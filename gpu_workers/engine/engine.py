@@ -1,24 +1,29 @@
 """Runs jobs to their end, a step at a time: schedule, execute the model, update the sequences."""
 
-from collections import Counter, abc
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections import Counter
+from collections.abc import Callable
 
 from gpu_workers.batch import Batch
+from gpu_workers.engine.attempt import Attempt
 from gpu_workers.engine.batch_builder import build_batch
+from gpu_workers.engine.chunks import ScheduledChunk
+from gpu_workers.engine.config import SchedulerConfig
+from gpu_workers.engine.grammar import CompileGrammar
+from gpu_workers.engine.grammar_runner import GrammarRunner
 from gpu_workers.engine.outputs import EngineOutput
-from gpu_workers.engine.scheduler import ScheduledChunk, Scheduler, SchedulerConfig
+from gpu_workers.engine.scheduler import Scheduler
 from gpu_workers.engine.sequence import Sequence
-from gpu_workers.engine.sequence_group import BeamSearchGroup, SequenceGroup, SingleSequenceGroup
+from gpu_workers.engine.sequence_factory import SequenceFactory, Unfinished
+from gpu_workers.engine.sequence_group import BeamSearchGroup
 from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
-from tokenline.errors import GenerationFailed, TokenlineError
+from tokenline.errors import ContextLengthExceeded, GenerationFailed
 from tokenline.protocol.request import Job
-from tokenline.runtime.grammars import Matcher
 
 ExecuteModel = Callable[[Batch, list[SamplerInput]], list[SamplerOutput]]
-# Builds a matcher from a grammar and its end-of-sequence token.
-CompileGrammar = Callable[[str, int], Matcher]
-# For each sequence group that has yet to finish, the tokens that earlier attempts logged.
-Unfinished = Mapping[int, abc.Sequence[int]]
+
+# For one attempt in one step. On average a job's searches make at most half as many final.
+_MAX_BEAM_TOKENS_SENT = 2048
 
 
 class Engine:
@@ -28,71 +33,97 @@ class Engine:
         self, config: SchedulerConfig, execute_model: ExecuteModel, compile_grammar: CompileGrammar
     ) -> None:
         self.scheduler = Scheduler(config)
-        self.attempts: dict[str, dict[int, SequenceGroup]] = {}
+        self.attempts = self.scheduler.tenants.attempts
+        # The attempts that a finished step has worked on, and how many sequences each has left.
+        self.progress: dict[str, int] = {}
         self._execute_model = execute_model
-        self._compile_grammar = compile_grammar
+        self._grammars = GrammarRunner(compile_grammar)
+        self._last_step_seconds = 0.0
+        # Searches with steps to send, by attempt and sequence group.
+        self._sending: dict[tuple[str, int], BeamSearchGroup] = {}
 
-    def add(self, attempt: str, job: Job, unfinished: Unfinished | None = None, priority: int = 0) -> None:
+    def add(
+        self,
+        attempt: str,
+        job: Job,
+        unfinished: Unfinished | None = None,
+        priority: int = 0,
+        background: bool = False,
+    ) -> None:
         """Starts every sequence group, or continues only those in `unfinished`."""
-        if unfinished is None:
-            unfinished = job.fresh_seq_groups()
-        group_type = BeamSearchGroup if job.sampling.beam_width > 1 else SingleSequenceGroup
-        try:
-            for sequence in self._make_sequences(attempt, job, unfinished):
-                self.scheduler.add(sequence, priority)
-                self.attempts.setdefault(attempt, {})[sequence.seq_group] = group_type(sequence)
-        except TokenlineError:
-            self.abort(attempt)
-            raise
+        seq_groups: Unfinished = job.fresh_seq_groups()
+        if unfinished is not None:
+            seq_groups = {index: tokens for index, tokens in unfinished.items() if index in seq_groups}
+        if not seq_groups:
+            return
+        self._check_lengths(job, seq_groups)
+        grammar = self._grammars.add(job.grammar) if job.grammar else None
+        factory = SequenceFactory(attempt, job, seq_groups, grammar)
+        self.scheduler.add(Attempt(attempt, factory, priority, background))
 
     def abort(self, attempt: str, seq_group: int | None = None) -> None:
         """Drops one sequence group, or all of them. What has already ended is passed over."""
-        groups = self.attempts.get(attempt, {})
-        for index in list(groups) if seq_group is None else [seq_group]:
-            if group := groups.pop(index, None):
-                for sequence in group.sequences:
-                    self.scheduler.remove(sequence)
-        if not groups:
-            self.attempts.pop(attempt, None)
+        state = self.attempts.get(attempt)
+        if state is None:
+            return
+        if seq_group is not None:
+            self.scheduler.remove_group(state, seq_group)
+        if seq_group is None or not state.num_groups:
+            self.scheduler.remove(state)
+            self.progress.pop(attempt, None)
+            if state.grammar:
+                self._grammars.remove(state.grammar)
+        elif attempt in self.progress:
+            self.progress[attempt] = state.num_unfinished_sequences
+
+    def set_throttled(self, attempt: str, throttled: bool) -> None:
+        """A throttled attempt gets no rows. It keeps its blocks, as far as any running sequence does."""
+        if state := self.attempts.get(attempt):
+            self.scheduler.set_throttled(state, throttled)
 
     def step(self) -> EngineOutput:
+        """If all that could run is waiting for a grammar, this waits a moment too."""
+        output = EngineOutput()
+        self._grammars.prepare_masks(self._last_step_seconds)
         scheduled = self.scheduler.schedule()
-        if not scheduled.chunks:
-            return EngineOutput()
-        batch, sampler_inputs = build_batch(scheduled)
-        sampler_outputs = self._execute_model(batch, sampler_inputs)
-        return self._update_from_output(scheduled.chunks, sampler_outputs)
+        if scheduled.chunks:
+            batch, sampler_inputs = build_batch(scheduled)
+            start = time.perf_counter()
+            sampler_outputs = self._execute_model(batch, sampler_inputs)
+            self._last_step_seconds = time.perf_counter() - start
+            output.ran_model = True
+            self._update_from_output(scheduled.chunks, sampler_outputs, output)
+        has_sent_beams = self._send_beam_steps(output)
+        for attempt in output.failures:
+            self.abort(attempt)
+            output.ended.add(attempt)
+        if not (output.ran_model or has_sent_beams):
+            output.is_blocked = not self._grammars.is_busy
+            self._grammars.wait()
+        return output
 
-    def _make_sequences(self, attempt: str, job: Job, unfinished: Unfinished) -> Iterator[Sequence]:
-        groups_per_prompt = job.sampling.seq_groups_per_prompt
-        grammar = self._compile_grammar(job.grammar.text, job.grammar.eos) if job.grammar else None
-        # Each prompt of a list samples as it would alone, except that repeats of one prompt differ.
-        rng_streams_used: Counter[tuple[int, ...]] = Counter()
-        for index, (prompt, max_tokens) in enumerate(zip(job.prompts, job.max_tokens, strict=True)):
-            for offset in range(groups_per_prompt):
-                seq_group = index * groups_per_prompt + offset
-                if seq_group in unfinished:
-                    yield Sequence(
-                        attempt=attempt,
-                        seq_group=seq_group,
-                        prompt=prompt,
-                        logged_tokens=unfinished[seq_group],
-                        max_tokens=max_tokens,
-                        sampling=job.sampling,
-                        rng_stream=rng_streams_used[prompt] + offset,
-                        grammar=grammar and grammar.deep_copy(),
-                        cache_salt=job.tenant,
-                    )
-            rng_streams_used[prompt] += groups_per_prompt
+    def _check_lengths(self, job: Job, seq_groups: Unfinished) -> None:
+        groups_per_prompt, limit = (
+            job.sampling.seq_groups_per_prompt,
+            self.scheduler.config.max_sequence_tokens,
+        )
+        for index in sorted({seq_group // groups_per_prompt for seq_group in seq_groups}):
+            length = len(job.prompts[index]) + job.max_tokens[index]
+            if length > limit:
+                raise ContextLengthExceeded(
+                    f"The request needs {length} tokens, and its worker holds {limit}."
+                )
 
     def _update_from_output(
-        self, chunks: list[ScheduledChunk], sampler_outputs: list[SamplerOutput]
-    ) -> EngineOutput:
-        output = EngineOutput()
-        updated: dict[tuple[str, int], SequenceGroup] = {}
+        self, chunks: list[ScheduledChunk], sampler_outputs: list[SamplerOutput], output: EngineOutput
+    ) -> None:
+        searches: dict[tuple[str, int], BeamSearchGroup] = {}
         end_row = 0
         for chunk in chunks:
             sequence, first_row = chunk.sequence, end_row
+            attempt = self.attempts[sequence.attempt]
+            if sequence.attempt not in self.progress:
+                self.progress[sequence.attempt] = attempt.num_unfinished_sequences
             end_row += chunk.num_logits + len(chunk.draft_tokens)
             sampled = sampler_outputs[first_row:end_row]
             if chunk.draft_tokens:
@@ -100,21 +131,36 @@ class Engine:
             if error := _generation_error(sequence, sampled):
                 output.failures[sequence.attempt] = error
             elif sampled:
-                group = self.attempts[sequence.attempt][sequence.seq_group]
+                group = attempt.groups[sequence.seq_group]
                 group.update(sequence, sampled, output)
-                updated[sequence.attempt, sequence.seq_group] = group
                 if chunk.draft_tokens:
                     self.scheduler.accept_draft_tokens(chunk, num_accepted=len(sampled) - 1)
-        for (attempt, index), group in updated.items():
-            if isinstance(group, BeamSearchGroup):
-                group.advance_search(self.scheduler, output)
-            if group.finished:
-                self.abort(attempt, index)
-        for attempt in output.failures:
-            self.abort(attempt)
-        finished = {attempt for attempt, _ in updated if attempt not in self.attempts}
-        output.ended = finished | output.failures.keys()
-        return output
+                if isinstance(group, BeamSearchGroup):
+                    searches[sequence.attempt, sequence.seq_group] = group
+                elif group.finished:
+                    self._finish_group(sequence.attempt, sequence.seq_group, output)
+        for search in searches.values():
+            search.advance_search(self.scheduler, output)
+        self._sending |= searches
+
+    def _send_beam_steps(self, output: EngineOutput) -> bool:
+        """False if there were none that could be sent."""
+        num_sent: Counter[str] = Counter()
+        for (name, seq_group), search in list(self._sending.items()):
+            attempt = self.attempts.get(name)
+            is_aborted = attempt is None or attempt.groups.get(seq_group) is not search
+            if attempt and not is_aborted and not attempt.throttled:
+                num_sent[name] += search.send(_MAX_BEAM_TOKENS_SENT - num_sent[name], output)
+                if search.finished:
+                    self._finish_group(name, seq_group, output)
+            if is_aborted or not search.unsent:
+                del self._sending[name, seq_group]
+        return bool(num_sent)
+
+    def _finish_group(self, attempt: str, seq_group: int, output: EngineOutput) -> None:
+        self.abort(attempt, seq_group)
+        if attempt not in self.attempts:
+            output.ended.add(attempt)
 
 
 def _verify_drafts(sampled: list[SamplerOutput], draft_tokens: tuple[int, ...]) -> list[SamplerOutput]:
@@ -127,14 +173,12 @@ def _verify_drafts(sampled: list[SamplerOutput], draft_tokens: tuple[int, ...]) 
 
 
 def _generation_error(sequence: Sequence, sampled: list[SamplerOutput]) -> GenerationFailed | None:
-    if sequence.grammar and (problem := sequence.grammar.get_error()):
-        return GenerationFailed(
-            f"The grammar failed at position {sequence.num_output_tokens}: {problem[:300]}"
-        )
+    if sequence.grammar and (problem := sequence.grammar.error):
+        return GenerationFailed(f"The grammar failed at position {len(sequence.output_ids)}: {problem[:300]}")
     for one in sampled:
         if one.token_id == NO_TOKEN:
             return GenerationFailed(
-                f"No token can be picked at position {sequence.num_output_tokens}: "
+                f"No token can be picked at position {len(sequence.output_ids)}: "
                 "the model's logits are not finite, or every token is banned."
             )
     return None

@@ -5,6 +5,10 @@ Draft tokens only add rows to a step. Every token is still the one that the samp
 
 from array import array
 
+# How far back a sequence is searched.
+MAX_LOOKUP_TOKENS = 1 << 15
+# Matches that start inside a token. Each costs a turn of a Python loop, and a prompt can be made of them.
+_MAX_FALSE_MATCHES = 64
 # Shortest first. A match is trusted for about as many draft tokens as it is long.
 _NGRAM_SIZES = (3, 6, 12, 24)
 _MAX_BACKOFF = len(_NGRAM_SIZES) - 2
@@ -36,8 +40,8 @@ def _last_earlier_match(packed: bytes, size: int, token_bytes: int) -> int | Non
     """The position at which the last `size` tokens last occurred before. Searching bytes is far faster."""
     ngram = packed[-size * token_bytes :]
     latest_start = len(packed) - (size + 1) * token_bytes
-    while latest_start >= 0:
-        start = packed.rfind(ngram, 0, latest_start + len(ngram))
+    for _ in range(_MAX_FALSE_MATCHES):
+        start = packed.rfind(ngram, 0, latest_start + len(ngram)) if latest_start >= 0 else -1
         if start < 0:
             break
         # The bytes can also match at an offset that is inside a token.

@@ -28,3 +28,6 @@ class EngineOutput:
     failures: dict[str, TokenlineError] = field(default_factory=dict)
     # Attempts that finished or failed in this step.
     ended: set[str] = field(default_factory=set)
+    ran_model: bool = False
+    # Nothing could be done, and nothing can until an attempt is added or aborted, or a throttle ends.
+    is_blocked: bool = False

@@ -3,21 +3,12 @@
 from array import array
 from collections import abc
 from copy import copy
-from hashlib import blake2b
-from typing import NamedTuple
 
+from gpu_workers.engine.grammar import GrammarState, JobGrammar
+from gpu_workers.engine.prompt import Prompt, hash_block
+from gpu_workers.engine.token_rules import TokenRules
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from tokenline.protocol.request import SamplingParams
-from tokenline.runtime.grammars import Matcher
-
-
-class SchedulingKey(NamedTuple):
-    """The lower key runs first, and is pre-empted last."""
-
-    priority: int
-    arrival: int
-    # Orders the beams of one search, which share an arrival.
-    fork: int = 0
 
 
 class Sequence:
@@ -26,84 +17,94 @@ class Sequence:
         *,
         attempt: str,
         seq_group: int,
-        prompt: abc.Sequence[int],
+        prompt: Prompt,
         logged_tokens: abc.Sequence[int],
         max_tokens: int,
         sampling: SamplingParams,
+        rules: TokenRules,
         rng_stream: int,
-        grammar: Matcher | None,
-        cache_salt: str,
+        grammar: JobGrammar | None,
     ) -> None:
         """`logged_tokens` are what earlier attempts reported. With `echo`, they begin with the prompt."""
         self.attempt = attempt
         self.seq_group = seq_group
-        self.token_ids = array("i", prompt)
-        self.num_prompt_tokens = len(prompt)
+        self.prompt = prompt
+        self.output_ids = array("i", logged_tokens[prompt.num_tokens :] if sampling.echo else logged_tokens)
+        self.num_tokens = prompt.num_tokens + len(self.output_ids)
         # With `echo`: prompt tokens that have yet to be reported with their logprobs.
-        self.num_unscored_tokens = max(0, len(prompt) - len(logged_tokens)) if sampling.echo else 0
+        self.num_unscored_tokens = max(0, prompt.num_tokens - len(logged_tokens)) if sampling.echo else 0
         self.max_tokens = max_tokens
         self.sampling = sampling
+        self.rules = rules
         # Which of the seed's random streams it samples from.
         self.rng_stream = rng_stream
-        self.grammar = grammar
-        self.scheduling_key = SchedulingKey(0, 0)
+        self.grammar = GrammarState(grammar, self.output_ids) if grammar else None
         self.block_table = array("i")
+        # The table's first blocks, which its prompt holds for it.
+        self.num_borrowed_blocks = 0
         # Tokens whose keys and values are in the cache, or will be once the scheduled step has run.
         self.num_computed_tokens = 0
         # Rises when its draft tokens are rejected, so that the proposer needs a longer match.
         self.draft_backoff = 0
+        # Of the blocks after the prompt's full ones.
         self._block_hashes: list[bytes] = []
-        self._salt_hash = blake2b(cache_salt.encode(), digest_size=16).digest()
-        self.append_tokens(list(logged_tokens[len(prompt) :] if sampling.echo else logged_tokens))
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.token_ids) - self.num_prompt_tokens
 
     @property
     def num_uncomputed_tokens(self) -> int:
-        return len(self.token_ids) - self.num_computed_tokens
+        return self.num_tokens - self.num_computed_tokens
 
     @property
     def first_logits_position(self) -> int:
         """The first position whose logits are still needed."""
-        return max(0, len(self.token_ids) - self.num_unscored_tokens - 1)
+        return max(0, self.num_tokens - self.num_unscored_tokens - 1)
+
+    @property
+    def can_sample(self) -> bool:
+        """False while its grammar's mask is not ready."""
+        return self.grammar is None or self.grammar.bitmask is not None
 
     @property
     def can_speculate(self) -> bool:
         return not (self.grammar or self.num_unscored_tokens or self.sampling.beam_width > 1)
 
+    def tokens(self, start: int, end: int) -> "array[int]":
+        """A copy of these positions, counted from the start of the prompt."""
+        num_prompt_tokens = self.prompt.num_tokens
+        if start >= num_prompt_tokens:
+            return self.output_ids[start - num_prompt_tokens : end - num_prompt_tokens]
+        return self.prompt.token_ids[start:end] + self.output_ids[: max(0, end - num_prompt_tokens)]
+
+    def last_tokens(self, count: int) -> "array[int]":
+        return self.tokens(max(0, self.num_tokens - count), self.num_tokens)
+
     def block_hash(self, index: int) -> bytes:
         """Covers the cache salt, and all tokens up to the end of this full block."""
-        while len(self._block_hashes) <= index:
-            start = len(self._block_hashes) * BLOCK_SIZE
-            parent_hash = self._block_hashes[-1] if self._block_hashes else self._salt_hash
-            content = self.token_ids[start : start + BLOCK_SIZE].tobytes()
-            self._block_hashes.append(blake2b(parent_hash + content, digest_size=16).digest())
-        return self._block_hashes[index]
+        first_own = self.prompt.num_full_blocks
+        if index < first_own:
+            return self.prompt.prefix_hash(index + 1)
+        hashes = self._block_hashes
+        while first_own + len(hashes) <= index:
+            start = (first_own + len(hashes)) * BLOCK_SIZE
+            parent_hash = hashes[-1] if hashes else self.prompt.prefix_hash(first_own)
+            hashes.append(hash_block(parent_hash, self.tokens(start, start + BLOCK_SIZE)))
+        return hashes[index - first_own]
 
-    def append_tokens(self, token_ids: list[int]) -> None:
-        self.token_ids.extend(token_ids)
-        if self.grammar and token_ids:
-            self.grammar.consume_tokens(token_ids)
+    def append_token(self, token_id: int) -> None:
+        self.output_ids.append(token_id)
+        self.num_tokens += 1
+        if self.grammar:
+            self.grammar.request_mask()
 
-    def finish_reason(self, next_token: int) -> str | None:
-        """Why the sequence would end if this token came next."""
-        if next_token in self.sampling.stop_token_ids:
-            return "stop"
-        for *leading, last in self.sampling.stop_sequences:
-            start = len(self.token_ids) - len(leading)
-            within_output = start >= self.num_prompt_tokens
-            if last == next_token and within_output and self.token_ids[start:].tolist() == leading:
-                return "stop"
-        return "length" if self.num_output_tokens + 1 >= self.max_tokens else None
+    def drop_draft_tokens(self, count: int) -> None:
+        del self.output_ids[-count:]
+        self.num_tokens -= count
 
     def clone(self) -> "Sequence":
         """The same tokens, with no blocks and no place in the scheduler yet."""
         clone = copy(self)
-        clone.token_ids = self.token_ids[:]
+        clone.output_ids = self.output_ids[:]
         clone.block_table = array("i")
-        clone.num_computed_tokens = 0
-        clone.grammar = self.grammar and self.grammar.deep_copy()
+        clone.num_borrowed_blocks = clone.num_computed_tokens = 0
+        clone.grammar = self.grammar and self.grammar.fork(clone.output_ids)
         clone._block_hashes = self._block_hashes[:]
         return clone

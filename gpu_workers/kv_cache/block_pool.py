@@ -55,12 +55,20 @@ class BlockPool:
     def is_referenced(self, block: int) -> bool:
         return self._ref_counts[block] > 0
 
-    def add_reference(self, block: int) -> None:
-        self._evictable.pop(block, None)
-        self._ref_counts[block] += 1
+    def is_shared(self, block: int) -> bool:
+        return self._ref_counts[block] > 1
 
-    def free(self, blocks: Iterable[int]) -> None:
-        """Drops one reference to each. They will be evicted in the order given."""
+    def add_references(self, blocks: Iterable[int]) -> int:
+        """Adds one to each. Returns how many of them were free."""
+        num_evictable = len(self._evictable)
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._ref_counts[block] += 1
+        return num_evictable - len(self._evictable)
+
+    def free(self, blocks: Iterable[int]) -> int:
+        """Drops one reference to each, and returns how many are now free. They are evicted in this order."""
+        num_used = self.num_used_blocks
         for block in blocks:
             self._ref_counts[block] -= 1
             if self._ref_counts[block] > 0:
@@ -69,3 +77,4 @@ class BlockPool:
                 self._evictable[block] = None
             else:
                 self._empty.append(block)
+        return num_used - self.num_used_blocks

@@ -1,0 +1,21 @@
+"""What the scheduler gives for one step."""
+
+from typing import NamedTuple
+
+from gpu_workers.engine.sequence import Sequence
+
+
+class ScheduledChunk(NamedTuple):
+    """Positions `start` to `end` of a sequence. The last `num_logits` give logits, as each draft does."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    num_logits: int
+    draft_tokens: tuple[int, ...] = ()
+
+
+class SchedulerOutput(NamedTuple):
+    chunks: list[ScheduledChunk]
+    # Source and target of each block to copy, in order, before the model runs.
+    blocks_to_copy: list[tuple[int, int]]

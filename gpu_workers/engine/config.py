@@ -1,0 +1,43 @@
+"""The scheduler's limits, and its counters."""
+
+import sys
+from dataclasses import dataclass
+
+from gpu_workers.kv_cache.spec import BLOCK_SIZE
+
+# The most logit rows that prompt logprobs and draft verification may add to a step. It bounds their memory.
+MAX_EXTRA_LOGITS = 128
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_blocks: int
+    max_model_len: int
+    max_num_batched_tokens: int
+    # Sequences in one step. More than this may hold blocks, and then take turns.
+    max_num_seqs: int
+    # Prompt tokens in a step that also decodes; or one for each decoding sequence, if that is more.
+    max_prefill_tokens: int = sys.maxsize
+    # The most draft tokens for one sequence, and the number of tokens up to which drafts may fill a step.
+    num_speculative_tokens: int = 0
+    max_speculative_batch_tokens: int = 0
+    # Tokens of context that one request's decoding rows may attend to in a step that others wait for.
+    max_context_tokens_per_request: int = 1 << 20
+
+    @property
+    def max_num_logits(self) -> int:
+        return min(self.max_num_batched_tokens, self.max_num_seqs + MAX_EXTRA_LOGITS)
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        return min(self.max_model_len, self.num_blocks * BLOCK_SIZE)
+
+
+@dataclass
+class SchedulerStats:
+    preemptions: int = 0
+    # Tokens of admitted sequences, and how many of those the prefix cache had.
+    admitted_tokens: int = 0
+    cached_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
