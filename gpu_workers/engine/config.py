@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
-# The most logit rows that prompt logprobs and draft verification may add to a step. It bounds their memory.
+# The logit rows that prompt logprobs and draft tokens may add to `max_num_seqs`. It bounds their memory.
 MAX_EXTRA_LOGITS = 128
 
 

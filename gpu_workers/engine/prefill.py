@@ -30,13 +30,20 @@ class PrefillPlan:
         self._admission = admission
         self._kv_cache = kv_cache
         self._stats = stats
-        self._max_chunks = 0
+        self._max_slots = 0
         self._max_extra_logits = 0
         self._includes_background = False
 
-    def fill(self, max_tokens: int, max_chunks: int, include_background: bool) -> None:
+    @property
+    def num_slots(self) -> int:
+        """One for each chunk, and one for each prompt logprob beyond those that every step has room for."""
+        return len(self.chunks) + max(0, self.num_extra_logits - MAX_EXTRA_LOGITS)
+
+    def fill(self, max_tokens: int, max_slots: int, include_background: bool) -> None:
         """Adds to the plan until it is this large. What a tenant leaves of its share goes to the others."""
-        self._max_chunks, self._includes_background = max_chunks, include_background
+        self._max_slots, self._includes_background = max_slots, include_background
+        # Prompt logprobs may also use the slots of which no running sequence, nor a newcomer, has need.
+        max_extra_logits = MAX_EXTRA_LOGITS + max(0, max_slots - self._tenants.num_active - 1)
         hungry = [tenant for tenant in self._tenants.by_name.values() if tenant.prefilling or tenant.by_turn]
         hungry.sort(key=lambda tenant: (tenant.last_prefill_step, tenant.num_blocks))
         while hungry and self.num_tokens < max_tokens:
@@ -45,7 +52,7 @@ class PrefillPlan:
                 num_tenants = len(this_round) - index
                 # Rounded up in some steps and down in others, so that the odd tokens even out.
                 share = (max_tokens - self.num_tokens + self._step % num_tenants) // num_tenants
-                logits_share = (MAX_EXTRA_LOGITS - self.num_extra_logits) // num_tenants
+                logits_share = max(0, max_extra_logits - self.num_extra_logits) // num_tenants
                 self._max_extra_logits = self.num_extra_logits + logits_share
                 end = self.num_tokens + share
                 self._fill_for_tenant(tenant, end)
@@ -66,7 +73,7 @@ class PrefillPlan:
         begun = [sequence for sequence in tenant.prefilling if self._may_continue(tenant, sequence)]
         begun.sort(key=tenant.prefilling.__getitem__)
         begun.reverse()
-        while self.num_tokens < end and len(self.chunks) < self._max_chunks:
+        while self.num_tokens < end and self.num_slots < self._max_slots:
             sequence, waiting = None, tenant.first_waiting
             if waiting and not (begun and tenant.prefilling[begun[-1]] <= (waiting.priority, waiting.turn)):
                 sequence = self._start(tenant, waiting)
@@ -84,7 +91,7 @@ class PrefillPlan:
         self, tenant: Tenant, long: Sequence, begun: list[Sequence], end: int
     ) -> None:
         priority, _ = tenant.prefilling[long]
-        while self.num_tokens < end and len(self.chunks) + (long not in self.chunks) < self._max_chunks:
+        while self.num_tokens < end and self.num_slots + (long not in self.chunks) < self._max_slots:
             sequence = self._take_shortest(
                 tenant, priority, long.num_uncomputed_tokens // PASSING_RATIO, begun
             )
@@ -112,7 +119,12 @@ class PrefillPlan:
         return shortest
 
     def _start(self, tenant: Tenant, attempt: Attempt) -> Sequence | None:
-        return self._admission.start(attempt) if self._includes(tenant, attempt) else None
+        waiting = attempt.next_waiting
+        # It would hold a whole prompt's blocks, and a place ahead of later requests, to score a token a step.
+        cannot_score = self.chunks and self.num_extra_logits >= self._max_extra_logits
+        if (waiting and waiting.num_unscored_tokens and cannot_score) or not self._includes(tenant, attempt):
+            return None
+        return self._admission.start(attempt)
 
     def _includes(self, tenant: Tenant, attempt: Attempt) -> bool:
         return self._includes_background or not tenant.gives_way(attempt)
@@ -135,10 +147,14 @@ class PrefillPlan:
         old = self.chunks.get(sequence) or ScheduledChunk(sequence, done, done, num_logits=0)
         first_logits = max(old.start, sequence.first_logits_position)
         other_extra_logits = self.num_extra_logits - max(0, old.num_logits - 1)
+        # It must leave a slot for itself, and one for a long prompt that it may be passing.
+        num_free_slots = max(0, self._max_slots - len(self.chunks) - 2)
+        max_extra_logits = min(self._max_extra_logits, MAX_EXTRA_LOGITS + num_free_slots)
+        num_extra_logits = min(MAX_EXTRA_LOGITS, max(0, max_extra_logits - other_extra_logits))
         end = min(
             sequence.num_tokens if sequence.can_sample else sequence.num_tokens - 1,
             done + plan_end - self.num_tokens,
-            first_logits + 1 + self._max_extra_logits - other_extra_logits,
+            first_logits + 1 + num_extra_logits,
         )
         if end > done:
             num_logits = max(0, end - first_logits)

@@ -84,12 +84,12 @@ class Scheduler:
         self._admission.begin_step()
         if self.stats.preemptions != num_preemptions:
             decodable = self._still_running(decodable)
-        if len(self.tenants.attempts) > 1:
+        if len(self.tenants.attempts) > 1 and self.tenants.num_running > len(decodable):
             leave_out_costly_rows(decodable, config.max_context_tokens_per_request)
         num_decodable = sum(map(len, decodable.values()))
         prefills = self._plan_prefills(decodable, num_decodable)
         num_rows = min(
-            config.max_num_seqs - len(prefills.chunks), config.max_num_batched_tokens - prefills.num_tokens
+            config.max_num_seqs - prefills.num_slots, config.max_num_batched_tokens - prefills.num_tokens
         )
         if num_decodable <= num_rows:
             decoding = list(chain.from_iterable(decodable.values()))
@@ -122,7 +122,9 @@ class Scheduler:
                     continue
                 ready = []
                 for sequence in attempt.running:
-                    if sequence.num_tokens - sequence.num_computed_tokens == 1 and sequence.can_sample:
+                    if sequence.num_tokens - sequence.num_computed_tokens != 1:
+                        continue
+                    if attempt.grammar is None or sequence.can_sample:
                         ready.append(sequence)
                         if sequence.num_tokens > len(sequence.block_table) * BLOCK_SIZE:
                             without_block.append(sequence)
@@ -153,11 +155,11 @@ class Scheduler:
         if not are_single_streams or num_decodes >= config.max_num_batched_tokens:
             num_kept = min(num_decodes, (config.max_num_batched_tokens + self._step % 2) // 2)
         # If a step has but one row, decoding and prefill take turns at it.
-        max_chunks = config.max_num_seqs - min(num_decodes, self._step % 2)
+        max_slots = config.max_num_seqs - min(num_decodes, self._step % 2)
         max_tokens = min(max_tokens, config.max_num_batched_tokens - num_kept)
 
         plan = PrefillPlan(self._step, self.tenants, self._admission, self._kv_cache, self.stats)
-        plan.fill(max_tokens, max_chunks, include_background=False)
+        plan.fill(max_tokens, max_slots, include_background=False)
         if any(tenant.background_demand for tenant in self.tenants.by_name.values()):
             num_foreground = sum(
                 len(sequences)
@@ -165,8 +167,8 @@ class Scheduler:
                 if not self.tenants.of(attempt).gives_way(attempt)
             )
             max_tokens = min(max_tokens, config.max_num_batched_tokens - num_foreground)
-            max_chunks = min(max_chunks, config.max_num_seqs - num_foreground)
-            plan.fill(max_tokens, max_chunks, include_background=True)
+            max_slots = min(max_slots, config.max_num_seqs - num_foreground)
+            plan.fill(max_tokens, max_slots, include_background=True)
         plan.finish()
         return plan
 

@@ -30,6 +30,7 @@ class Sequence:
         self.seq_group = seq_group
         self.prompt = prompt
         self.output_ids = array("i", logged_tokens[prompt.num_tokens :] if sampling.echo else logged_tokens)
+        self.num_prompt_tokens = prompt.num_tokens
         self.num_tokens = prompt.num_tokens + len(self.output_ids)
         # With `echo`: prompt tokens that have yet to be reported with their logprobs.
         self.num_unscored_tokens = max(0, prompt.num_tokens - len(logged_tokens)) if sampling.echo else 0
@@ -69,7 +70,7 @@ class Sequence:
 
     def tokens(self, start: int, end: int) -> "array[int]":
         """A copy of these positions, counted from the start of the prompt."""
-        num_prompt_tokens = self.prompt.num_tokens
+        num_prompt_tokens = self.num_prompt_tokens
         if start >= num_prompt_tokens:
             return self.output_ids[start - num_prompt_tokens : end - num_prompt_tokens]
         return self.prompt.token_ids[start:end] + self.output_ids[: max(0, end - num_prompt_tokens)]

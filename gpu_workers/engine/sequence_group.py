@@ -25,7 +25,7 @@ class SingleSequenceGroup:
         self.finished = False
 
     def update(self, sequence: Sequence, sampled: list[SamplerOutput], output: EngineOutput) -> None:
-        if sequence.num_unscored_tokens == sequence.prompt.num_tokens:
+        if sequence.num_unscored_tokens == sequence.num_prompt_tokens:
             # No row predicts a prompt's first token, so it is echoed with no logprob.
             output.tokens.append(self._advance(sequence, sequence.prompt.token_ids[0], None, []))
         for one in sampled:

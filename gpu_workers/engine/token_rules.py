@@ -22,6 +22,7 @@ class TokenRules:
     def __init__(self, sampling: SamplingParams) -> None:
         self._sampling = sampling
         self._stop_token_ids = frozenset(sampling.stop_token_ids)
+        self.has_bias = bool(sampling.logit_bias or sampling.min_tokens or sampling.banned_sequences)
         self.has_penalty = sampling.has_penalty
         self.num_beam_candidates = 0
         if sampling.beam_width > 1:

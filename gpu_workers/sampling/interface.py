@@ -8,7 +8,7 @@ TopLogprobs = list[tuple[int, float]]
 NO_TOKEN = -1
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class SamplerInput:
     """Biases apply first, then the penalties, temperature, top-k, top-p, min-p and typical-p.
 

@@ -221,6 +221,26 @@ def test_a_list_of_prompts_takes_turns_at_prefill_with_a_newcomer():
     assert run.steps_until_first_token("newcomer") <= 30
 
 
+def test_a_list_of_prompts_to_score_fills_its_steps_and_lets_a_newcomer_in():
+    run = Run(null_model)
+    run.submit("list", [200] * 1024, 0, echo=True)
+    assert run.step(10)["list"] > 3500 and run.engine.scheduler.num_running <= 4
+    run.submit("newcomer", [200], 1)
+    assert run.steps_until_first_token("newcomer") <= 3
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_prompt_logprobs_stay_within_the_rows_of_a_step(seed):
+    rng = random.Random(seed)
+    run = Run(null_model, max_num_batched_tokens=rng.choice([200, 999]), max_num_seqs=rng.choice([2, 9, 60]))
+    for index in range(30):
+        lengths = [rng.choice([1, 9, 150, 700]) for _ in range(rng.randint(1, 4))]
+        options = {"echo": rng.random() < 0.6, "n": rng.choice([1, 5]), "background": rng.random() < 0.3}
+        run.submit(index, lengths, rng.randint(1, 9), tenant=rng.choice("abc"), **options)
+        run.step(rng.randrange(3))
+    run.finish()
+
+
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 64}, {"num_blocks": 100}], ids=["slots", "blocks"])
 @pytest.mark.parametrize("n", [1, 2])
 def test_ordinary_requests_are_first_come_first_served(limits, n):
