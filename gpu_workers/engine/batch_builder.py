@@ -1,9 +1,7 @@
 """Turns what the scheduler decided into the data that a model runner takes."""
 
-import math
-
 from gpu_workers.batch import Batch
-from gpu_workers.engine.scheduler import SchedulerOutput
+from gpu_workers.engine.chunks import ScheduledChunk, SchedulerOutput
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.kv_cache.spec import blocks_for
 from gpu_workers.sampling.interface import SamplerInput
@@ -17,27 +15,38 @@ def build_batch(scheduled: SchedulerOutput) -> tuple[Batch, list[SamplerInput]]:
         batch.copy_sources.append(source)
         batch.copy_targets.append(target)
     sampler_inputs: list[SamplerInput] = []
-    for sequence, start, end, num_logits, draft_tokens in scheduled.chunks:
-        for next_position in range(end - num_logits + 1, end + 1):
-            row = len(sampler_inputs)
-            if next_position < len(sequence.token_ids):
-                sampler_inputs.append(_scoring_input(sequence, row, sequence.token_ids[next_position]))
-            else:
-                sampler_inputs.append(_sampling_input(sequence, row))
-        # The sequence holds its drafts for now, so that each one's row samples as it would a step later.
-        for token in draft_tokens:
-            sequence.token_ids.append(token)
+    for chunk in scheduled.chunks:
+        sequence, start, end, num_logits, draft_tokens = chunk
+        if num_logits == 1 and end == sequence.num_tokens and not draft_tokens:
+            # The usual chunk, which ends its sequence and samples one token.
             sampler_inputs.append(_sampling_input(sequence, len(sampler_inputs)))
-        end_of_drafts = end + len(draft_tokens)
-        batch.add_chunk(
-            token_ids=sequence.token_ids[start:end_of_drafts],
-            first_position=start,
-            block_table=sequence.block_table[: blocks_for(end_of_drafts)],
-            num_logits=num_logits + len(draft_tokens),
-        )
-        if draft_tokens:
-            del sequence.token_ids[end:]
+            batch.add_chunk(sequence.tokens(start, end), start, sequence.block_table, 1)
+        else:
+            _add_any_chunk(chunk, batch, sampler_inputs)
     return batch, sampler_inputs
+
+
+def _add_any_chunk(chunk: ScheduledChunk, batch: Batch, sampler_inputs: list[SamplerInput]) -> None:
+    sequence, start, end, num_logits, draft_tokens = chunk
+    for next_position in range(end - num_logits + 1, end + 1):
+        row = len(sampler_inputs)
+        if next_position < sequence.num_tokens:
+            sampler_inputs.append(_scoring_input(sequence, row, sequence.prompt.token_ids[next_position]))
+        else:
+            sampler_inputs.append(_sampling_input(sequence, row))
+    # The sequence holds its drafts for now, so that each one's row samples as it would a step later.
+    for token in draft_tokens:
+        sequence.append_token(token)
+        sampler_inputs.append(_sampling_input(sequence, len(sampler_inputs)))
+    end_of_drafts = end + len(draft_tokens)
+    batch.add_chunk(
+        token_ids=sequence.tokens(start, end_of_drafts),
+        first_position=start,
+        block_table=sequence.block_table[: blocks_for(end_of_drafts)],
+        num_logits=num_logits + len(draft_tokens),
+    )
+    if draft_tokens:
+        sequence.drop_draft_tokens(len(draft_tokens))
 
 
 def _scoring_input(sequence: Sequence, row: int, prompt_token: int) -> SamplerInput:
@@ -46,41 +55,26 @@ def _scoring_input(sequence: Sequence, row: int, prompt_token: int) -> SamplerIn
 
 
 def _sampling_input(sequence: Sequence, row: int) -> SamplerInput:
-    sampling = sequence.sampling
-    num_top_logprobs, num_beam_candidates, random_number = sampling.top_logprobs or 0, 0, 0.0
-    if sampling.beam_width > 1:
-        # Enough that the search has a full set of beams even if every stop token is among them.
-        num_beam_candidates = max(sampling.beam_width + len(sampling.stop_token_ids), num_top_logprobs)
+    sampling, rules = sequence.sampling, sequence.rules
+    # Every decoding sequence comes here, and setting fields is several times quicker than passing keywords.
+    params = SamplerInput(row)
+    params.temperature = sampling.temperature
+    params.top_k = sampling.top_k
+    params.top_p = sampling.top_p
+    params.min_p = sampling.min_p
+    params.typical_p = sampling.typical_p
+    params.num_top_logprobs = sampling.top_logprobs or 0
+    params.num_beam_candidates = rules.num_beam_candidates
     if sampling.temperature:
-        random_number = uniform(sampling.seed, sequence.rng_stream, sequence.num_output_tokens)
-    return SamplerInput(
-        row=row,
-        temperature=sampling.temperature,
-        uniform=random_number,
-        top_k=sampling.top_k,
-        top_p=sampling.top_p,
-        min_p=sampling.min_p,
-        typical_p=sampling.typical_p,
-        logit_bias=_bias_with_bans(sequence),
-        repetition_penalty=sampling.repetition_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        presence_penalty=sampling.presence_penalty,
-        # A copy, since an array cannot grow while anything still holds a view of it.
-        history=sequence.token_ids[:] if sampling.has_penalty else None,
-        num_prompt_tokens=sequence.num_prompt_tokens,
-        grammar_bitmask=sequence.grammar.compute_bitmask() if sequence.grammar else None,
-        num_top_logprobs=num_top_logprobs,
-        num_beam_candidates=num_beam_candidates,
-    )
-
-
-def _bias_with_bans(sequence: Sequence) -> tuple[tuple[int, float], ...]:
-    """The request's `logit_bias`, and a ban on each token that would end it early or complete a bad word."""
-    sampling = sequence.sampling
-    banned = list(sampling.stop_token_ids) if sequence.num_output_tokens < sampling.min_tokens else []
-    for word in sampling.banned_sequences:
-        if len(word) == 1 or tuple(sequence.token_ids[1 - len(word) :]) == word[:-1]:
-            banned.append(word[-1])
-    if not banned:
-        return sampling.logit_bias
-    return sampling.logit_bias + tuple((token, -math.inf) for token in banned)
+        params.uniform = uniform(sampling.seed, sequence.rng_stream, len(sequence.output_ids))
+    if rules.has_bias:
+        params.logit_bias = rules.logit_bias(sequence)
+    if rules.has_penalty:
+        params.repetition_penalty = sampling.repetition_penalty
+        params.frequency_penalty = sampling.frequency_penalty
+        params.presence_penalty = sampling.presence_penalty
+        params.history = sequence.tokens(0, sequence.num_tokens)
+        params.num_prompt_tokens = sequence.num_prompt_tokens
+    if sequence.grammar:
+        params.grammar_bitmask = sequence.grammar.bitmask
+    return params
