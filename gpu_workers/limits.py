@@ -13,6 +13,8 @@ from tokenline.runtime.settings import Settings
 _REQUEST_ATTENTION_SHARE = 1 / 16
 # A cached number has 2 bytes, and some 4 query heads read it.
 _MULTIPLY_ADDS_PER_CACHE_BYTE = 2
+# A very small model's steps are mostly overhead, which smaller chunks would only repeat.
+_MIN_PLAIN_PREFILL_DEPTH = 4096
 
 
 def choose_scheduler_config(
@@ -30,6 +32,7 @@ def choose_scheduler_config(
         num_speculative_tokens=settings.speculate,
         max_speculative_batch_tokens=budget.max_speculative_batch_tokens,
         max_context_tokens_per_request=_max_context_tokens_per_request(weights),
+        plain_prefill_depth=_plain_prefill_depth(weights),
     )
     config = _lowest_of_all_ranks(config, tp_group)
     weights.warm_up(batch_limits(weights, config))
@@ -48,11 +51,20 @@ def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits
     )
 
 
-def _max_context_tokens_per_request(weights: LoadedWeights) -> int:
+def _multiply_adds_per_context_token(weights: LoadedWeights) -> int:
     # A rank beyond the number of KV heads holds no cache.
-    bytes_per_token = max(1, weights.block_bytes // BLOCK_SIZE)
+    return max(1, weights.block_bytes // BLOCK_SIZE) * _MULTIPLY_ADDS_PER_CACHE_BYTE
+
+
+def _max_context_tokens_per_request(weights: LoadedWeights) -> int:
     multiply_adds = weights.step_budget.multiply_adds * _REQUEST_ATTENTION_SHARE
-    return int(multiply_adds / (bytes_per_token * _MULTIPLY_ADDS_PER_CACHE_BYTE))
+    return int(multiply_adds / _multiply_adds_per_context_token(weights))
+
+
+def _plain_prefill_depth(weights: LoadedWeights) -> int:
+    """The position at which a token's attention is as much work as its matmuls."""
+    depth = weights.multiply_adds_per_token // _multiply_adds_per_context_token(weights)
+    return max(_MIN_PLAIN_PREFILL_DEPTH, depth)
 
 
 def _lowest_of_all_ranks(config: SchedulerConfig, tp_group: TensorParallelGroup) -> SchedulerConfig:

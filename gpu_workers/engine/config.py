@@ -23,6 +23,8 @@ class SchedulerConfig:
     max_speculative_batch_tokens: int = 0
     # Tokens of context that one request's decoding rows may attend to in a step that others wait for.
     max_context_tokens_per_request: int = 1 << 20
+    # Past this position attention is most of a prompt token's work, so a step takes fewer, in proportion.
+    plain_prefill_depth: int = sys.maxsize
 
     @property
     def max_num_logits(self) -> int:

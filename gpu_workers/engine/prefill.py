@@ -1,5 +1,6 @@
 """Shares one step's prefill tokens: evenly between tenants, and within one by priority and then in turn."""
 
+import math
 from collections.abc import Iterable
 
 from gpu_workers.engine.admission import PASSING_RATIO, Admission
@@ -21,15 +22,19 @@ class PrefillPlan:
         admission: Admission,
         kv_cache: KVCacheManager,
         stats: SchedulerStats,
+        plain_prefill_depth: int,
     ) -> None:
         self.chunks: dict[Sequence, ScheduledChunk] = {}
         self.num_tokens = 0
+        # What the budgets count: tokens, of which one deep in a prompt counts as several.
+        self._cost = 0
         self.num_extra_logits = 0
         self._step = step
         self._tenants = tenants
         self._admission = admission
         self._kv_cache = kv_cache
         self._stats = stats
+        self._plain_prefill_depth = plain_prefill_depth
         self._max_slots = 0
         self._max_extra_logits = 0
         self._includes_background = False
@@ -46,17 +51,17 @@ class PrefillPlan:
         max_extra_logits = MAX_EXTRA_LOGITS + max(0, max_slots - self._tenants.num_active - 1)
         hungry = [tenant for tenant in self._tenants.by_name.values() if tenant.prefilling or tenant.by_turn]
         hungry.sort(key=lambda tenant: (tenant.last_prefill_step, tenant.num_blocks))
-        while hungry and self.num_tokens < max_tokens:
+        while hungry and self._cost < max_tokens:
             this_round, hungry = hungry, []
             for index, tenant in enumerate(this_round):
                 num_tenants = len(this_round) - index
                 # Rounded up in some steps and down in others, so that the odd tokens even out.
-                share = (max_tokens - self.num_tokens + self._step % num_tenants) // num_tenants
+                share = (max_tokens - self._cost + self._step % num_tenants) // num_tenants
                 logits_share = max(0, max_extra_logits - self.num_extra_logits) // num_tenants
                 self._max_extra_logits = self.num_extra_logits + logits_share
-                end = self.num_tokens + share
+                end = self._cost + share
                 self._fill_for_tenant(tenant, end)
-                if self.num_tokens == end:
+                if self._cost == end:
                     hungry.append(tenant)
                 if num_tenants > 1:
                     self._admission.renew_claim(tenant)
@@ -73,7 +78,7 @@ class PrefillPlan:
         begun = [sequence for sequence in tenant.prefilling if self._may_continue(tenant, sequence)]
         begun.sort(key=tenant.prefilling.__getitem__)
         begun.reverse()
-        while self.num_tokens < end and self.num_slots < self._max_slots:
+        while self._cost < end and self.num_slots < self._max_slots:
             sequence, waiting = None, tenant.first_waiting
             if waiting and not (begun and tenant.prefilling[begun[-1]] <= (waiting.priority, waiting.turn)):
                 sequence = self._start(tenant, waiting)
@@ -81,17 +86,17 @@ class PrefillPlan:
                 return
             sequence = sequence or begun.pop()
             self._skip_cached_blocks(tenant, sequence)
-            if sequence.num_uncomputed_tokens > end - self.num_tokens:
+            if sequence.num_uncomputed_tokens * self._cost_per_token(sequence) > end - self._cost:
                 # It keeps half, so no stream of short prompts can starve it. They take turns at an odd token.
-                half = (end - self.num_tokens + self._step % 2) // 2
-                self._let_shorter_prompts_pass(tenant, sequence, begun, self.num_tokens + half)
+                half = (end - self._cost + self._step % 2) // 2
+                self._let_shorter_prompts_pass(tenant, sequence, begun, self._cost + half)
             self._add_chunk(tenant, sequence, end)
 
     def _let_shorter_prompts_pass(
         self, tenant: Tenant, long: Sequence, begun: list[Sequence], end: int
     ) -> None:
         priority, _ = tenant.prefilling[long]
-        while self.num_tokens < end and self.num_slots + (long not in self.chunks) < self._max_slots:
+        while self._cost < end and self.num_slots + (long not in self.chunks) < self._max_slots:
             sequence = self._take_shortest(
                 tenant, priority, long.num_uncomputed_tokens // PASSING_RATIO, begun
             )
@@ -140,6 +145,9 @@ class PrefillPlan:
         if sequence not in self.chunks:
             self._stats.cached_tokens += self._kv_cache.skip_cached_blocks(sequence, tenant)
 
+    def _cost_per_token(self, sequence: Sequence) -> float:
+        return max(1, sequence.num_computed_tokens / self._plain_prefill_depth)
+
     def _add_chunk(self, tenant: Tenant, sequence: Sequence, plan_end: int) -> None:
         """Or lengthens the chunk that the sequence has, until the plan has `plan_end` tokens."""
         self._skip_cached_blocks(tenant, sequence)
@@ -151,15 +159,17 @@ class PrefillPlan:
         num_free_slots = max(0, self._max_slots - len(self.chunks) - 2)
         max_extra_logits = min(self._max_extra_logits, MAX_EXTRA_LOGITS + num_free_slots)
         num_extra_logits = min(MAX_EXTRA_LOGITS, max(0, max_extra_logits - other_extra_logits))
+        cost_per_token = self._cost_per_token(sequence)
         end = min(
             sequence.num_tokens if sequence.can_sample else sequence.num_tokens - 1,
-            done + plan_end - self.num_tokens,
+            done + math.ceil((plan_end - self._cost) / cost_per_token),
             first_logits + 1 + num_extra_logits,
         )
         if end > done:
             num_logits = max(0, end - first_logits)
             self.chunks[sequence] = ScheduledChunk(sequence, old.start, end, num_logits)
             self.num_tokens += end - done
+            self._cost = min(plan_end, self._cost + math.ceil((end - done) * cost_per_token))
             self.num_extra_logits = other_extra_logits + max(0, num_logits - 1)
             tenant.last_prefill_step = self._step
             sequence.num_computed_tokens = end

@@ -158,7 +158,9 @@ class Scheduler:
         max_slots = config.max_num_seqs - min(num_decodes, self._step % 2)
         max_tokens = min(max_tokens, config.max_num_batched_tokens - num_kept)
 
-        plan = PrefillPlan(self._step, self.tenants, self._admission, self._kv_cache, self.stats)
+        plan = PrefillPlan(
+            self._step, self.tenants, self._admission, self._kv_cache, self.stats, config.plain_prefill_depth
+        )
         plan.fill(max_tokens, max_slots, include_background=False)
         if any(tenant.background_demand for tenant in self.tenants.by_name.values()):
             num_foreground = sum(

@@ -160,3 +160,20 @@ def test_scoring_a_long_prompt_asks_for_few_logits_at_a_time():
     assert len(engine.step().tokens) <= engine.scheduler.config.max_num_logits < 200
     last = run_to_end(engine)["score", 0][-1]
     assert (last.position, last.finish_reason) == (899, "length")
+
+
+@pytest.mark.parametrize("num_prompts", [1, 6])
+def test_a_step_takes_fewer_prompt_tokens_the_deeper_they_are(num_prompts):
+    def attended_tokens(batch, sampler_inputs):
+        attended.append(sum(chunk.num_rows * chunk.first_position for chunk in batch.chunks()))
+        return runner(batch, sampler_inputs)
+
+    runner, attended = ToyRunner(), []
+    engine = Engine(SchedulerConfig(400, 1000, 64, 8, plain_prefill_depth=100), attended_tokens, None)
+    jobs = [job([index] * 900, 1, temperature=0) for index in range(num_prompts)]
+    for index, one in enumerate(jobs):
+        engine.add(str(index), one, priority=-index)
+        for _ in range(20):
+            engine.step()
+    run_to_end(engine)
+    assert max(attended) < 1.3 * 64 * 100 and runner.rows == 900 * num_prompts

@@ -75,7 +75,7 @@ def test_a_worker_takes_more_once_most_of_a_requests_prompts_have_ended(shared, 
     waiting = first.submit(prompt="Hi", n=SLOTS, **LONG)
     shared.wait_for_sequences(SLOTS)
     assert not shared.attempts([waiting])[waiting]
-    shared.steps.allow(1)
+    shared.steps.allow(3)
     shared.wait_for_sequences(1 + SLOTS)
     assert first.get(mostly_ended)["state"] == "running"
 

@@ -75,10 +75,15 @@ class Process:
         self.speed = 0.2 if world.chance(0.15) else 1
         if role == "worker":
             config = SchedulerConfig(
-                num_blocks=7, max_model_len=100, max_num_batched_tokens=24, max_num_seqs=4
+                num_blocks=7,
+                max_model_len=100,
+                max_num_batched_tokens=24,
+                max_num_seqs=4,
+                plain_prefill_depth=16,
             )
             self.logic = Worker(Engine(config, ToyRunner(), None))
             self.held = self.logic.detokenizers
+            self.progress = self.logic.progress
         elif role == "detokenizer":
             self.logic = OutputProcessor(VocabularyWithALongPiece())
             self.held = self.logic.attempts
