@@ -71,7 +71,7 @@ def test_a_worker_takes_more_once_most_of_a_requests_prompts_have_ended(shared, 
     shared.steps.hold()
     # The toy model's next token depends on the prompt alone, so these all stop at their first.
     with_stop = {"stop_token_ids": [first_token], "temperature": 0}
-    mostly_ended = first.submit(prompt=["Hi"] * (SLOTS - 1) + ["Other"], **with_stop, **LONG)
+    mostly_ended = first.submit(prompt=["Hi"] * (SLOTS - 1) + ["Ho"], **with_stop, **LONG)
     waiting = first.submit(prompt="Hi", n=SLOTS, **LONG)
     shared.wait_for_sequences(SLOTS)
     assert not shared.attempts([waiting])[waiting]
