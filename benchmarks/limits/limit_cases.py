@@ -1,4 +1,4 @@
-"""The limits of docs/api.md: a request at each and one past it, on every route that has its fields."""
+"""The limits of docs/limits.md: a request at each and one past it, on every route that has its fields."""
 
 import json
 from collections.abc import Callable, Iterator
