@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -29,6 +30,14 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def accepts(port, host="127.0.0.1"):
+    try:
+        socket.create_connection((host, port)).close()
+    except ConnectionError:
+        return False
+    return True
 
 
 def clean_environment(**extra):
@@ -179,7 +188,8 @@ class Server:
     __enter__ = start
 
     def __exit__(self, *details):
-        self.process.terminate()
+        # SIGTERM would wait for any stream that a test has left open.
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(60)
         print(self.log)
 
@@ -291,7 +301,7 @@ class ToyServer(GatedServer):
     def __exit__(self, *details):
         """Kills the stages, which would wait half a second to say goodbye to a broker that has gone."""
         children = self.children() if self.process.poll() is None else []
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         for child in children:
             with suppress(psutil.NoSuchProcess):
                 child.kill()
