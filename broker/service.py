@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import time
 from typing import NoReturn
 
 import zmq
@@ -11,7 +10,8 @@ from broker.dispatcher import Dispatcher
 from broker.lease import BrokerLease
 from broker.store_thread import StoreThread
 from tokenline.protocol import codec
-from tokenline.protocol.messages import Assignment, Message, Refusal
+from tokenline.protocol.messages import HEARTBEAT_SECONDS, Assignment, Message, Refusal
+from tokenline.runtime.liveness import RunningClock
 from tokenline.runtime.sockets import check_broker_address, listen_as_broker
 from tokenline.runtime.stage import Stage
 from tokenline.store.connection import Store
@@ -19,6 +19,8 @@ from tokenline.store.connection import Store
 logger = logging.getLogger(__name__)
 
 _MAX_MESSAGES_PER_TURN = 4096
+# The loop turns for each of its heartbeats, so the rest of a longer gap is a pause.
+_LONGEST_TURN_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
 
 def serve(stage: Stage) -> NoReturn:
@@ -28,7 +30,10 @@ def serve(stage: Stage) -> NoReturn:
     lease = BrokerLease(store, dispatcher.identity)
     lease.acquire()
     stage.on_stop = lease.release
-    BrokerService(stage, dispatcher, store).run()
+    service = BrokerService(stage, dispatcher, store)
+    # It holds the lease and listens.
+    stage.is_ready = lambda: True
+    service.run()
 
 
 class BrokerService:
@@ -37,6 +42,8 @@ class BrokerService:
         self._dispatcher = dispatcher
         self._socket = listen_as_broker(stage.settings)
         self._store_thread = StoreThread(store)
+        # When a whole machine was paused, its stages have sent nothing, and are not to blame for that.
+        self._clock = RunningClock(_LONGEST_TURN_SECONDS)
 
     def run(self) -> NoReturn:
         poller = zmq.Poller()
@@ -45,14 +52,14 @@ class BrokerService:
         due_at = 0.0
         while True:
             self._stage.report_progress()
-            timeout_milliseconds = max(0, 1 + int(1000 * (due_at - time.monotonic())))
+            timeout_milliseconds = max(0, 1 + int(1000 * (due_at - self._clock.now())))
             readable = dict(poller.poll(timeout_milliseconds))
             # Before the liveness check, or a pause of the broker would look like a pause of all its peers.
             self._read_socket()
             if self._store_thread.results_fd in readable:
                 for operation, result in self._store_thread.take_results():
-                    self._dispatcher.on_store_result(operation, result, time.monotonic())
-            due_at = self._dispatcher.advance(time.monotonic())
+                    self._dispatcher.on_store_result(operation, result, self._clock.now())
+            due_at = self._dispatcher.advance(self._clock.now())
             self._flush_outbox()
             for operation in self._dispatcher.operations:
                 self._store_thread.submit(operation)
@@ -79,7 +86,7 @@ class BrokerService:
         if destination:
             self._send(destination, payload)
         else:
-            self._dispatcher.receive(sender.decode("latin-1"), codec.decode(payload), time.monotonic())
+            self._dispatcher.receive(sender.decode("latin-1"), codec.decode(payload), self._clock.now())
 
     def _flush_outbox(self) -> None:
         # A failed send removes its peer, which can add more messages.
@@ -104,5 +111,5 @@ class BrokerService:
             return
         req_state = self._dispatcher.requests.get(message.request_id)
         if req_state and message.job.traceparent:
-            seconds_queued = time.monotonic() - req_state.queued_at
+            seconds_queued = self._clock.now() - req_state.queued_at
             self._stage.tracer.start("queue", message.job.traceparent, seconds_queued).end(req_state.id)

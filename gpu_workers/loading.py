@@ -70,12 +70,7 @@ def _join_group_and_load(
 ) -> LoadedWeights:
     def join_group() -> None:
         if tp_group.size > 1:
-            tp_group.join(
-                rank_info.address,
-                rank_info.listener,
-                startup_timeout=settings.unavailable_timeout,
-                step_timeout=settings.stall_timeout / 2,
-            )
+            tp_group.join(rank_info.address, rank_info.listener, startup_timeout=settings.unavailable_timeout)
 
     def check_fit(model_bytes: int, device: torch.device = CPU) -> None:
         ranks_on_device = rank_info.local_ranks if device == CPU else 1

@@ -41,7 +41,7 @@ class ModelRunner:
             self.executor.forward(batch)
 
     def ping_ranks(self) -> None:
-        """Every wait between ranks has a deadline, so an idle rank 0 must still be heard from."""
+        """Has each rank turn its loop while the group is idle, so that a stuck one is found."""
         if self.tp_group.size > 1:
             self.tp_group.broadcast(_PING)
 

@@ -1,11 +1,11 @@
 """One rank's process: loads the model, then serves as rank 0 or runs the batches that rank 0 sends."""
 
 import logging
-import os
 from typing import NoReturn
 
 from gpu_workers.distributed.group import GroupBroken
 from gpu_workers.distributed.launch import RankInfo
+from gpu_workers.distributed.monitor import GroupMonitor, leave_group
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.loading import load_model
 from gpu_workers.memory import format_size
@@ -22,14 +22,35 @@ def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
     files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
     try:
         runner = load_model(files, stage.settings, rank_info)
+        _watch_progress(stage, runner, rank_info)
         if rank_info.rank == 0:
             serve_as_rank_zero(stage, runner, files.tokenizer_fingerprint())
         while True:
-            stage.report_progress()
+            # Start-up lasts until rank 0 is first heard from.
             runner.follow_rank_zero()
+            stage.report_progress()
     except GroupBroken as error:
-        logger.error("Rank %d is leaving its group: %s", rank_info.rank, error)
-        os._exit(1)
+        leave_group(rank_info.rank, error)
+
+
+def _watch_progress(stage: Stage, runner: ModelRunner, rank_info: RankInfo) -> None:
+    """Lets the watchdog see inside a step, on this rank and on those that it may be waiting for."""
+    executor, tp_group = runner.executor, runner.tp_group
+    if tp_group.size == 1:
+        stage.count_progress = executor.count_progress
+        return
+    is_rank_zero = rank_info.rank == 0
+    monitor = GroupMonitor(
+        tp_group,
+        own_progress=lambda: stage.num_progress_reports + executor.count_progress(),
+        is_welcomed=lambda: is_rank_zero and stage.is_ready(),
+        stall_timeout=stage.settings.stall_timeout,
+        # Rank 0 sees the processes that it started. The broker and the supervisor watch rank 0 itself.
+        ranks_are_remote=is_rank_zero and rank_info.local_ranks < tp_group.size,
+    )
+    stage.count_progress = lambda: executor.count_progress() + monitor.progress
+    if not is_rank_zero:
+        stage.is_ready = lambda: monitor.is_welcomed
 
 
 def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint: str) -> NoReturn:

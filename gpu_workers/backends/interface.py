@@ -69,6 +69,9 @@ class Executor(Protocol):
 
     def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]: ...
 
+    def count_progress(self) -> int:
+        """Rises at least once for each layer of a step. Another thread calls it, and must not wait."""
+
 
 class Backend(WeightPacker, Protocol):
     name: str

@@ -1,6 +1,6 @@
 """Plain PyTorch: the oracle for the other back ends, and what runs where they cannot."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.nn import functional
@@ -47,14 +47,20 @@ class ReferenceExecutor(TorchExecutor):
         return iter(self._kv_cache.flatten(0, 1).unbind())
 
     def compute_logits(self, metadata: AttentionMetadata) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(ReferenceOperations(metadata, self._kv_cache, self._tp_group))
+        operations = ReferenceOperations(metadata, self._kv_cache, self._tp_group, self.report_progress)
+        logits: torch.Tensor = self._forward(operations)
         return logits
 
 
 class ReferenceOperations:
     def __init__(
-        self, metadata: AttentionMetadata, kv_cache: torch.Tensor, tp_group: TensorParallelGroup
+        self,
+        metadata: AttentionMetadata,
+        kv_cache: torch.Tensor,
+        tp_group: TensorParallelGroup,
+        on_matmul: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_matmul = on_matmul
         self._metadata = metadata
         self._kv_cache = kv_cache
         self._tp_group = tp_group
@@ -75,6 +81,7 @@ class ReferenceOperations:
     def linear(
         self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
+        self._on_matmul()
         rows = _normalise(rows, weight.norm)
         output = functional.linear(rows, weight.proj.weight, weight.proj.bias)
         if weight.activation == "silu":

@@ -44,6 +44,7 @@ class TorchExecutor:
     def __init__(self, device: torch.device = CPU) -> None:
         self._device = device
         self._logits = torch.empty(0)
+        self._progress = 0
 
     def kv_caches(self) -> Iterator[torch.Tensor]:
         """Each is [slot, ...]."""
@@ -65,4 +66,14 @@ class TorchExecutor:
 
     def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]:
         logits = self._logits.cpu()
-        return [sample(logits[params.row], params) for params in inputs]
+        outputs = []
+        for params in inputs:
+            outputs.append(sample(logits[params.row], params))
+            self.report_progress()
+        return outputs
+
+    def report_progress(self) -> None:
+        self._progress += 1
+
+    def count_progress(self) -> int:
+        return self._progress

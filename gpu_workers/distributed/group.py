@@ -1,4 +1,8 @@
-"""Collectives between the ranks of one worker. Every wait has a deadline, and nothing is pickled."""
+"""Collectives between the ranks of one worker. Nothing is pickled.
+
+Waits during start-up have a deadline. Those in a step have none, since a rank may just be slow: each
+rank's watchdog ends it when no rank makes progress (see monitor.py).
+"""
 
 import json
 import mmap
@@ -14,6 +18,9 @@ import torch
 from torch import distributed
 
 from tokenline.errors import StartupError
+
+# Gloo insists on a deadline, and parts of it hold milliseconds in 32 bits.
+_NO_DEADLINE = timedelta(days=24)
 
 
 class GroupBroken(Exception):
@@ -39,20 +46,13 @@ class TensorParallelGroup:
         self.size = size
         # Set by the CPU back end when all ranks can map the same memory.
         self.shm_communicator: Any = None
-        self.step_timeout = 0.0
-        # Process groups with a step's deadline. The default one has start-up's.
+        # The default process group is for start-up, and has its deadline.
         self._cpu_group: Any = None
         self._device_group: Any = None
+        self._background_group: Any = None
 
-    def join(
-        self,
-        address: tuple[str, int],
-        listener: socket.socket | None,
-        startup_timeout: float,
-        step_timeout: float,
-    ) -> None:
+    def join(self, address: tuple[str, int], listener: socket.socket | None, startup_timeout: float) -> None:
         """Rank 0 gives the socket that it listens on."""
-        self.step_timeout = step_timeout
         host, port = address
         timeout = timedelta(seconds=startup_timeout)
         with detecting_lost_ranks():
@@ -63,11 +63,14 @@ class TensorParallelGroup:
             distributed.init_process_group(
                 "gloo", store=store, rank=self.rank, world_size=self.size, timeout=timeout
             )
-            self._cpu_group = distributed.new_group(timeout=timedelta(seconds=step_timeout))
+            self._cpu_group = distributed.new_group(timeout=timeout)
+            self._background_group = distributed.new_group(timeout=timeout)
+        self._cpu_group.set_timeout(_NO_DEADLINE)
+        self._background_group.set_timeout(_NO_DEADLINE)
         self._device_group = self._cpu_group
 
     def use_nccl(self) -> None:
-        # Long enough for a rank that is still compiling its kernels. Steps have their own deadline.
+        # Long enough for a rank that is still compiling its kernels.
         with detecting_lost_ranks():
             self._device_group = distributed.new_group(backend="nccl", timeout=timedelta(minutes=2))
 
@@ -123,6 +126,10 @@ class TensorParallelGroup:
         return torch.cat(
             [part[:, : len(columns)] for part, columns in zip(parts, shards, strict=True)], dim=1
         )
+
+    def start_background_sum(self, values: torch.Tensor) -> Any:
+        """Sums over ranks in place, and gives the `Work` to wait on. One thread may do this beside a step."""
+        return distributed.all_reduce(values, group=self._background_group, async_op=True)
 
     def _gloo_broadcast(self, payload: bytes, source: int, process_group: Any) -> bytes:
         with detecting_lost_ranks():

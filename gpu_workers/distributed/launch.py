@@ -7,10 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import dataclass
 
 from tokenline.errors import StartupError
 from tokenline.runtime.listening import listen
+from tokenline.runtime.liveness import CHECK_SECONDS, FreezeDetector
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.stage import STARTUP_EXIT_CODE
 from tokenline.runtime.subprocesses import die_with_parent, exit_text
@@ -60,6 +62,8 @@ def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
             preexec_fn=die_with_parent(),
         )
         threading.Thread(target=_exit_when_rank_exits, args=(rank, process), daemon=True).start()
+        freeze_detector = FreezeDetector(process.pid, settings.stall_timeout)
+        threading.Thread(target=_exit_when_rank_freezes, args=(rank, freeze_detector), daemon=True).start()
     return RankInfo(0, (host, port), listener, local_ranks=settings.tensor_parallel, gpu=flags.gpu)
 
 
@@ -86,4 +90,12 @@ def _exit_when_rank_exits(rank: int, process: "subprocess.Popen[bytes]") -> None
         # That rank has already said what is wrong.
         os._exit(STARTUP_EXIT_CODE)
     logger.error("Rank %d %s; ending the group.", rank, exit_text(code))
+    os._exit(1)
+
+
+def _exit_when_rank_freezes(rank: int, freeze_detector: FreezeDetector) -> None:
+    """That rank dies with this one, its parent."""
+    while not freeze_detector.is_frozen():
+        time.sleep(CHECK_SECONDS)
+    logger.error("Rank %d is frozen; ending the group.", rank)
     os._exit(1)

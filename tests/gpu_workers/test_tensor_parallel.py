@@ -63,6 +63,9 @@ def run_group():
             return results[0]
 
         yield run
+        # If a rank has failed, the others are waiting for it with no deadline.
+        for process in pool._processes.values():
+            process.kill()
 
 
 def test_shards_cover_everything_once():

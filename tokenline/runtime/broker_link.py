@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _MAX_MESSAGES_PER_RECEIVE = 256
 _WARN_AFTER_SECONDS = 10
+# How long a Welcome makes a stage ready. The broker repeats it with each of its heartbeats.
+_WELCOME_SECONDS = 2.0
 # A little longer than the broker's, so that a stage's heartbeat is usually an answer to the broker's.
 _HEARTBEAT_INTERVAL_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
@@ -58,16 +60,25 @@ class BaseBrokerLink:
         self._heartbeat_due_at = 0.0
         # None once the broker has answered, or the warning has been given.
         self._warn_at: float | None = time.monotonic() + _WARN_AFTER_SECONDS
+        self._welcome_expires_at = 0.0
+        # As of the last time that the socket was emptied, so that it holds through a long step.
+        self._is_welcomed = False
+        # Whether the last heartbeat had a connection to leave by.
+        self._is_connected = False
         self._stopping = False
         self._lock = threading.Lock()
         self._socket = connect_to_broker(stage.settings, self.identity)
         self._spans = AttemptSpans(stage.tracer, stage.role)
         stage.on_stop = self._say_goodbye
+        stage.is_ready = self._is_ready
         threading.Thread(target=self._send_heartbeats_while_busy, name="heartbeat", daemon=True).start()
 
     def send(self, message: Message, to: str = BROKER) -> None:
         with self._lock:
             self._send_locked(message, to)
+
+    def _is_ready(self) -> bool:
+        return self._is_welcomed and self._is_connected and not self._heartbeat.status.store_error
 
     def _begin_receive(self) -> None:
         """Records that the stage has dealt with every message so far."""
@@ -96,6 +107,8 @@ class BaseBrokerLink:
             if message is not None:
                 self._observe(message)
                 messages.append(message)
+        if len(payloads) < _MAX_MESSAGES_PER_RECEIVE:
+            self._is_welcomed = time.monotonic() < self._welcome_expires_at
         return messages
 
     def _decode(self, payload: bytes) -> Message | None:
@@ -113,22 +126,27 @@ class BaseBrokerLink:
             raise StartupError(f"The broker refused this {self._stage.role}: {message.reason}")
         if isinstance(message, Welcome):
             self._epoch = message.epoch
+            self._welcome_expires_at = time.monotonic() + _WELCOME_SECONDS
             self._warn_at = None
             # Answering now wakes both sides once, where waiting for our own timer would make it twice.
             if self._heartbeat_due_at - time.monotonic() < _HEARTBEAT_INTERVAL_SECONDS / 2:
                 self._heartbeat_due_at = 0.0
         self._spans.start_for(message)
 
-    def _send_locked(self, message: Message, to: str = BROKER) -> None:
-        with suppress(zmq.Again):
+    def _send_locked(self, message: Message, to: str = BROKER) -> bool:
+        """False if the message was dropped, for lack of a connection."""
+        try:
             self._socket.send_multipart((to.encode(), codec.encode(message)), zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
 
     def _send_heartbeat_if_due_locked(self) -> None:
         now = time.monotonic()
         if now < self._heartbeat_due_at:
             return
         self._heartbeat_due_at = now + _HEARTBEAT_INTERVAL_SECONDS
-        self._send_locked(self._heartbeat)
+        self._is_connected = self._send_locked(self._heartbeat)
         if self._warn_at and now > self._warn_at:
             # A broker says nothing at all to a stage with the wrong secret.
             self._warn_at = None

@@ -11,11 +11,13 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenline.errors import StartupError
 from tokenline.protocol.messages import Role, StageStatus
+from tokenline.runtime.liveness import CHECK_SECONDS, StallDetector
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import Settings, add_flags, read_settings
 from tokenline.runtime.tracing import Tracer
@@ -24,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 # EX_CONFIG: the process has said what is wrong, and would fail the same way again.
 STARTUP_EXIT_CODE = 78
-WATCHDOG_SECONDS = 0.5
 # What `python -m` runs for each role.
 STAGE_MODULES = {
     "gateway": "gateway",
@@ -48,33 +49,42 @@ class Stage:
         self.tracer = Tracer(role, settings.otlp_endpoint)
         # Called from another thread on SIGTERM or SIGINT, just before the process exits.
         self.on_stop: Callable[[], None] = lambda: None
+        # The watchdog's thread calls these two. The count rises with progress inside one turn of the loop.
+        self.count_progress: Callable[[], int] = lambda: 0
+        self.is_ready: Callable[[], bool] = lambda: False
+        # 0 during start-up.
+        self.num_progress_reports = 0
         self._host = socket.gethostname()
-        # Turns of the watchdog since the last progress. None during start-up.
-        self._idle_turns: int | None = None
+        self._has_withdrawn = False
 
     def status(self, **details: Any) -> StageStatus:
         return StageStatus(self.role, os.getpid(), self._host, **details)
 
     def report_progress(self) -> None:
-        """Once this has been called, going --stall-timeout without it ends the process."""
-        if self._idle_turns is None:
+        """Once this has been called, going --stall-timeout with no progress ends the process."""
+        if not self.num_progress_reports:
             # Start-up is over. A collection stops every stream, for longer the more objects it walks.
             gc.freeze()
             gc.set_threshold(20_000, 20, 50)
-        self._idle_turns = 0
+        self.num_progress_reports += 1
+
+    def withdraw(self) -> None:
+        """Stops being ready, at once and for good."""
+        self._has_withdrawn = True
+        if self.flags.ready_file:
+            with suppress(OSError):
+                self.flags.ready_file.unlink()
 
     def run_watchdog(self, stop_fd: int) -> NoReturn:
         """Runs in a thread, so that a stop need not wait for a long step."""
-        while not select.select([stop_fd], [], [], WATCHDOG_SECONDS)[0]:
-            if self.flags.alive_file:
-                self.flags.alive_file.touch()
-            if self._idle_turns is None:
+        stall_detector = StallDetector(self.settings.stall_timeout)
+        while not select.select([stop_fd], [], [], CHECK_SECONDS)[0]:
+            _touch(self.flags.alive_file)
+            if not self.num_progress_reports:
                 continue
-            if self.flags.ready_file:
-                self.flags.ready_file.touch()
-            # Counted, not timed: a machine that was suspended has not stalled.
-            self._idle_turns += 1
-            if self._idle_turns * WATCHDOG_SECONDS > self.settings.stall_timeout:
+            if self.is_ready() and not self._has_withdrawn:
+                _touch(self.flags.ready_file)
+            if stall_detector.has_stalled((self.num_progress_reports, self.count_progress())):
                 logger.error("No progress for %g s; exiting to be replaced.", self.settings.stall_timeout)
                 faulthandler.dump_traceback()
                 os._exit(1)
@@ -93,7 +103,7 @@ def run_stage(
     parser.description = f"One Tokenline {role}."
     add_flags(parser)
     parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
-    parser.add_argument("--ready-file", type=Path, help="the same, but only once it has started up")
+    parser.add_argument("--ready-file", type=Path, help="the same, but only while it is ready to serve")
     flags = parser.parse_args()
     exit_code = 0
     try:
@@ -111,6 +121,13 @@ def run_stage(
         logger.exception("Crashed")
         exit_code = 1
     os._exit(exit_code)
+
+
+def _touch(path: Path | None) -> None:
+    # A failure shows as a stale file. It must not end the watchdog, which also handles signals.
+    if path:
+        with suppress(OSError):
+            path.touch()
 
 
 def _check_probe_files(flags: argparse.Namespace) -> None:

@@ -75,9 +75,7 @@ class CpuBackend:
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> "CpuExecutor":
         if tp_group.size > 1 and (memory := tp_group.share_memory(self._shared_bytes(limits, tp_group))):
-            tp_group.shm_communicator = self._kernels.ShmCommunicator(
-                memoryview(memory), tp_group.size, tp_group.step_timeout
-            )
+            tp_group.shm_communicator = self._kernels.ShmCommunicator(memoryview(memory), tp_group.size)
         num_slabs = round_up(limits.num_blocks, _BLOCKS_PER_SLAB) // _BLOCKS_PER_SLAB
         shape = num_slabs, spec.num_layers, spec.num_kv_heads, _BLOCKS_PER_SLAB, _words_per_head(spec)
         kv_cache = lazy_zeros(shape, torch.int32)
@@ -130,3 +128,7 @@ class CpuExecutor:
             self._pool, self._logits.matrix, inputs, SamplerOutput
         )
         return outputs
+
+    def count_progress(self) -> int:
+        items_done: int = self._pool.items_done()
+        return items_done

@@ -1,6 +1,5 @@
 """Runs steps: small ones by replaying a CUDA graph of the next size up, and others eagerly."""
 
-import time
 from collections.abc import Callable
 
 import torch
@@ -10,7 +9,7 @@ from gpu_workers.backends.cuda.operations import CudaOperations
 from gpu_workers.backends.cuda.sampler import CudaSampler
 from gpu_workers.backends.interface import BatchLimits, Forward
 from gpu_workers.batch import Batch
-from gpu_workers.distributed.group import GroupBroken, TensorParallelGroup
+from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
@@ -45,6 +44,7 @@ class CudaExecutor:
             limits.max_num_logits, limits.vocab_size, dtype=torch.float32
         )
         self._num_logits = 0
+        self._progress = 0
 
     def capture_graphs(self) -> None:
         pool = torch.cuda.graph_pool_handle() if self._on_gpu else None
@@ -52,7 +52,7 @@ class CudaExecutor:
         for size in reversed([size for size in _CAPTURE_SIZES if size <= len(self._logits_buffer)]):
             if not self._on_gpu:
                 # The interpreter has no graphs, but can still run the padded step.
-                self.graphs[size] = self._run_model
+                self.graphs[size] = self._run_eagerly
                 continue
             self._inputs.fill(dummy_batch(size, size), size)
             # Kernels cannot be compiled during a capture.
@@ -74,12 +74,10 @@ class CudaExecutor:
         graph_size = min((size for size in self.graphs if size >= len(batch.input_ids)), default=None)
         self._inputs.fill(batch, graph_size)
         if graph_size is None:
-            self._run_model()
+            self._run_eagerly()
         else:
             self.graphs[graph_size]()
         self._num_logits = len(batch.logits_indices)
-        if self._on_gpu and self._tp_group.size > 1 and self.graphs:
-            self._wait_for_collectives()
 
     def logits(self) -> torch.Tensor:
         return self._logits_buffer[: self._num_logits]
@@ -87,14 +85,26 @@ class CudaExecutor:
     def sample(self, inputs: list[SamplerInput]) -> list[SamplerOutput]:
         return self._sampler.sample(self.logits(), inputs)
 
-    def _run_model(self) -> None:
-        logits = self._forward(CudaOperations(self._inputs.device_batch(), self._kv_cache, self._tp_group))
-        self._logits_buffer[: len(logits)] = logits
+    def count_progress(self) -> int:
+        """Of eager steps only. A graph is one launch, and its few rows keep it short."""
+        return self._progress
 
-    def _wait_for_collectives(self) -> None:
-        """NCCL's own timeout does not see collectives inside a graph."""
-        stream, deadline = torch.cuda.current_stream(), time.monotonic() + self._tp_group.step_timeout
-        while not stream.query():
-            if time.monotonic() > deadline:
-                raise GroupBroken("a rank of the group did not answer in time")
-            time.sleep(0)
+    def _run_eagerly(self) -> None:
+        """Returns once the device has reached the last layer, which then hides the sampler's set-up."""
+        layer_events: list[torch.cuda.Event] = []
+
+        def on_layer() -> None:
+            self._progress += 1
+            if self._on_gpu:
+                layer_events.append(torch.cuda.current_stream().record_event())
+
+        self._run_model(on_layer)
+        # Launches run far ahead of the device, so they alone would show no progress for most of a step.
+        for event in layer_events:
+            event.synchronize()
+            self._progress += 1
+
+    def _run_model(self, on_layer: Callable[[], None] = lambda: None) -> None:
+        operations = CudaOperations(self._inputs.device_batch(), self._kv_cache, self._tp_group, on_layer)
+        logits = self._forward(operations)
+        self._logits_buffer[: len(logits)] = logits

@@ -4,6 +4,7 @@ The residual stream is float32. What only a matmul will read is rounded as it is
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -18,7 +19,14 @@ _NO_WINDOW = 1 << 30
 
 
 class CudaOperations:
-    def __init__(self, batch: DeviceBatch, kv_cache: torch.Tensor, tp_group: TensorParallelGroup) -> None:
+    def __init__(
+        self,
+        batch: DeviceBatch,
+        kv_cache: torch.Tensor,
+        tp_group: TensorParallelGroup,
+        on_layer: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_layer = on_layer
         self._batch = batch
         self._kv_cache = kv_cache
         self._tp_group = tp_group
@@ -72,6 +80,7 @@ class CudaOperations:
         return output
 
     def attention(self, qkv: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
+        self._on_layer()
         batch = self._batch
         queries = self._kv_cache.new_empty(len(qkv), spec.num_heads * spec.head_dim)
         if spec.num_kv_heads == 0:

@@ -28,6 +28,12 @@ class FallbackExecutor(TorchExecutor):
         self._num_slots = num_blocks * BLOCK_SIZE
         self._layer_caches: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def watch_modules(self) -> None:
+        """Counts each module that has a weight matrix as progress. The hooks stay for the model's life."""
+        for module in self.model.modules():
+            if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(lambda *_: self.report_progress())
+
     def kv_caches(self) -> Iterator[torch.Tensor]:
         return (cache for pair in self._layer_caches for cache in pair)
 

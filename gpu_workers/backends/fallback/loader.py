@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from gpu_workers.backends.fallback.executors import BatchedExecutor, FallbackExecutor, SerialExecutor
-from gpu_workers.backends.interface import LoadedWeights, StepBudget
+from gpu_workers.backends.interface import BatchLimits, LoadedWeights, StepBudget
 from gpu_workers.batch import Batch
 from tokenline.errors import StartupError
 from tokenline.runtime.model_files import ModelFiles
@@ -59,6 +59,12 @@ def load_fallback(
         "not deterministic on this back end, and it is slow.",
         reason,
     )
+
+    def make_executor(limits: BatchLimits) -> FallbackExecutor:
+        executor = type(probe)(model, limits.num_blocks)
+        executor.watch_modules()
+        return executor
+
     text_config = config.get_text_config()
     return LoadedWeights(
         backend="transformers",
@@ -71,7 +77,7 @@ def load_fallback(
         max_model_len=getattr(text_config, "max_position_embeddings", None)
         or getattr(text_config, "max_seq_len", 2048),
         multiply_adds_per_token=parameters,
-        make_executor=lambda limits: type(probe)(model, limits.num_blocks),
+        make_executor=make_executor,
     )
 
 

@@ -197,13 +197,13 @@ void define(nb::module_& module) {
   using namespace nb::literals;
   module.def("supported_paths", supported_paths);
   module.def("sample", sample);
-  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>());
+  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>()).def("items_done", &ThreadPool::items_done);
 
   nb::class_<ShmCommunicator>(module, "ShmCommunicator")
       .def(
           "__init__",
-          [](ShmCommunicator* self, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> memory, int ranks, double timeout) {
-            new (self) ShmCommunicator(reinterpret_cast<char*>(memory.data()), memory.size(), ranks, timeout);
+          [](ShmCommunicator* self, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> memory, int ranks) {
+            new (self) ShmCommunicator(reinterpret_cast<char*>(memory.data()), memory.size(), ranks);
           },
           nb::keep_alive<1, 2>())
       .def("broadcast", broadcast);

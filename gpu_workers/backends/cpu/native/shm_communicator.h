@@ -20,12 +20,11 @@ class ShmCommunicator {
  public:
   static constexpr size_t kHeaderBytes = 128;
 
-  ShmCommunicator(char* memory, size_t bytes, int ranks, double timeout_seconds)
+  ShmCommunicator(char* memory, size_t bytes, int ranks)
       : header_(reinterpret_cast<Header*>(memory)),
         buffers_(memory + kHeaderBytes),
         buffer_bytes_((bytes - kHeaderBytes) / 128 * 64),
-        ranks_(ranks),
-        timeout_(timeout_seconds) {}
+        ranks_(ranks) {}
 
   // The buffer to write before the next barrier.
   char* buffer(size_t bytes) const {
@@ -33,6 +32,7 @@ class ShmCommunicator {
     return buffers_ + barriers_ % 2 * buffer_bytes_;
   }
 
+  // It has no deadline, since a rank may be slow. The watchdog ends a group in which none makes progress.
   void barrier() {
     const uint32_t complete = ++barriers_ * ranks_;
     if (++header_->arrivals == complete) {
@@ -43,9 +43,7 @@ class ShmCommunicator {
     for (;;) {
       const uint32_t seen = header_->arrivals.load();
       if (int32_t(seen - complete) >= 0) return;
-      const auto waited = std::chrono::steady_clock::now() - start;
-      if (waited > timeout_) throw std::runtime_error("a rank of the group did not answer in time");
-      if (waited < kSpin) {
+      if (std::chrono::steady_clock::now() - start < kSpin) {
         relax();
       } else {
         ++header_->sleepers;
@@ -79,7 +77,6 @@ class ShmCommunicator {
   char* buffers_;
   size_t buffer_bytes_;
   uint32_t ranks_, barriers_ = 0;
-  std::chrono::duration<double> timeout_;
 };
 
 // Puts every rank's columns side by side. This rank's begin at `first_column`.

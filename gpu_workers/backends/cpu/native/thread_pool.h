@@ -35,7 +35,7 @@ struct Fraction {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : assignments_(threads) {
+  explicit ThreadPool(int threads) : assignments_(threads), tallies_(threads) {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
   }
 
@@ -47,12 +47,22 @@ class ThreadPool {
 
   int size() const { return assignments_.size(); }
 
+  // How many items have been finished. Any thread may ask, also during a run.
+  uint64_t items_done() const {
+    uint64_t total = 0;
+    for (const Tally& tally : tallies_) total += tally.items.load(std::memory_order_relaxed);
+    return total;
+  }
+
   // Calls work(item) for each item below `count`. A thread takes its own run of items in
   // order, which lets it prefetch the next, and then takes from the others' runs.
   template <class Work>
   void run(int count, const Work& work) {
     if (count <= 1 || size() == 1) {
-      for (int item = 0; item < count; ++item) work(item);
+      for (int item = 0; item < count; ++item) {
+        work(item);
+        tallies_[0].add_item();
+      }
       return;
     }
     work_ = &work;
@@ -89,6 +99,13 @@ class ThreadPool {
   struct alignas(64) Assignment {
     // End and next item in one word: a claim succeeds only on the run that it looked at.
     std::atomic<uint64_t> range{0};
+  };
+
+  // Only its own thread writes it, so counting needs no locked instruction and moves no cache line.
+  struct alignas(64) Tally {
+    std::atomic<uint64_t> items{0};
+
+    void add_item() { items.store(items.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed); }
   };
 
   template <class Condition>
@@ -130,6 +147,7 @@ class ThreadPool {
       while (uint32_t(seen) < seen >> 32) {
         if (!range.compare_exchange_weak(seen, seen + 1, std::memory_order_acquire)) continue;
         call_(work_, uint32_t(seen++));
+        tallies_[thread].add_item();
         ++done;
       }
     }
@@ -148,6 +166,7 @@ class ThreadPool {
   }
 
   std::vector<Assignment> assignments_;
+  std::vector<Tally> tallies_;
   const void* work_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
   alignas(64) std::atomic<uint64_t> generation_{0};
