@@ -17,6 +17,7 @@ from gateway.http.routing import Router
 from gateway.http.writing import json_response
 from gateway.middleware.access_log import AccessLogMiddleware
 from gateway.middleware.auth import AuthMiddleware
+from gateway.middleware.drain import DrainMiddleware, HttpDrain
 from gateway.middleware.throttle import ThrottleMiddleware
 from gateway.monitoring.health import health_routes
 from gateway.monitoring.metrics import metrics_routes
@@ -32,12 +33,15 @@ def create_routers(service: RequestService) -> list[Router]:
     return [*dialects, health_routes(service), metrics_routes(service), page_routes()]
 
 
-def create_app(routers: list[Router], authenticator: Authenticator, settings: Settings) -> ASGIApp:
+def create_app(
+    routers: list[Router], authenticator: Authenticator, settings: Settings, drain: HttpDrain | None = None
+) -> ASGIApp:
     public_routes = {
         (route.method, route.path) for router in routers for route in router.routes if not route.needs_key
     }
     app: ASGIApp = _create_fastapi(routers)
     app = ThrottleMiddleware(app)
+    app = DrainMiddleware(app, drain or HttpDrain())
     app = AuthMiddleware(app, authenticator, public_routes)
     # Probes and scrapes would drown the log.
     app = AccessLogMiddleware(app, unlogged_routes=public_routes)

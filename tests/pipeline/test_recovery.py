@@ -1,7 +1,7 @@
 """Real signals to real processes, under streams whose every byte is known."""
 
 from itertools import islice
-from signal import SIGKILL, SIGSTOP, SIGTERM
+from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
@@ -11,7 +11,7 @@ from tests.support.toy_worker import CRASHING_TOKEN
 from tests.support.waiting import wait_until
 from tokenline import errors
 
-# The longest that still has a frozen process killed as soon as the supervisor ever does, after 4 s.
+# Short enough that the broker drops a frozen process before the supervisor kills it, after 3 s.
 STALL_TIMEOUT = 8
 KILL_AND_FREEZE = [
     pytest.param(SIGKILL, id="kill"),
@@ -81,7 +81,7 @@ def test_the_client_reconnects_by_itself(single):
         events = single.client.events(request_id)
         single.steps.allow(4)
         log = list(islice(events, 5))
-        gateway.terminate()
+        gateway.send_signal(SIGINT)
         wait_until(lambda: is_gone(gateway))
         # So the first connection cannot have brought the rest.
         assert single.log_length(request_id) < 100

@@ -3,17 +3,21 @@
 import logging
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from tokenline.runtime.liveness import CHECK_SECONDS, FreezeDetector
 from tokenline.runtime.subprocesses import die_with_parent
+from tokenline.supervisor.probes import Probes
 
 logger = logging.getLogger(__name__)
 
 # A run this long counts as a success, and the next restart is immediate.
 _STABLE_RUN_SECONDS = 5.0
 _MAX_RESTART_DELAY_SECONDS = 10.0
+_MIN_LIVENESS_TIMEOUT_SECONDS = 4
+# A load from a cold disk can hold the GIL for a long while.
+_MIN_STARTUP_LIVENESS_TIMEOUT_SECONDS = 60
 
 
 def restart_delay(failures: int) -> float:
@@ -24,16 +28,11 @@ def restart_delay(failures: int) -> float:
     return min(_MAX_RESTART_DELAY_SECONDS, 0.25 * 2.0**doublings)
 
 
-def file_probe(path: Path) -> Callable[[], bool]:
-    """A liveness probe: whether the file has been touched since the last call."""
-
-    def probe() -> bool:
-        with suppress(FileNotFoundError):
-            path.unlink()
-            return True
-        return False
-
-    return probe
+def liveness_timeout(stall_timeout: float, has_been_ready: bool) -> float:
+    """For a process that is not frozen, yet whose own watchdog cannot run."""
+    if has_been_ready:
+        return max(_MIN_LIVENESS_TIMEOUT_SECONDS, stall_timeout)
+    return max(_MIN_STARTUP_LIVENESS_TIMEOUT_SECONDS, 3 * stall_timeout)
 
 
 class Child:
@@ -42,7 +41,8 @@ class Child:
         name: str,
         command: Sequence[str],
         environment: dict[str, str],
-        liveness_probe: Callable[[], bool],
+        probes: Probes,
+        stall_timeout: float,
         pass_fds: Sequence[int] = (),
     ) -> None:
         self.name = name
@@ -50,14 +50,18 @@ class Child:
         self.process: subprocess.Popen[bytes] | None = None
         self._command = command
         self._environment = environment
-        self._liveness_probe = liveness_probe
+        self._probes = probes
+        self._stall_timeout = stall_timeout
         self._pass_fds = pass_fds
         self._started_at = 0.0
         self._restart_at = 0.0
         self._unresponsive_seconds = 0.0
+        self._has_been_ready = False
+        self._freeze_detector: FreezeDetector | None = None
 
     def start_if_due(self, now: float) -> None:
         if self.process is None and now >= self._restart_at:
+            self._probes.reset()
             # In a new session, so that Ctrl-C reaches only the supervisor, which stops Redis last.
             self.process = subprocess.Popen(
                 self._command,
@@ -69,6 +73,8 @@ class Child:
             )
             self._started_at = now
             self._unresponsive_seconds = 0.0
+            self._has_been_ready = False
+            self._freeze_detector = FreezeDetector(self.process.pid, self._stall_timeout)
 
     def reap(self, now: float) -> int | None:
         """The exit code, if the process has ended since the last call."""
@@ -80,24 +86,33 @@ class Child:
         self._restart_at = now + restart_delay(self.failures)
         return exit_code
 
-    def kill_if_frozen(self, probe_interval: float, timeout: float) -> None:
-        if self.process is None:
+    def kill_if_unresponsive(self) -> None:
+        """Call it once every CHECK_SECONDS. Calls are counted, so the caller's own pauses do no harm."""
+        if self.process is None or self._freeze_detector is None:
             return
-        if self._liveness_probe():
+        self._has_been_ready = self._has_been_ready or self._probes.is_ready()
+        if self._probes.is_alive(self.process.pid):
             self._unresponsive_seconds = 0.0
         else:
-            self._unresponsive_seconds += probe_interval
-        if self._unresponsive_seconds > timeout:
+            self._unresponsive_seconds += CHECK_SECONDS
+        timeout = liveness_timeout(self._stall_timeout, self._has_been_ready)
+        if self._freeze_detector.is_frozen():
+            logger.warning("The %s is frozen; killing it.", self.name)
+            self.process.kill()
+        elif self._unresponsive_seconds > timeout:
             logger.warning("The %s has been unresponsive for %g s; killing it.", self.name, timeout)
             self.process.kill()
 
+    def ask_to_stop(self, number: signal.Signals = signal.SIGTERM) -> None:
+        if self.process:
+            self.process.send_signal(number)
+            self.process.send_signal(signal.SIGCONT)
+
 
 def stop_all(children: Sequence[Child], grace_seconds: float) -> None:
-    processes = [child.process for child in children if child.process]
-    for process in processes:
-        process.terminate()
-        process.send_signal(signal.SIGCONT)
-    for process in processes:
+    for child in children:
+        child.ask_to_stop()
+    for process in [child.process for child in children if child.process]:
         with suppress(subprocess.TimeoutExpired):
             process.wait(grace_seconds)
         process.kill()

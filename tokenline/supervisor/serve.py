@@ -11,12 +11,14 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from urllib.parse import quote
 
 from tokenline.client.calls import auth_headers
 from tokenline.errors import StartupError, Unavailable
 from tokenline.runtime.listening import grpc_port, listen
+from tokenline.runtime.liveness import CHECK_SECONDS
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.sockets import check_broker_address
@@ -25,15 +27,16 @@ from tokenline.runtime.subprocesses import exit_text
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store
 from tokenline.supervisor import private_redis
-from tokenline.supervisor.child import Child, file_probe, stop_all
+from tokenline.supervisor.child import Child, stop_all
 from tokenline.supervisor.folders import default_data_folder, lock_data_folder, make_socket_folder
+from tokenline.supervisor.probes import RedisProbes, StageProbes
 
 logger = logging.getLogger(__name__)
 
 # How often the loop turns while a process has yet to start or join.
 _POLL_SECONDS = 0.1
-_PROBE_SECONDS = 1.0
-_MIN_LIVENESS_TIMEOUT_SECONDS = 4
+# For a stage to exit once it has been told to.
+_GRACE_SECONDS = 4
 _MAX_CRASHES_BEFORE_READY = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -64,43 +67,96 @@ class Supervisor:
         if settings.redis_url:
             self._check_external_redis()
         redis = [] if settings.redis_url else [self._private_redis(data_folder)]
+        # A gateway writes its pid here when it begins to drain.
+        self._drain_reader, self._drain_writer = os.pipe()
+        os.set_blocking(self._drain_reader, False)
+        self._successor_indices = count(settings.gateways)
         stages = self._stages()
+        # What is kept running. A draining gateway is not among them, as it is never restarted.
         self._children = redis + stages
+        self._draining_gateways: list[Child] = []
         self._is_ready = False
-        self._stop_requested = False
+        self._stop_signals: list[int] = []
         self._crashes: Counter[Child] = Counter()
+        self._probed_at = time.monotonic()
         # Callbacks run in reverse, so Redis stops last.
         cleanup.callback(stop_all, redis, grace_seconds=30)
-        cleanup.callback(stop_all, stages, grace_seconds=4)
+        cleanup.callback(stop_all, [stage for stage in stages if stage.name != "gateway"], _GRACE_SECONDS)
+        cleanup.callback(self._stop_gateways_now)
 
     def run(self) -> int:
-        probed_at = time.monotonic()
-        # From here on a signal only sets a flag: an exception could land in the middle of a fork.
+        # From here on a signal is only noted: an exception could land in the middle of a fork.
         for number in _STOP_SIGNALS:
-            signal.signal(number, self._request_stop)
+            signal.signal(number, lambda number, _: self._stop_signals.append(number))
         signal_fd = signal_pipe([signal.SIGCHLD])
-        while not self._stop_requested:
-            probe_is_due = time.monotonic() - probed_at >= _PROBE_SECONDS
-            if probe_is_due:
-                probed_at = time.monotonic()
-            for child in self._children:
-                exit_code = child.reap(time.monotonic())
-                if exit_code == STARTUP_EXIT_CODE and not self._is_ready:
-                    # The stage has already said what is wrong.
-                    return 1
-                if exit_code is not None:
-                    self._record_crash(child, exit_code)
-                child.start_if_due(time.monotonic())
-                if probe_is_due:
-                    child.kill_if_frozen(_PROBE_SECONDS, self._liveness_timeout)
+        while not self._stop_signals:
+            if not self._tend_children():
+                return 1
             if not self._is_ready and self._all_stages_joined():
                 self._is_ready = True
                 self._print_banner()
-            self._wait_for_signal(signal_fd)
+            self._wait_for_event(signal_fd)
+        if self._is_ready:
+            self._drain_gateways(signal_fd)
         return 0
 
-    def _request_stop(self, *_: object) -> None:
-        self._stop_requested = True
+    def _tend_children(self) -> bool:
+        """False if a stage cannot start. It has then already said what is wrong."""
+        self._replace_draining_gateways()
+        for child in self._children:
+            exit_code = child.reap(time.monotonic())
+            if exit_code == STARTUP_EXIT_CODE and not self._is_ready:
+                return False
+            if exit_code is not None:
+                self._record_crash(child, exit_code)
+            child.start_if_due(time.monotonic())
+        for gateway in self._draining_gateways:
+            gateway.reap(time.monotonic())
+        self._draining_gateways = [gateway for gateway in self._draining_gateways if gateway.process]
+        if time.monotonic() - self._probed_at >= CHECK_SECONDS:
+            self._probed_at = time.monotonic()
+            for child in self._children + self._draining_gateways:
+                child.kill_if_unresponsive()
+        return True
+
+    def _replace_draining_gateways(self) -> None:
+        """A gateway that was sent SIGTERM accepts no more connections, so its successor cannot wait."""
+        try:
+            pids = list(map(int, os.read(self._drain_reader, 1 << 16).split()))
+        except BlockingIOError:
+            return
+        for index, child in enumerate(self._children):
+            if child.process and child.process.pid in pids:
+                logger.info("A gateway is draining; starting its successor.")
+                self._draining_gateways.append(child)
+                self._children[index] = self._stage("gateway", next(self._successor_indices))
+
+    def _drain_gateways(self, signal_fd: int) -> None:
+        """Open requests need the other stages, so those are kept running meanwhile."""
+        # Or new connections would queue, for no gateway to accept.
+        self._listener.close()
+        self._retire_gateways()
+        deadline = time.monotonic() + self._settings.drain_timeout + _GRACE_SECONDS
+        # Ctrl-C, or a second signal, stops at once.
+        while self._stop_signals == [signal.SIGTERM] and time.monotonic() < deadline:
+            self._tend_children()
+            if not self._draining_gateways:
+                return
+            self._wait_for_event(signal_fd)
+
+    def _retire_gateways(self) -> None:
+        gateways = [child for child in self._children if child.name == "gateway"]
+        for gateway in gateways:
+            self._children.remove(gateway)
+            gateway.ask_to_stop()
+        self._draining_gateways += gateways
+
+    def _stop_gateways_now(self) -> None:
+        # SIGTERM comes first, since SIGINT makes a process that is still importing print a traceback.
+        self._retire_gateways()
+        for gateway in self._draining_gateways:
+            gateway.ask_to_stop(signal.SIGINT)
+        stop_all(self._draining_gateways, _GRACE_SECONDS)
 
     def _record_crash(self, child: Child, exit_code: int) -> None:
         self._crashes[child] += 1
@@ -108,18 +164,13 @@ class Supervisor:
             raise StartupError(f"The {child.name} {exit_text(exit_code)} each time that it was started.")
         logger.warning("The %s %s; restarting it.", child.name, exit_text(exit_code))
 
-    @property
-    def _liveness_timeout(self) -> float:
-        stall_timeout = self._settings.stall_timeout
-        # A first load from a cold disk can hold a process for a long while.
-        timeout = stall_timeout / 2 if self._is_ready else 3 * stall_timeout
-        return max(_MIN_LIVENESS_TIMEOUT_SECONDS, timeout)
-
-    def _wait_for_signal(self, signal_fd: int) -> None:
-        """Or until the loop's next turn is due."""
-        all_running = self._is_ready and all(child.process for child in self._children)
-        readable, _, _ = select.select([signal_fd], [], [], _PROBE_SECONDS if all_running else _POLL_SECONDS)
-        if readable:
+    def _wait_for_event(self, signal_fd: int) -> None:
+        """For a signal or a gateway's drain, or until the loop's next turn is due."""
+        timeout = max(0.0, self._probed_at + CHECK_SECONDS - time.monotonic())
+        if not (self._is_ready and all(child.process for child in self._children)):
+            timeout = min(timeout, _POLL_SECONDS)
+        readable, _, _ = select.select([signal_fd, self._drain_reader], [], [], timeout)
+        if signal_fd in readable:
             os.read(signal_fd, 4096)
 
     def _check_external_redis(self) -> None:
@@ -142,7 +193,8 @@ class Supervisor:
             name=f"Redis (its log is {data_folder / 'redis.log'})",
             command=private_redis.server_command(binary, data_folder, self._redis_socket, port),
             environment=dict(os.environ),
-            liveness_probe=lambda: private_redis.answers_ping(self._redis_socket),
+            probes=RedisProbes(self._redis_socket),
+            stall_timeout=self._settings.stall_timeout,
         )
 
     def _stages(self) -> list[Child]:
@@ -153,23 +205,24 @@ class Supervisor:
             "detokenizer": self._settings.detokenizers,
             "gateway": self._settings.gateways,
         }
-        return [self._stage(role, index) for role, count in counts.items() for index in range(count)]
+        return [self._stage(role, index) for role, total in counts.items() for index in range(total)]
 
     def _stage(self, role: str, index: int) -> Child:
-        alive_file = self._socket_folder / f"{role}-{index}.alive"
-        command = [*stage_command(role), "--alive-file", str(alive_file)]
+        probes = StageProbes(self._socket_folder, f"{role}-{index}")
+        command = [*stage_command(role), *probes.flags]
         pass_fds = []
         if role == "gateway":
             # The port stays open while a gateway restarts, so clients wait and are not refused.
-            pass_fds.append(self._listener.fileno())
-            command.append(f"--listen-fd={self._listener.fileno()}")
+            pass_fds = [self._listener.fileno(), self._drain_writer]
+            command += [f"--listen-fd={self._listener.fileno()}", f"--drain-fd={self._drain_writer}"]
         elif role == "worker":
             command.append(f"--gpu={index * self._settings.tensor_parallel}")
         return Child(
             name=role,
             command=command,
             environment=os.environ | self._settings.to_environment(),
-            liveness_probe=file_probe(alive_file),
+            probes=probes,
+            stall_timeout=self._settings.stall_timeout,
             pass_fds=pass_fds,
         )
 

@@ -14,7 +14,7 @@ from gateway.api.kserve.messages import InferRequest, InferResponse
 from gateway.api.kserve.tensors import Tensor, pack_strings
 from gateway.auth import Authenticator
 from gateway.error_counts import count_error
-from tokenline.errors import InvalidRequest, StartupError, TokenlineError, UnsupportedParameter
+from tokenline.errors import InvalidRequest, StartupError, TokenlineError, Unavailable, UnsupportedParameter
 from tokenline.runtime.tracing import Span
 from tokenline.schemas.reading import MAX_BODY_BYTES
 
@@ -25,6 +25,9 @@ MetadataMethod = Callable[[Any], dict[str, Any]]
 
 _SERVICE_NAME = "inference.GRPCInferenceService"
 _PUBLIC_METHODS = ("ServerLive", "ServerReady")
+_STOPPING_MESSAGE = "This gateway is stopping. Send the request again."
+# The gateway keeps a drain's deadline itself.
+_UNLIMITED_GRACE_SECONDS = 1e9
 # By HTTP status.
 _STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -37,8 +40,10 @@ _STATUS_CODES = {
 
 
 async def serve_grpc(inference: InferenceService, host: str, port: int, authenticator: Authenticator) -> None:
+    """Once cancelled, it takes no new call, and ends when every open one has."""
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_BODY_BYTES)])
-    handlers = GrpcService(inference, authenticator).handlers()
+    service = GrpcService(inference, authenticator)
+    handlers = service.handlers()
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)])
     try:
         server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
@@ -47,13 +52,19 @@ async def serve_grpc(inference: InferenceService, host: str, port: int, authenti
             f"Cannot listen for gRPC on port {port}. Choose another with --grpc-port."
         ) from error
     await server.start()
-    await server.wait_for_termination()
+    try:
+        # Not wait_for_termination: cancelling that would cancel the future that `stop` waits for.
+        await asyncio.Future()
+    except asyncio.CancelledError:
+        service.draining.set()
+        await server.stop(_UNLIMITED_GRACE_SECONDS)
 
 
 class GrpcService:
     def __init__(self, inference: InferenceService, authenticator: Authenticator) -> None:
         self._inference = inference
         self._authenticator = authenticator
+        self.draining = asyncio.Event()
 
     def handlers(self) -> dict[str, Any]:
         handlers = {
@@ -126,10 +137,13 @@ class GrpcService:
             async with write_lock:
                 await context.write(message)
 
-        async def answer(request: Any) -> None:
+        async def answer(request: Any, is_refused: bool) -> None:
             try:
                 infer_context = InferContext(connection=context.peer())
-                responses = self._inference.stream_infer(self._parse_request(request), infer_context)
+                infer_request = self._parse_request(request)
+                if is_refused and not infer_request.is_stop_request:
+                    raise Unavailable(_STOPPING_MESSAGE)
+                responses = self._inference.stream_infer(infer_request, infer_context)
                 async with aclosing(responses):
                     async for response in responses:
                         await write(request, response)
@@ -141,11 +155,24 @@ class GrpcService:
                 prefix = f"[request id: {request.id}] " if request.id else ""
                 await write(request, InferResponse([], final=True), prefix + error.message)
 
+        answering: set[asyncio.Task[None]] = set()
+
+        async def end_when_drained() -> None:
+            """A client may keep its stream open for ever, with no request on it."""
+            await self.draining.wait()
+            while answering:
+                await asyncio.wait(answering)
+            raise Unavailable(_STOPPING_MESSAGE)
+
         async with self._authenticated("ModelStreamInfer", context):
             try:
                 async with asyncio.TaskGroup() as tasks:
+                    ending = tasks.create_task(end_when_drained())
                     async for request in requests:
-                        tasks.create_task(answer(request))
+                        task = tasks.create_task(answer(request, is_refused=self.draining.is_set()))
+                        answering.add(task)
+                        task.add_done_callback(answering.discard)
+                    ending.cancel()
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
 
