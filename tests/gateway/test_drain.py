@@ -34,6 +34,7 @@ def shared_server(tmp_path_factory):
 @pytest.fixture
 def server(shared_server):
     shared_server.wait_until_whole()
+    wait_until(lambda: len(shared_server.stages("gateway")) == 1)
     shared_server.wait_until_idle()
     wait_until(lambda: accepts(shared_server.settings["grpc_port"]))
     return shared_server
@@ -122,6 +123,19 @@ def test_open_grpc_calls_finish_and_idle_ones_do_not_hold_the_gateway(server):
         wait_until(lambda: is_gone(gateway))
         assert idle_channel.is_server_live()
     assert "Traceback" not in server.log
+
+
+def test_a_cancelled_grpc_call_does_not_hold_the_gateway(server):
+    with triton.connect(server) as client, server.steps.held():
+        triton.open_stream(client)
+        client.async_stream_infer("tensorrt_llm", triton.tensors(**TENSORS))
+        call = client.async_infer("tensorrt_llm", triton.tensors(**TENSORS), lambda result, error: None)
+        server.wait_for_sequences(2)
+        gateway = begin_drain(server)
+        call.cancel()
+        client.stop_stream(cancel_requests=True)
+        wait_until(lambda: is_gone(gateway))
+        server.wait_until_idle()
 
 
 def test_a_second_signal_tells_streams_to_resume_elsewhere(server):

@@ -28,6 +28,8 @@ _PUBLIC_METHODS = ("ServerLive", "ServerReady")
 _STOPPING_MESSAGE = "This gateway is stopping. Send the request again."
 # The gateway keeps a drain's deadline itself.
 _UNLIMITED_GRACE_SECONDS = 1e9
+# For idle connections to close. gRPC alone would wait 20 s for a client that does not answer.
+_CLOSE_SECONDS = 0.5
 # By HTTP status.
 _STATUS_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -56,15 +58,26 @@ async def serve_grpc(inference: InferenceService, host: str, port: int, authenti
         # Not wait_for_termination: cancelling that would cancel the future that `stop` waits for.
         await asyncio.Future()
     except asyncio.CancelledError:
-        service.draining.set()
-        await server.stop(_UNLIMITED_GRACE_SECONDS)
+        stopping = asyncio.create_task(server.stop(_UNLIMITED_GRACE_SECONDS))
+        await service.drain()
+        await asyncio.wait([stopping], timeout=_CLOSE_SECONDS)
+        # For a call that was already on its way.
+        await service.drain()
 
 
 class GrpcService:
     def __init__(self, inference: InferenceService, authenticator: Authenticator) -> None:
         self._inference = inference
         self._authenticator = authenticator
-        self.draining = asyncio.Event()
+        self._draining = asyncio.Event()
+        # Each is done when its call's status has been sent.
+        self._open_calls: set[asyncio.Future[None]] = set()
+
+    async def drain(self) -> None:
+        """Refuses new requests on open streams, and waits for every call to end."""
+        self._draining.set()
+        while self._open_calls:
+            await asyncio.wait(self._open_calls)
 
     def handlers(self) -> dict[str, Any]:
         handlers = {
@@ -93,6 +106,12 @@ class GrpcService:
             "RepositoryIndex": lambda _: {"models": inference.repository_index()},
         }
 
+    def _track_call(self, context: Any) -> None:
+        ended = asyncio.Future[None]()
+        self._open_calls.add(ended)
+        ended.add_done_callback(self._open_calls.discard)
+        context.add_done_callback(lambda _: ended.set_result(None))
+
     @asynccontextmanager
     async def _authenticated(self, method_name: str, context: Any) -> AsyncIterator[None]:
         """Checks the call's key, and turns its errors into gRPC's."""
@@ -110,6 +129,7 @@ class GrpcService:
 
     def _unary_handler(self, name: str, method: UnaryMethod) -> Any:
         async def authenticated_method(request: Any, context: Any) -> Any:
+            self._track_call(context)
             async with self._authenticated(name, context):
                 return await method(request, context)
 
@@ -127,6 +147,7 @@ class GrpcService:
 
     async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
         """Half-closing is no cancel: the call ends once every request on it has."""
+        self._track_call(context)
         closes_on_error = ("triton_grpc_error", "true") in _metadata_pairs(context)
         write_lock = asyncio.Lock()
 
@@ -159,7 +180,7 @@ class GrpcService:
 
         async def end_when_drained() -> None:
             """A client may keep its stream open for ever, with no request on it."""
-            await self.draining.wait()
+            await self._draining.wait()
             while answering:
                 await asyncio.wait(answering)
             raise Unavailable(_STOPPING_MESSAGE)
@@ -169,7 +190,7 @@ class GrpcService:
                 async with asyncio.TaskGroup() as tasks:
                     ending = tasks.create_task(end_when_drained())
                     async for request in requests:
-                        task = tasks.create_task(answer(request, is_refused=self.draining.is_set()))
+                        task = tasks.create_task(answer(request, is_refused=self._draining.is_set()))
                         answering.add(task)
                         task.add_done_callback(answering.discard)
                     ending.cancel()
