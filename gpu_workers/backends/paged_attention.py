@@ -1,5 +1,7 @@
 """Paged attention in plain PyTorch, for the reference back end and the fallback."""
 
+from collections.abc import Callable
+
 import torch
 
 from gpu_workers.batch import Batch
@@ -34,17 +36,24 @@ def paged_attention(
     value_cache: torch.Tensor,
     scale: float,
     sliding_window: int,
+    on_progress: Callable[[], None],
     softcap: float | None = None,
 ) -> torch.Tensor:
-    """`queries` is [row, head, dimension]. Each cache is [slot, KV head, dimension]."""
+    """`queries` is [row, head, dimension]. Each cache is [slot, KV head, dimension].
+
+    Unlike the rest of a layer, this work grows with the context, so each pass over it counts as progress.
+    """
     outputs = []
     for rows, slots in metadata.chunks:
         distance = metadata.positions[rows, None] - torch.arange(len(slots))
         masked = (distance < 0) | (distance >= (sliding_window or len(slots)))
         by_kv_head = queries[rows].unflatten(1, (key_cache.shape[1], -1))
         scores = torch.einsum("rhqd,shd->hqrs", by_kv_head, key_cache[slots]) * scale
+        on_progress()
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         probs = scores.masked_fill(masked, -torch.inf).softmax(-1)
+        on_progress()
         outputs.append(torch.einsum("hqrs,shd->rhqd", probs, value_cache[slots]).flatten(1, 2))
+        on_progress()
     return torch.cat(outputs)

@@ -58,9 +58,9 @@ class ReferenceOperations:
         metadata: AttentionMetadata,
         kv_cache: torch.Tensor,
         tp_group: TensorParallelGroup,
-        on_matmul: Callable[[], None] = lambda: None,
+        on_progress: Callable[[], None] = lambda: None,
     ) -> None:
-        self._on_matmul = on_matmul
+        self._on_progress = on_progress
         self._metadata = metadata
         self._kv_cache = kv_cache
         self._tp_group = tp_group
@@ -81,7 +81,7 @@ class ReferenceOperations:
     def linear(
         self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
-        self._on_matmul()
+        self._on_progress()
         rows = _normalise(rows, weight.norm)
         output = functional.linear(rows, weight.proj.weight, weight.proj.bias)
         if weight.activation == "silu":
@@ -104,7 +104,13 @@ class ReferenceOperations:
         key_cache[self._metadata.slot_mapping] = keys
         value_cache[self._metadata.slot_mapping] = values
         output = paged_attention(
-            self._metadata, queries, key_cache, value_cache, spec.scale, spec.sliding_window
+            self._metadata,
+            queries,
+            key_cache,
+            value_cache,
+            spec.scale,
+            spec.sliding_window,
+            self._on_progress,
         )
         return output.flatten(1)
 

@@ -54,6 +54,19 @@ def test_each_layer_and_each_sampled_row_counts(options, tmp_path):
     assert progress_of(executor, executor.sample, rows) == 5
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "reference"}, {"family": "gpt_neox", "sizes": FALLBACK_SIZES}],
+    ids=["ours", "fallback"],
+)
+def test_in_pytorch_each_sequences_attention_counts(options, tmp_path):
+    executor = load_random(tmp_path, **options)
+    batch = Batch()
+    for block in range(100):
+        batch.add_chunk([5], 0, [block], num_logits=1)
+    assert progress_of(executor, executor.forward, batch) >= 100 * NUM_LAYERS
+
+
 def test_another_thread_sees_the_count_rise_during_one_native_call(tmp_path):
     executor = load_random(tmp_path)
     batch = prompt_batch(384)

@@ -87,6 +87,7 @@ class BatchedExecutor(FallbackExecutor):
             value_cache,
             scale=options.get("scaling") or query.shape[-1] ** -0.5,
             sliding_window=options.get("sliding_window", _configured_window(module.config, layer)) or 0,
+            on_progress=self.report_progress,
             softcap=options.get("softcap"),
         )
         return output[None], None
