@@ -28,6 +28,12 @@ class FallbackExecutor(TorchExecutor):
         self._num_slots = num_blocks * BLOCK_SIZE
         self._layer_caches: list[tuple[torch.Tensor, torch.Tensor]] = []
 
+    def watch_modules(self) -> None:
+        """Counts each module that has a weight matrix as progress. The hooks stay for the model's life."""
+        for module in self.model.modules():
+            if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+                module.register_forward_pre_hook(lambda *_: self.report_progress())
+
     def kv_caches(self) -> Iterator[torch.Tensor]:
         return (cache for pair in self._layer_caches for cache in pair)
 
@@ -81,6 +87,7 @@ class BatchedExecutor(FallbackExecutor):
             value_cache,
             scale=options.get("scaling") or query.shape[-1] ** -0.5,
             sliding_window=options.get("sliding_window", _configured_window(module.config, layer)) or 0,
+            on_progress=self.report_progress,
             softcap=options.get("softcap"),
         )
         return output[None], None
