@@ -24,6 +24,7 @@ from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
 from tokenline.protocol.request import Job, Request
+from tokenline.runtime.liveness import freeze_timeout
 from tokenline.runtime.logs import with_request_id
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
@@ -214,7 +215,8 @@ class Dispatcher:
             self.outbox.append((peer.identity, welcome))
 
     def _remove_silent_peers(self) -> None:
-        max_missed = max(self._settings.stall_timeout / 4 / wire.HEARTBEAT_SECONDS, 4)
+        stall_timeout = self._settings.stall_timeout
+        max_missed = max(stall_timeout / 4, freeze_timeout(stall_timeout)) / wire.HEARTBEAT_SECONDS
         for peer in list(self.peers.by_identity.values()):
             peer.missed_heartbeats += 1
             if peer.missed_heartbeats > max_missed:

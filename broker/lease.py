@@ -5,7 +5,7 @@ import os
 import threading
 import time
 
-from tokenline.errors import Unavailable
+from tokenline.errors import TokenlineError
 from tokenline.store.connection import Store
 from tokenline.store.operations import Lease
 
@@ -49,5 +49,5 @@ class BrokerLease:
         """None when Redis cannot say."""
         try:
             return self._store.run(Lease(self._identity, milliseconds))
-        except Unavailable:
+        except TokenlineError:
             return None

@@ -14,7 +14,7 @@ from tokenline.protocol.messages import HEARTBEAT_SECONDS, Assignment, Message, 
 from tokenline.runtime.liveness import RunningClock
 from tokenline.runtime.sockets import check_broker_address, listen_as_broker
 from tokenline.runtime.stage import Stage
-from tokenline.store.connection import Store
+from tokenline.store.connection import Store, check_permissions
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +25,15 @@ _LONGEST_TURN_SECONDS = 1.2 * HEARTBEAT_SECONDS
 
 def serve(stage: Stage) -> NoReturn:
     check_broker_address(stage.settings)
+    check_permissions(stage.settings.required("redis_url"))
     store = Store(stage.settings.required("redis_url"))
     dispatcher = Dispatcher(stage.settings, stage.status(), lambda: secrets.token_hex(8))
     lease = BrokerLease(store, dispatcher.identity)
     lease.acquire()
     stage.on_stop = lease.release
     service = BrokerService(stage, dispatcher, store)
-    # It holds the lease and listens.
-    stage.is_ready = lambda: True
+    # It now holds the lease and listens.
+    stage.is_ready = lambda: not dispatcher.store_error
     service.run()
 
 

@@ -16,6 +16,7 @@ from gateway.app import create_app, create_routers
 from gateway.auth import Authenticator
 from gateway.broker_client import BrokerClient
 from gateway.error_counts import report_error_counts
+from gateway.http.head_limit import HeadLimitProtocol
 from gateway.middleware.drain import HttpDrain
 from gateway.request_service import RequestService
 from gateway.streaming.event_bus import EventBus
@@ -23,7 +24,7 @@ from tokenline.runtime.listening import BACKLOG, listen
 from tokenline.runtime.setting_values import split_list
 from tokenline.runtime.sockets import is_loopback
 from tokenline.runtime.stage import Stage, run_stage
-from tokenline.store.connection import AsyncStore
+from tokenline.store.connection import AsyncStore, check_permissions
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, drain: HttpDrain) -> None:
         config = uvicorn.Config(
             app,
+            http=HeadLimitProtocol,
             ws="none",
             log_config=None,
             access_log=False,
@@ -97,6 +99,7 @@ def open_listener(stage: Stage) -> socket.socket:
 async def serve(stage: Stage) -> None:
     signals = StopSignals()
     settings = stage.settings
+    check_permissions(settings.required("redis_url"))
     store = AsyncStore(settings.required("redis_url"))
     broker = BrokerClient(stage)
     service = RequestService(store, broker, settings)

@@ -6,6 +6,7 @@ from typing import NoReturn
 from gpu_workers.distributed.group import GroupBroken
 from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.distributed.monitor import GroupMonitor, leave_group
+from gpu_workers.engine.grammar_warm_up import warm_up_grammars
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.loading import load_model
 from gpu_workers.memory import format_size
@@ -24,6 +25,7 @@ def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
         runner = load_model(files, stage.settings, rank_info)
         _watch_progress(stage, runner, rank_info)
         if rank_info.rank == 0:
+            warm_up_grammars(files, runner.grammars.matcher)
             serve_as_rank_zero(stage, runner, files.tokenizer_fingerprint())
         while True:
             # Start-up lasts until rank 0 is first heard from.

@@ -44,7 +44,8 @@ class Router:
         self.routes: list[Route] = []
         dependencies = [_use_error_format(error_format)] if error_format else []
         self.handlers = APIRouter(dependencies=dependencies)
-        # Servers that the gateway runs beside HTTP for this dialect, such as one for gRPC.
+        # Servers that the gateway runs beside HTTP for this dialect, such as one for gRPC. Cancelling one
+        # makes it drain.
         self.other_transports: list[Callable[[Authenticator], Coroutine[Any, Any, None]]] = []
 
     def get(

@@ -17,7 +17,7 @@ from tokenline.errors import TokenlineError, Unavailable
 from tokenline.protocol.events import error_event
 from tokenline.runtime.settings import Settings
 from tokenline.store.connection import AsyncStore
-from tokenline.store.failures import AT_MAXMEMORY, summary_of
+from tokenline.store.failures import summary_of
 from tokenline.store.operations import End, Probe, Renew, Renewal, Unfollow
 
 logger = logging.getLogger(__name__)
@@ -87,13 +87,23 @@ class EventBus:
         """Keeps requests that have a reader from pausing, and fails those that an outage has stranded."""
         interval = min(1.0, self._settings.pause_after / 4)
         redis_answered_at = time.monotonic()
+        broker_heard_at = self._broker.heard_at
+        was_silent = False
         while True:
             active = [each for each in self._all_subscriptions() if each.is_stored and not each.ended]
             try:
-                self._set_store_error("" if await self._store.run(Probe()) else AT_MAXMEMORY)
+                # At `maxmemory` this passes. The broker reports that, and the gateway stays ready, since
+                # deleting results through it is how room can return.
+                await self._store.run(Probe())
+                self._set_store_error("")
+                # Twice in a row: a gateway that was itself paused has read its socket by the second time.
+                broker_is_silent = self._broker.heard_at == broker_heard_at
+                broker_heard_at = self._broker.heard_at
                 for page in _pages(active):
                     await self._renew_and_reconcile(page)
-                    await self._end_if_no_broker(page)
+                    if broker_is_silent and was_silent:
+                        await self._end_if_no_broker(page)
+                was_silent = broker_is_silent
                 await self._unfollow()
                 redis_answered_at = time.monotonic()
             except TokenlineError as error:

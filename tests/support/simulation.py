@@ -236,7 +236,7 @@ class World:
                 if to in self.processes:
                     self.processes[to].received.append((sender, message))
             if self.chance(0.003):
-                process.asleep_until = self.now + 3 * self.rng.random()
+                process.asleep_until = self.now + 5 * self.rng.random()
             try:
                 if self.chance(0.004):
                     raise Crash

@@ -67,3 +67,5 @@ MAX_BATCH_GUIDE_CHARACTERS = 1 << 20
 MAX_NAME_CHARACTERS = 1024
 # At every level of a gRPC message together. Each string of a tensor's `contents` is one.
 MAX_PROTOBUF_FIELDS = MAX_OPTION_VALUES + 16 * MAX_TENSORS
+# In progress at once. A stream is read no further until one of them ends.
+MAX_REQUESTS_PER_GRPC_STREAM = 1024

@@ -65,6 +65,7 @@ def server_command(binary: str, folder: Path, socket_path: Path, port: int | Non
         "appendfsync": "everysec",
         "save": "",
         "maxmemory-policy": "noeviction",
+        "lazyfree-lazy-expire": "yes",
     }
     command = [binary]
     for name, value in options.items():

@@ -25,7 +25,7 @@ from tokenline.runtime.sockets import check_broker_address
 from tokenline.runtime.stage import STARTUP_EXIT_CODE, signal_pipe, stage_command
 from tokenline.runtime.subprocesses import exit_text
 from tokenline.store.addresses import without_password
-from tokenline.store.connection import Store
+from tokenline.store.connection import Store, check_permissions
 from tokenline.supervisor import private_redis
 from tokenline.supervisor.child import Child, stop_all
 from tokenline.supervisor.folders import default_data_folder, lock_data_folder, make_socket_folder
@@ -183,6 +183,7 @@ class Supervisor:
             raise StartupError(
                 f"Cannot use the Redis at {without_password(url)}: {error.__cause__}"
             ) from error
+        check_permissions(url)
 
     def _private_redis(self, data_folder: Path) -> Child:
         port = self._settings.redis_port

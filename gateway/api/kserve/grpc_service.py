@@ -3,20 +3,21 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2
 
+from gateway.api.kserve.grpc_infer import read_infer_message, to_infer_request
 from gateway.api.kserve.inference import InferContext, InferenceService
 from gateway.api.kserve.messages import InferRequest, InferResponse
-from gateway.api.kserve.tensors import Tensor, pack_strings
 from gateway.auth import Authenticator
 from gateway.error_counts import count_error
-from tokenline.errors import InvalidRequest, StartupError, TokenlineError, Unavailable, UnsupportedParameter
+from gateway.turns import LARGE_BYTES, has_large_body, take_turn_if_large
+from tokenline.errors import StartupError, TokenlineError, Unavailable
 from tokenline.runtime.tracing import Span
-from tokenline.schemas.reading import MAX_BODY_BYTES
+from tokenline.schemas.limits import MAX_BODY_BYTES, MAX_NAME_CHARACTERS, MAX_REQUESTS_PER_GRPC_STREAM
 
 # Takes a protobuf message and gRPC's context, and gives a protobuf message.
 UnaryMethod = Callable[[Any, Any], Awaitable[Any]]
@@ -65,6 +66,19 @@ async def serve_grpc(inference: InferenceService, host: str, port: int, authenti
         await service.drain()
 
 
+class _Received(NamedTuple):
+    """What is kept of a ModelInferRequest. Its responses repeat the first two, even if it is not valid."""
+
+    model_name: str
+    id: str
+    parsed: InferRequest | TokenlineError
+
+    def checked(self) -> InferRequest:
+        if isinstance(self.parsed, TokenlineError):
+            raise self.parsed
+        return self.parsed
+
+
 class GrpcService:
     def __init__(self, inference: InferenceService, authenticator: Authenticator) -> None:
         self._inference = inference
@@ -84,11 +98,9 @@ class GrpcService:
             name: self._unary_handler(name, _as_unary_method(name, method))
             for name, method in self._metadata_methods().items()
         }
-        handlers["ModelInfer"] = self._unary_handler("ModelInfer", self._infer)
+        handlers["ModelInfer"] = self._unary_handler("ModelInfer", self._infer, parses_itself=True)
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-            self._stream_infer,
-            service_pb2.ModelInferRequest.FromString,
-            service_pb2.ModelStreamInferResponse.SerializeToString,
+            self._stream_infer, response_serializer=service_pb2.ModelStreamInferResponse.SerializeToString
         )
         return handlers
 
@@ -127,7 +139,7 @@ class GrpcService:
         finally:
             span.end()
 
-    def _unary_handler(self, name: str, method: UnaryMethod) -> Any:
+    def _unary_handler(self, name: str, method: UnaryMethod, parses_itself: bool = False) -> Any:
         async def authenticated_method(request: Any, context: Any) -> Any:
             self._track_call(context)
             async with self._authenticated(name, context):
@@ -135,33 +147,45 @@ class GrpcService:
 
         return grpc.unary_unary_rpc_method_handler(
             authenticated_method,
-            getattr(service_pb2, f"{name}Request").FromString,
+            None if parses_itself else getattr(service_pb2, f"{name}Request").FromString,
             getattr(service_pb2, f"{name}Response").SerializeToString,
         )
 
-    async def _infer(self, request: Any, context: Any) -> Any:
+    async def _receive(self, raw: bytes) -> _Received:
+        has_large_body.set(len(raw) > LARGE_BYTES)
+        await take_turn_if_large()
+        model_name = infer_id = ""
+        try:
+            message = read_infer_message(raw)
+            model_name, infer_id = message.model_name, message.id
+            return _Received(model_name, infer_id, to_infer_request(message, self._inference.models))
+        except TokenlineError as error:
+            return _Received(model_name[:MAX_NAME_CHARACTERS], infer_id[:MAX_NAME_CHARACTERS], error)
+
+    async def _infer(self, raw: bytes, context: Any) -> Any:
+        request = await self._receive(raw)
         infer_context = InferContext(connection=context.peer())
-        response = await self._inference.infer(self._parse_request(request), infer_context)
-        context.set_trailing_metadata([("x-request-id", ",".join(infer_context.request_ids))])
+        response = await self._inference.infer(request.checked(), infer_context)
+        context.set_trailing_metadata([("x-request-id", infer_context.request_id_header)])
         return _to_protobuf(request, response)
 
-    async def _stream_infer(self, requests: AsyncIterator[Any], context: Any) -> None:
+    async def _stream_infer(self, requests: AsyncIterator[bytes], context: Any) -> None:
         """Half-closing is no cancel: the call ends once every request on it has."""
         self._track_call(context)
         closes_on_error = ("triton_grpc_error", "true") in _metadata_pairs(context)
         write_lock = asyncio.Lock()
 
-        async def write(request: Any, response: InferResponse, error_message: str = "") -> None:
+        async def write(request: _Received, response: InferResponse, error_message: str = "") -> None:
             message = service_pb2.ModelStreamInferResponse(
                 infer_response=_to_protobuf(request, response), error_message=error_message
             )
             async with write_lock:
                 await context.write(message)
 
-        async def answer(request: Any, is_refused: bool) -> None:
+        async def answer(request: _Received, is_refused: bool) -> None:
             try:
                 infer_context = InferContext(connection=context.peer())
-                infer_request = self._parse_request(request)
+                infer_request = request.checked()
                 if is_refused and not infer_request.is_stop_request:
                     raise Unavailable(_STOPPING_MESSAGE)
                 responses = self._inference.stream_infer(infer_request, infer_context)
@@ -189,24 +213,16 @@ class GrpcService:
             try:
                 async with asyncio.TaskGroup() as tasks:
                     ending = tasks.create_task(end_when_drained())
-                    async for request in requests:
+                    async for raw in requests:
+                        request = await self._receive(raw)
                         task = tasks.create_task(answer(request, is_refused=self._draining.is_set()))
                         answering.add(task)
                         task.add_done_callback(answering.discard)
+                        if len(answering) >= MAX_REQUESTS_PER_GRPC_STREAM:
+                            await asyncio.wait(answering, return_when=asyncio.FIRST_COMPLETED)
                     ending.cancel()
             except ExceptionGroup as group:
                 raise group.exceptions[0] from None
-
-    def _parse_request(self, request: Any) -> InferRequest:
-        raw_contents = list(request.raw_input_contents) or [None] * len(request.inputs)
-        if len(raw_contents) != len(request.inputs):
-            raise InvalidRequest("`raw_input_contents` must have one entry for each input.")
-        return InferRequest(
-            model=self._inference.models.find(request.model_name, request.model_version),
-            id=request.id,
-            inputs=[_parse_tensor(*pair) for pair in zip(request.inputs, raw_contents, strict=True)],
-            requested_outputs=[output.name for output in request.outputs],
-        )
 
 
 def _metadata_pairs(context: Any) -> list[tuple[str, Any]]:
@@ -222,19 +238,7 @@ def _as_unary_method(name: str, method: MetadataMethod) -> UnaryMethod:
     return unary_method
 
 
-def _parse_tensor(message: Any, raw: bytes | None) -> Tensor:
-    if "shared_memory_region" in message.parameters:
-        raise UnsupportedParameter("Shared-memory tensors are not supported.", message.name)
-    shape = tuple(message.shape)
-    if raw is None and message.datatype == "BYTES":
-        raw = pack_strings(message.contents.bytes_contents)
-    if raw is not None:
-        return Tensor.from_raw(message.name, message.datatype, shape, raw)
-    values = [value for _, field_values in message.contents.ListFields() for value in field_values]
-    return Tensor(message.name, message.datatype, shape, values)
-
-
-def _to_protobuf(request: Any, response: InferResponse) -> Any:
+def _to_protobuf(request: _Received, response: InferResponse) -> Any:
     message = service_pb2.ModelInferResponse(model_name=request.model_name, model_version="1", id=request.id)
     message.parameters["triton_final_response"].bool_param = response.final
     if response.warnings:
