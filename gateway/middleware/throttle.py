@@ -1,6 +1,7 @@
 """Keeps a burst of new work from holding up open streams and health checks, or from filling the memory."""
 
 import asyncio
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -21,6 +22,7 @@ _SMALL_BODY_BYTES = LARGE_BYTES
 _MIN_COST_BYTES = 4 << 10
 # Lets long chats be parsed beside a body of the largest size.
 _SPARE_BYTES = 2 << 20
+_BODY_BYTES_PER_COLLECTION = 12 << 20
 
 
 class ThrottleMiddleware:
@@ -33,6 +35,7 @@ class ThrottleMiddleware:
         self._app = app
         self._permits = asyncio.Semaphore(_POSTS_PER_PAUSE)
         self._budgets = _BodyBudgets()
+        self._uncollected_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
@@ -44,6 +47,15 @@ class ThrottleMiddleware:
             await self._app(scope, body.receive, body.send)
         finally:
             body.release()
+            if body.size > _SMALL_BODY_BYTES:
+                self._note_garbage(body.size)
+
+    def _note_garbage(self, num_bytes: int) -> None:
+        """An error's traceback holds its request in a cycle, and the collector goes by objects, not bytes."""
+        self._uncollected_bytes += num_bytes
+        if self._uncollected_bytes > _BODY_BYTES_PER_COLLECTION:
+            self._uncollected_bytes = 0
+            asyncio.get_running_loop().call_later(_PAUSE_SECONDS, gc.collect)
 
 
 class _BodyBudgets:
@@ -67,7 +79,7 @@ class _ThrottledBody:
         self._tenant = current_caller.get(Caller()).tenant
         content_length = Headers(scope=scope).get("content-length", "")
         self._declared_size = int(content_length) if content_length.isdecimal() else 0
-        self._size = 0
+        self.size = 0
         self._has_ended = False
         self._upload: Upload | None = None
         self._release_budget: Callable[[], None] | None = None
@@ -76,13 +88,13 @@ class _ThrottledBody:
         if self._has_ended:
             self.release()
             return await self._receive()
-        if self._upload is None and max(self._size, self._declared_size) > _SMALL_BODY_BYTES:
+        if self._upload is None and max(self.size, self._declared_size) > _SMALL_BODY_BYTES:
             self._upload = self._budgets.uploads.begin(self._tenant)
         message = await (self._upload.receive(self._receive) if self._upload else self._receive())
-        self._size += len(message.get("body", b""))
+        self.size += len(message.get("body", b""))
         self._has_ended = not message.get("more_body", False)
         # A body that is over the limit will be refused unparsed.
-        if self._has_ended and message["type"] == "http.request" and self._size <= MAX_BODY_BYTES:
+        if self._has_ended and message["type"] == "http.request" and self.size <= MAX_BODY_BYTES:
             await self._wait_to_parse()
         return message
 
@@ -97,16 +109,16 @@ class _ThrottledBody:
             self._release_budget = None
 
     async def _wait_to_parse(self) -> None:
-        is_large = self._size > _SMALL_BODY_BYTES
+        is_large = self.size > _SMALL_BODY_BYTES
         has_large_body.set(is_large)
         if is_large:
             large = self._budgets.large
-            await large.acquire(self._tenant, self._size)
-            self._release_budget = partial(large.release, self._tenant, self._size)
+            await large.acquire(self._tenant, self.size)
+            self._release_budget = partial(large.release, self._tenant, self.size)
             self._end_upload()
         else:
             small = self._budgets.small
-            cost = max(self._size, _MIN_COST_BYTES)
+            cost = max(self.size, _MIN_COST_BYTES)
             await small.acquire(self._tenant, cost)
             asyncio.get_running_loop().call_later(_PAUSE_SECONDS, small.release, self._tenant, cost)
         await take_turn_if_large()

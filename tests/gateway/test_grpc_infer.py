@@ -1,6 +1,9 @@
 """A gRPC inference request is counted before it is parsed."""
 
+import asyncio
 from contextlib import suppress
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +11,11 @@ from hypothesis import strategies as some
 from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from gateway.api.kserve.grpc_infer import read_infer_message, to_infer_request
+from gateway.api.kserve.grpc_service import GrpcService
 from gateway.api.kserve.models import ModelRepository
 from gateway.api.kserve.tensors import Tensor
 from tokenline.errors import InvalidRequest
+from tokenline.schemas.limits import MAX_REQUESTS_PER_GRPC_STREAM
 
 # Field numbers, of the request and of what is in it.
 INPUTS, OUTPUTS, RAW_INPUT_CONTENTS = 5, 6, 7
@@ -96,3 +101,31 @@ def test_any_bytes_make_a_message_or_a_refusal(junk):
     for raw in (junk, field(INPUTS, junk), field(INPUTS, field(CONTENTS, junk))):
         with suppress(InvalidRequest):
             read_infer_message(raw)
+
+
+def test_a_stream_is_read_no_further_while_it_has_the_most_requests_in_progress():
+    in_progress, most_in_progress, num_answered = 0, 0, 0
+
+    async def stream_infer(request, context):
+        nonlocal in_progress, most_in_progress, num_answered
+        in_progress += 1
+        most_in_progress = max(most_in_progress, in_progress)
+        if in_progress == MAX_REQUESTS_PER_GRPC_STREAM:
+            # After every request that has been read by now has begun.
+            asyncio.get_running_loop().call_soon(is_full.set)
+        await is_full.wait()
+        in_progress -= 1
+        num_answered += 1
+        return
+        yield
+
+    async def requests():
+        for _ in range(2 * MAX_REQUESTS_PER_GRPC_STREAM):
+            yield ModelInferRequest(model_name="ensemble").SerializeToString()
+
+    is_full = asyncio.Event()
+    inference = SimpleNamespace(models=ModelRepository("m"), stream_infer=stream_infer)
+    handler = GrpcService(inference, Mock()).handlers()["ModelStreamInfer"]
+    asyncio.run(handler.stream_stream(requests(), Mock(invocation_metadata=list)))
+    assert most_in_progress == MAX_REQUESTS_PER_GRPC_STREAM
+    assert num_answered == 2 * MAX_REQUESTS_PER_GRPC_STREAM

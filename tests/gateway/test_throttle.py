@@ -1,7 +1,9 @@
 """Many large bodies at once take bounded memory, and keep nobody else waiting for long."""
 
 import asyncio
+import gc
 import json
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -230,3 +232,28 @@ def test_a_retry_of_a_large_body_is_known_whatever_its_spacing(toy_server):
     first = server.http.post("/v1/completions", json=body, headers=headers)
     retry = server.http.post("/v1/completions", content=json.dumps(body, indent=200_000), headers=headers)
     assert retry.headers["x-request-id"] == first.headers["x-request-id"]
+
+
+def test_bodies_that_tracebacks_hold_are_freed():
+    class Body:
+        """Stands for what an error's traceback holds in a cycle."""
+
+    held = weakref.WeakSet()
+
+    async def refusing_route(scope, receive, send):
+        await read_raw_body(Request(scope, receive))
+        body = Body()
+        body.cycle = body
+        held.add(body)
+
+    async def run():
+        app = ThrottleMiddleware(refusing_route)
+        for _ in range(2):
+            assert await is_served(app, 8 * MIB)
+        await until(lambda: not held)
+
+    gc.disable()
+    try:
+        asyncio.run(run())
+    finally:
+        gc.enable()
