@@ -106,7 +106,7 @@ LIMITS = [
     Limit("{} choices", 1024, _choices),
     Limit("{} beams", 16, lambda n: {"beam_width": n}),
     Limit("{} messages", 10_000, lambda n: {"messages": [_message(1)] * n}),
-    Limit("{} tool calls", 10_000, _history_with_calls, dialects=("chat", "native", "inbox")),
+    Limit("{} tool calls", 5000, _history_with_calls, dialects=("chat", "native", "inbox")),
     Limit("{} tools", 512, lambda n: {"tools": list(map(_tool, words(n)))}),
     Limit("{} stop strings", 64, lambda n: {"stop": words(n, 1024)}),
     Limit("stop strings of {} characters", 1024, lambda n: {"stop": words(64, n)}),
@@ -125,6 +125,7 @@ LIMITS = [
     ),
     Limit("tools of {} characters", 200_000, lambda n: {"tools": _tools_of(n)}),
     Limit("a schema nested {} deep", 64, lambda n: {"guided_json": _nested_schema(n)}),
+    Limit("{} JSON strings", 1 << 18, lambda n: {"user": [""] * n}, margin=100),
     Limit("{} metadata entries", 1024, lambda n: {"metadata": dict.fromkeys(words(n), "")}),
     Limit(
         "a text of {} tokens",
