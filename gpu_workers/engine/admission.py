@@ -7,10 +7,11 @@ and those over their share then take turns at the rows that are left, which thro
 from typing import NamedTuple
 
 from gpu_workers.engine.attempt import Attempt
+from gpu_workers.engine.backfill import Backfill
 from gpu_workers.engine.config import SchedulerConfig, SchedulerStats
 from gpu_workers.engine.fair_share import fair_level
 from gpu_workers.engine.kv_cache_manager import KVCacheManager
-from gpu_workers.engine.preemption import PreemptionPolicy, Victim, large_attempts
+from gpu_workers.engine.preemption import PreemptionPolicy, large_attempts
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.tenant import Tenant, Tenants
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
@@ -27,6 +28,8 @@ _MAX_SETUP_TOKENS = 1 << 18
 # A sequence that is larger than its tenant's share waits one step for each of its blocks, and at least
 # this many, before others have to leave room for it.
 _MIN_STEPS_BEFORE_RESERVING = 64
+# A sequence passes one of its own tenant that waits for this many times as many blocks.
+_BACKFILL_RATIO = 8
 
 
 class _Claim(NamedTuple):
@@ -37,6 +40,7 @@ class _Claim(NamedTuple):
     num_blocks_after: int
     turn: int
     num_needed: int
+    sequence: Sequence
 
 
 class Admission:
@@ -48,6 +52,7 @@ class Admission:
         self._kv_cache = kv_cache
         self._stats = stats
         self._policy = PreemptionPolicy(tenants, kv_cache)
+        self._backfill = Backfill(kv_cache)
         self._setup_tokens_left = 0
         # Of each tenant's first waiting sequence, if it has a slot.
         self._claims: dict[Tenant, _Claim] = {}
@@ -60,7 +65,7 @@ class Admission:
     def grow(self, sequence: Sequence) -> None:
         """Finds a block for a running sequence's newest token, unless it has to be pre-empted itself."""
         while sequence.block_table and not self._kv_cache.pool.num_free_blocks:
-            self._preempt(self._policy.victim_for_growth())
+            self._preempt(self._policy.victim_for_growth().sequence)
         if sequence.block_table:
             tenant = self._tenants.of(self._tenants.attempts[sequence.attempt])
             self._kv_cache.extend(sequence, tenant, sequence.num_tokens)
@@ -81,13 +86,17 @@ class Admission:
 
     # While rows are planned
 
-    def start(self, attempt: Attempt) -> Sequence | None:
-        """Starts its next waiting sequence, if that has a slot and room."""
+    def start(self, attempt: Attempt, passing: Sequence | None = None) -> Sequence | None:
+        """Starts its next waiting sequence, if that has a slot and room. It backfills for `passing`."""
         sequence, tenant = attempt.next_waiting, self._tenants.of(attempt)
         if not (sequence and self._setup_tokens_left > 0 and self._can_start(attempt, sequence)):
             return None
+        passed = [passing] if passing else []
+        if self._reservation and self._breaks_reservation(tenant, self._claim(attempt, sequence)):
+            passed.append(self._reservation[1].sequence)
         if not self._kv_cache.allocate(sequence, tenant):
             return None
+        self._backfill.add(sequence, passed)
         self._stats.admitted_tokens += sequence.num_tokens
         self._stats.cached_tokens += sequence.num_computed_tokens
         self._setup_tokens_left -= sequence.num_tokens - sequence.num_borrowed_blocks * BLOCK_SIZE
@@ -95,10 +104,11 @@ class Admission:
             self._setup_tokens_left -= sum(map(len, sequence.sampling.banned_sequences))
         attempt.running[sequence] = None
         tenant.prefilling[sequence] = attempt.priority, attempt.turn
-        tenant.steps_without_room = 0
-        self._claims.pop(tenant, None)
-        if self._reservation and self._reservation[0] is tenant:
-            self._reservation = None
+        if not passing:
+            tenant.steps_without_room = 0
+            self._claims.pop(tenant, None)
+            if self._reservation and self._reservation[0] is tenant:
+                self._reservation = None
         if sequence is attempt.unstarted:
             attempt.make_next_group()
             self._count_towards_turn(attempt, sequence)
@@ -106,6 +116,19 @@ class Admission:
             del attempt.preempted[sequence]
         self._tenants.update(attempt)
         return sequence
+
+    def find_backfill(self, tenant: Tenant) -> tuple[Attempt, Sequence] | None:
+        """A much smaller request that may pass the tenant's first, which lacks blocks; and that sequence."""
+        first, shortest = tenant.first_waiting, tenant.shortest_waiting
+        if not (first and shortest and first.next_waiting and shortest.next_waiting) or first is shortest:
+            return None
+        if not self._has_free_slot(first):
+            return None
+        claim = self._claim(first, first.next_waiting)
+        is_small = (
+            self._kv_cache.num_blocks_needed(shortest.next_waiting) * _BACKFILL_RATIO <= claim.num_needed
+        )
+        return (shortest, claim.sequence) if is_small and self._may_pass(tenant, claim) else None
 
     def renew_claim(self, tenant: Tenant) -> None:
         attempt = tenant.first_waiting
@@ -124,6 +147,7 @@ class Admission:
         """Takes a running sequence's blocks."""
         tenant = self._tenants.of(attempt)
         self._kv_cache.free(sequence, tenant)
+        self._backfill.discard(sequence)
         del attempt.running[sequence]
         tenant.prefilling.pop(sequence, None)
 
@@ -198,13 +222,19 @@ class Admission:
 
     def _claim(self, attempt: Attempt, sequence: Sequence) -> _Claim:
         tenant, num_needed = self._tenants.of(attempt), self._kv_cache.num_blocks_needed(sequence)
-        return _Claim(tenant.gives_way(attempt), tenant.num_blocks + num_needed, attempt.turn, num_needed)
+        num_blocks_after = tenant.num_blocks + num_needed
+        return _Claim(tenant.gives_way(attempt), num_blocks_after, attempt.turn, num_needed, sequence)
 
     def _can_start(self, attempt: Attempt, sequence: Sequence) -> bool:
         if not self._has_free_slot(attempt):
             return False
         tenant, claim = self._tenants.of(attempt), self._claim(attempt, sequence)
-        return not self._breaks_reservation(tenant, claim) and self._shortage(tenant, claim) <= 0
+        if self._reservation and self._breaks_reservation(tenant, claim):
+            return self._may_pass(*self._reservation) and self._shortage(tenant, claim) <= 0
+        return self._shortage(tenant, claim) <= 0
+
+    def _may_pass(self, tenant: Tenant, claim: _Claim) -> bool:
+        return self._backfill.may_pass(claim.sequence, self._shortage(tenant, claim))
 
     def _shortage(self, tenant: Tenant, claim: _Claim) -> int:
         # A block for each running sequence to grow into, or the newcomer's prefill would soon be thrown away.
@@ -221,7 +251,7 @@ class Admission:
         """Without this, tenants that keep within their shares could keep a larger sequence out for ever."""
         overdue = []
         for tenant, claim in self._claims.items():
-            if not tenant.running:
+            if all(sequence in self._backfill for attempt in tenant.running for sequence in attempt.running):
                 tenant.steps_without_room += 1
                 if tenant.steps_without_room > max(_MIN_STEPS_BEFORE_RESERVING, claim.num_needed):
                     overdue.append((tenant, claim))
@@ -229,7 +259,7 @@ class Admission:
             self._reservation = min(overdue, key=lambda one: (one[1].gives_way, -one[0].steps_without_room))
 
     def _breaks_reservation(self, tenant: Tenant, claim: _Claim) -> bool:
-        """The other tenants may each fill an equal part of what the reservation leaves."""
+        """The other tenants may each fill an equal part of what it leaves. Past that, they only backfill."""
         if not self._reservation:
             return False
         holder, reserved = self._reservation
@@ -249,13 +279,18 @@ class Admission:
                     # At once, so that the room cannot go back to those who made it.
                     self.start(attempt)
                 return
-            victim = self._policy.victim_for_admission(attempt, claim.num_needed, shortage)
+            victim = self._backfill.victim_for(sequence, shortage)
+            if not victim and (
+                chosen := self._policy.victim_for_admission(attempt, claim.num_needed, shortage)
+            ):
+                victim = chosen.sequence
             if not (victim and (has_preempted or self._would_prefill_now(attempt, sequence))):
                 return
             self._preempt(victim)
             has_preempted = True
-            if self._tenants.of(victim.attempt) is tenant and victim.attempt.priority == attempt.priority:
-                self._tenants.end_turn(victim.attempt)
+            loser = self._tenants.attempts[victim.attempt]
+            if self._tenants.of(loser) is tenant and loser.priority == attempt.priority:
+                self._tenants.end_turn(loser)
 
     def _would_prefill_now(self, attempt: Attempt, sequence: Sequence) -> bool:
         """Whether it has a slot and would go before, or pass, each prefill that its tenant has begun."""
@@ -268,8 +303,8 @@ class Admission:
                 return False
         return self._has_free_slot(attempt)
 
-    def _preempt(self, victim: Victim) -> None:
-        attempt, sequence = victim.attempt, victim.sequence
+    def _preempt(self, sequence: Sequence) -> None:
+        attempt = self._tenants.attempts[sequence.attempt]
         if sequence.num_uncomputed_tokens:
             # Beams that wait for this one must not hold the blocks that it needs.
             for beam in attempt.groups[sequence.seq_group].sequences:

@@ -82,6 +82,8 @@ class PrefillPlan:
             sequence, waiting = None, tenant.first_waiting
             if waiting and not (begun and tenant.prefilling[begun[-1]] <= (waiting.priority, waiting.turn)):
                 sequence = self._start(tenant, waiting)
+                if not sequence and (backfill := self._admission.find_backfill(tenant)):
+                    sequence = self._start(tenant, *backfill)
             if not (sequence or begun):
                 return
             sequence = sequence or begun.pop()
@@ -123,13 +125,13 @@ class PrefillPlan:
             begun.remove(shortest)
         return shortest
 
-    def _start(self, tenant: Tenant, attempt: Attempt) -> Sequence | None:
+    def _start(self, tenant: Tenant, attempt: Attempt, passing: Sequence | None = None) -> Sequence | None:
         waiting = attempt.next_waiting
         # It would hold a whole prompt's blocks, and a place ahead of later requests, to score a token a step.
         cannot_score = self.chunks and self.num_extra_logits >= self._max_extra_logits
         if (waiting and waiting.num_unscored_tokens and cannot_score) or not self._includes(tenant, attempt):
             return None
-        return self._admission.start(attempt)
+        return self._admission.start(attempt, passing)
 
     def _includes(self, tenant: Tenant, attempt: Attempt) -> bool:
         return self._includes_background or not tenant.gives_way(attempt)

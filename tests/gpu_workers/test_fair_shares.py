@@ -316,3 +316,24 @@ def test_a_step_does_the_same_work_however_long_the_tenants_queues():
         return lines_run(lambda: run.step(20))
 
     assert lines(3000) < 1.05 * lines(60)
+
+
+@pytest.mark.parametrize(("stream", "large", "short"), ["bac", "bab", "baa", "aaa"])
+def test_a_prompt_that_waits_for_blocks_is_passed_and_starts_no_later_for_it(stream, large, short):
+    def step_of_large_prompt(with_short_requests):
+        run = Run(null_model, num_blocks=256)
+        run.submit("stream", [400], 900, tenant=stream)
+        run.step(5)
+        run.submit("large", [3800], 10, tenant=large)
+        run.step(400)
+        while "large" not in run.first_token_step:
+            assert run.num_steps < 2000
+            if with_short_requests and run.num_steps < 850:
+                name = run.num_steps
+                run.submit(name, [100], 300, tenant=short)
+                assert run.steps_until_first_token(name) == 1
+            run.step(50)
+        run.finish()
+        return run.first_token_step["large"]
+
+    assert step_of_large_prompt(True) <= step_of_large_prompt(False) + 1
