@@ -2,6 +2,7 @@ import random
 from itertools import count
 
 import pytest
+from redis.exceptions import OutOfMemoryError
 
 from tests.support.clocked_store import RETENTION, TOKEN
 from tests.support.waiting import wait_until
@@ -192,3 +193,59 @@ def test_whatever_happens_it_stays_within_the_budget_and_all_of_it_comes_back(st
     store.sweep()
     assert store.redis.hget("tokenline:memory", "used") == "0"
     assert set(store.redis.scan_iter()) == {"tokenline:finished", "tokenline:metrics", "tokenline:memory"}
+
+
+def test_an_inbox_that_fills_redis_is_still_served(store):
+    store.memory_settings = {}
+    maxmemory = store.redis.info("memory")["used_memory"] + (8 << 20)
+    store.redis.config_set("maxmemory", maxmemory)
+    try:
+        entries = []
+        with pytest.raises(OutOfMemoryError):
+            while True:
+                entries.append(store.redis.xadd("tokenline:requests", {"request": "x" * 20_000}))
+        store.sweep()
+        for entry in entries:
+            ingest = op.Ingest(entry, entry, 0, RETENTION, "", "", request=b"x" * 20_000)
+            if store.run(ingest) == "no_room":
+                store.now += RETENTION
+                store.sweep()
+                store.run(ingest)
+            store.run(op.Begin(entry, "tokenizing", "broker"))
+            store.run(op.Accept(entry, "tokenizing", b"{}", "model", "{}", 3))
+            store.run(op.Begin(entry, "first", "broker"))
+            assert store.log(entry, ["x" * 3000] * 10, "completed")
+            assert not store.sweep().at_maxmemory
+            assert store.redis.info("memory")["used_memory"] < 1.15 * maxmemory
+    finally:
+        store.redis.config_set("maxmemory", 0)
+
+
+def test_a_long_list_of_finished_requests_is_trimmed_to_a_lowered_budget(store):
+    store.redis.eval("for _ = 1, 70000 do redis.call('XADD', 'tokenline:finished', '*', 'id', 'x') end", 0)
+    assert store.create() == "memory"
+    store.sweep()
+    store.sweep()
+    assert store.create().id == "r"
+
+
+def test_nothing_is_evicted_for_a_request_that_could_never_fit(store):
+    store.memory_settings["evict_finished"] = True
+    store.start("result")
+    store.log("result", [TOKEN], "completed")
+    store.now += 60_000
+    store.sweep()
+    store.create()
+    store.run(op.Begin("r", "tokenizing", "broker"))
+    store.run(op.Accept("r", "tokenizing", b"x" * BUDGET, "model", "{}", 3))
+    assert (store.error("r")["code"], store.state("result")) == ("request_too_large", "completed")
+
+
+def test_a_charge_that_no_index_lists_comes_back(store):
+    store.start()
+    store.log("r", [TOKEN] * 10)
+    store.redis.delete(
+        *set(store.redis.keys()) - {"tokenline:memory", "tokenline:charges", "tokenline:tokens:r"}
+    )
+    store.sweep()
+    assert used(store) == 0 and not store.redis.exists("tokenline:tokens:r")

@@ -2,7 +2,7 @@
 -- the inbox's, or none. The limits are relative to what is still free, so that whoever holds the most is
 -- stopped first, while the small can go on.
 
--- `used`, `used:<account>`, and what the broker last set: `budget`, `full_budget` and `evict_finished`.
+-- `used`, `used:<account>`, and what the broker last set: `budget`, `full_budget`, `overdraft` and `evict_finished`.
 local MEMORY = 'tokenline:memory'
 -- By request id: '<bytes> <account>'. Apart from the record, which can expire or be evicted unseen.
 local CHARGES = 'tokenline:charges'
@@ -25,6 +25,9 @@ local ACCOUNT_RATIO = 7
 local MAX_REQUEST_SHARE = 0.4
 local FALLBACK_BUDGET = 2 ^ 30
 local MIN_USEFUL_BUDGET = 128 * 1024
+-- The inbox's backlog shrinks only as it is served, so it cannot take this last part of the budget. That part
+-- is an overdraft: it may take Redis past `maxmemory`, where producers' entries are refused.
+local OVERDRAFT_SHARE = 0.125
 local MAX_EVICTIONS = 2048
 -- A result that ended or was read this recently is not evicted.
 local MIN_IDLE_MILLISECONDS = 5000
@@ -37,7 +40,7 @@ local function begin_writing()
   local reply = redis.pcall('HSETNX', MEMORY, 'used', 0)
   if type(reply) ~= 'table' then return end
   if not string.find(reply.err, 'OOM') then error(reply) end
-  at_maxmemory = true
+  at_maxmemory = call('HGET', MEMORY, 'overdraft') ~= '1'
   call('DEL', 'tokenline:nothing')
 end
 
@@ -68,13 +71,17 @@ local function update_budget(setting)
   elseif not setting then
     full_budget = figure('total_system_memory') > 0 and figure('total_system_memory') / 8 or FALLBACK_BUDGET
   end
-  local budget = full_budget
+  local budget, has_overdraft = full_budget, false
   if maxmemory > 0 and string.find(info, 'maxmemory_policy:noeviction', 1, true) then
     local others = figure('used_memory') - figure('mem_not_counted_for_evict') - memory_used()
-    budget = math.min(budget, 0.75 * math.max(0, maxmemory - others))
+    local left = 0.75 * math.max(0, maxmemory - others)
+    local inbox_bytes = tonumber(redis.pcall('MEMORY', 'USAGE', INBOX)) or 0
+    local overdraft = OVERDRAFT_SHARE * 0.75 * math.min(inbox_bytes, maxmemory - others + inbox_bytes)
+    has_overdraft = overdraft > left
+    budget = math.min(budget, math.max(left, overdraft))
   end
   budget, full_budget = math.floor(budget), math.floor(full_budget)
-  call('HSET', MEMORY, 'budget', budget, 'full_budget', full_budget)
+  call('HSET', MEMORY, 'budget', budget, 'full_budget', full_budget, 'overdraft', has_overdraft and 1 or 0)
 end
 
 local function budget_figure(name) return tonumber(call('HGET', MEMORY, name)) or FALLBACK_BUDGET end
@@ -110,6 +117,17 @@ local function release_charge(id)
   local _, account = charge_of(id)
   if account then set_charge(id, account, 0) end
   call('ZREM', EXPIRIES, id)
+end
+
+-- A gateway of stored format 1 ends a request without releasing its charge.
+local function release_orphaned_charges()
+  -- Redis before 6.2 lacks the command, and its error then lists nothing.
+  for _, id in ipairs(redis.pcall('HRANDFIELD', CHARGES, 4)) do
+    if call('EXISTS', record_key(id)) == 0 then
+      call('UNLINK', tokens_key(id))
+      release_charge(id)
+    end
+  end
 end
 
 -- UNLINK, since a long log takes a while to free.

@@ -111,7 +111,7 @@ function request_operations.Accept(args)
   if attempt ~= args.attempt or event_count ~= '0' then return summary(id) end
   bytes = bytes - value_bytes(call('HSTRLEN', record_key(id), 'request'))
   bytes = bytes + value_bytes(#args.job) + event_bytes(args.event)
-  if not may_grow_to(id, bytes) then
+  if can_never_fit(bytes) or not may_grow_to(id, bytes) then
     finish(id, 'failed', refusal_event(bytes))
     return false
   end
@@ -251,6 +251,9 @@ function operations.Sweep(args)
   if not args.cursor then
     update_budget(args.memory_budget)
     call('HSET', MEMORY, 'evict_finished', args.evict_finished and 1 or 0)
+    -- The budget may have been lowered so far that no request gets in to trim it.
+    call('XTRIM', FINISHED, 'MAXLEN', '~', max_finished_entries())
+    release_orphaned_charges()
   end
   local more_are_due = apply_timers(args.deadline_error)
   local summaries, cursor = list_active(args.cursor)
