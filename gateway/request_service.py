@@ -59,8 +59,8 @@ def _refusal_error(refusal: Refusal, settings: Settings) -> TokenlineError:
     reasons = {
         "queue_class": f"The queue is full: {settings.max_queue} requests are unfinished (--max-queue).",
         "tenant": f"This API key has {settings.max_key_requests} unfinished requests (--max-key-requests).",
-        "memory": "The memory budget in Redis is spent (--redis-memory). Room returns as results expire "
-        "or are deleted.",
+        "memory": "The memory budget in Redis (--redis-memory), or this API key's share of it, is spent. "
+        "Room returns as results expire (--retention) or are deleted.",
         "maxmemory": f"{AT_MAXMEMORY}.",
     }
     return Overloaded(reasons[refusal])

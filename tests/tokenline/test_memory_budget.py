@@ -80,7 +80,7 @@ def test_room_returns_when_results_expire_or_are_deleted(store):
     assert not store.redis.keys("tokenline:events:*")
 
 
-def test_the_request_that_outgrows_the_budget_ends_and_no_other(store):
+def test_the_request_that_outgrows_the_budget_ends_and_no_other(store, caplog):
     for request_id in ("small", "first hog", "second hog"):
         store.start(request_id, **NO_LIMITS)
     grow_until_stopped(store, "first hog")
@@ -88,6 +88,7 @@ def test_the_request_that_outgrows_the_budget_ends_and_no_other(store):
     for request_id in ("first hog", "second hog"):
         error = store.error(request_id)
         assert error["code"] == "storage_exhausted" and "--redis-memory" in error["message"]
+    assert [record.request_id for record in caplog.records] == ["first hog", "second hog"]
     assert store.log("small", [TOKEN] * 2000, "completed")
     assert store.create("new", **NO_LIMITS).id == "new"
 

@@ -48,7 +48,12 @@ def _arguments(operation: Operation[Any], channel_prefix: str, now: int | str) -
 
 
 def _read_reply(operation: Operation[Result], reply: bytes) -> Result:
-    result, failures = msgpack.unpackb(reply, raw=True)
+    result, failures, exhausted = msgpack.unpackb(reply, raw=True)
+    for request_id in exhausted:
+        logger.warning(
+            "Ended a request that outgrew the room in Redis (--redis-memory)",
+            extra={"request_id": request_id.decode(errors="replace")},
+        )
     for request_id, cause in failures:
         logger.error(
             "%s failed in Redis, and ended its request: %s",

@@ -148,6 +148,9 @@ function request_operations.NoteProgress(args)
   return summary(args.id)
 end
 
+-- Requests that were ended for lack of room, for the caller to log.
+local exhausted = {}
+
 -- Logs nothing, and returns false, unless the entry is the current attempt's, comes next, and has room.
 local function append_entry(entry)
   local id = entry.id
@@ -159,6 +162,7 @@ local function append_entry(entry)
   if at_maxmemory or bytes + entry.waiting_bytes > tonumber(charged) then
     if not may_grow_to(id, bytes + entry.waiting_bytes) then
       finish(id, 'failed', out_of_memory_event())
+      exhausted[#exhausted + 1] = id
       return false
     end
     set_size(id, bytes)
@@ -273,4 +277,4 @@ else
 end
 flush_metrics()
 publish_events()
-return cmsgpack.pack({result or false, failures})
+return cmsgpack.pack({result or false, failures, exhausted})
