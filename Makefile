@@ -7,7 +7,7 @@ PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test test-all benchmarks-build check-cuda test-clients lint redis
+.PHONY: install serve test test-all benchmarks-build check-cuda test-clients test-models lint redis
 
 install: $(INSTALLED) redis
 
@@ -37,6 +37,10 @@ check-cuda: install
 test-clients: install
 	sh scripts/install-clients .venv/clients
 	CLIENTS=$(CURDIR)/.venv/clients $(BIN)/pytest tests/clients/external.py
+
+# Downloads 9 GB, and needs 20 GB of memory. CONFIGS may name a folder of more config.json files to check.
+test-models: install
+	$(BIN)/pytest tests/gpu_workers/large_models.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

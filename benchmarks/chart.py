@@ -19,15 +19,15 @@ from tokenline.runtime.model_files import ModelFiles
 def limit(model: Architecture, load: Workload, bytes_per_s: float, flops_per_s: float) -> float:
     """Tokens a second, with prefill at peak and each decode step bound by its bytes or its arithmetic."""
     head = model.vocab_size * model.hidden_size
-    flops_per_key = 4 * model.num_layers * model.num_heads * model.head_dim
-    bytes_per_key = 4 * model.num_layers * model.num_kv_heads * model.head_dim
+    flops_per_key = sum(4 * layer.num_heads * layer.head_dim for layer in model.attention_layers)
+    bytes_per_key = sum(4 * layer.num_kv_heads * layer.head_dim for layer in model.attention_layers)
 
     def prefill(start: int, tokens: int) -> float:
-        return tokens * (2 * model.num_layer_parameters + flops_per_key * (start + tokens / 2)) / flops_per_s
+        return tokens * (2 * model.num_active_parameters + flops_per_key * (start + tokens / 2)) / flops_per_s
 
     seconds = prefill(0, load.shared_tokens) + load.requests * prefill(load.shared_tokens, load.prompt_tokens)
     unshared = load.prompt_tokens + load.reply_tokens / 2
-    weights = model.num_layer_parameters + head
+    weights = model.num_active_parameters + head
     reading = (2 * weights + bytes_per_key * (load.shared_tokens + load.clients * unshared)) / bytes_per_s
     arithmetic = load.clients * (2 * weights + flops_per_key * (load.shared_tokens + unshared)) / flops_per_s
     seconds += load.requests / load.clients * load.reply_tokens * max(reading, arithmetic)

@@ -7,6 +7,7 @@ from gpu_workers.batch import Batch
 from gpu_workers.loading import load_model
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from gpu_workers.service import serve_as_rank_zero
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage, run_stage
 
@@ -23,7 +24,7 @@ class NullExecutor:
 def serve(stage: Stage) -> None:
     files = ModelFiles(stage.settings.model)
     runner = replace(load_model(files, stage.settings), executor=NullExecutor())
-    serve_as_rank_zero(stage, runner, files.tokenizer_fingerprint())
+    serve_as_rank_zero(stage, runner, tokenizer_fingerprint(files))
 
 
 if __name__ == "__main__":

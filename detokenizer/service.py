@@ -8,6 +8,7 @@ from detokenizer.output_processor import OutputProcessor
 from detokenizer.vocabulary import Vocabulary
 from tokenline.errors import TokenlineError
 from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 from tokenline.store.connection import Store, check_permissions
@@ -27,7 +28,7 @@ class DetokenizerService:
         self._store = Store(stage.settings.required("redis_url"))
         files = ModelFiles(stage.settings.model)
         self._processor = OutputProcessor(Vocabulary(files.folder / "tokenizer.json"))
-        self._status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
+        self._status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
         self._link = BrokerLink(stage, lambda: self._status, lambda: self._processor.attempts)
 
     def run(self) -> NoReturn:

@@ -36,6 +36,16 @@ class Batch:
     # Blocks to copy, in order, before the model runs.
     copy_sources: "array[int]" = field(default_factory=_int32_array)
     copy_targets: "array[int]" = field(default_factory=_int32_array)
+    # With window blocks: one for each entry of `block_tables`. Those that no row can see mean nothing.
+    window_tables: "array[int]" = field(default_factory=_int32_array)
+    # With recurrent layers: each chunk's slot, whose state it continues, or clears at position 0.
+    state_slots: "array[int]" = field(default_factory=_int32_array)
+    # After each of these rows, the state is also saved to a slot that no chunk has.
+    state_save_rows: "array[int]" = field(default_factory=_int32_array)
+    state_save_slots: "array[int]" = field(default_factory=_int32_array)
+    # Window blocks and states to copy, as with blocks. Sources and targets alternate.
+    window_copies: "array[int]" = field(default_factory=_int32_array)
+    state_copies: "array[int]" = field(default_factory=_int32_array)
 
     def add_chunk(
         self, token_ids: Iterable[int], first_position: int, block_table: Iterable[int], num_logits: int
@@ -56,6 +66,12 @@ class Batch:
 
     def blocks_to_copy(self) -> Iterator[tuple[int, int]]:
         return zip(self.copy_sources, self.copy_targets, strict=True)
+
+    def window_blocks_to_copy(self) -> Iterator[tuple[int, int]]:
+        return zip(self.window_copies[::2], self.window_copies[1::2], strict=True)
+
+    def states_to_copy(self) -> Iterator[tuple[int, int]]:
+        return zip(self.state_copies[::2], self.state_copies[1::2], strict=True)
 
     def to_bytes(self) -> bytes:
         """Each field's length, and then each field."""

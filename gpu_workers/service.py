@@ -13,6 +13,7 @@ from gpu_workers.memory import format_size
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.worker import Worker
 from gpu_workers.worker_loop import ModelInfo, run_worker_loop
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 
@@ -26,7 +27,7 @@ def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
         _watch_progress(stage, runner, rank_info)
         if rank_info.rank == 0:
             warm_up_grammars(files, runner.grammars.matcher)
-            serve_as_rank_zero(stage, runner, files.tokenizer_fingerprint())
+            serve_as_rank_zero(stage, runner, tokenizer_fingerprint(files))
         while True:
             # Start-up lasts until rank 0 is first heard from.
             runner.follow_rank_zero()

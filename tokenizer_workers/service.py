@@ -6,6 +6,7 @@ from tokenizer_workers.input_processor import InputProcessor
 from tokenizer_workers.task_runner import TaskRunner
 from tokenizer_workers.tokenizer_link import TokenizerLink
 from tokenline.protocol.messages import Abort, Tokenize, TokenizerCall
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 
@@ -13,7 +14,7 @@ from tokenline.runtime.stage import Stage
 def serve(stage: Stage) -> NoReturn:
     files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
     runner = TaskRunner(InputProcessor(files, stage.settings), stage.settings.stall_timeout)
-    status = stage.status(tokenizer_fingerprint=files.tokenizer_fingerprint())
+    status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
     link = TokenizerLink(stage, lambda: status, runner.held_attempts)
     while True:
         for message in link.receive(runner.output_fds()):

@@ -57,8 +57,8 @@ class _InMemoryCheckpoint(Checkpoint):
     def read_linear(self, name: WeightName, layer: int, outputs: range, num_inputs: int) -> Linear:
         return Linear(self._tensors[f"{name.pattern.format(layer)}.weight"])
 
-    def read_norm(self, name: WeightName, layer: int, width: int) -> tuple[torch.Tensor, None]:
-        return self._tensors[f"{name.pattern.format(layer)}.weight"].float(), None
+    def read_tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._tensors[name].float()
 
 
 class _LateCaptureBackend(CudaBackend):

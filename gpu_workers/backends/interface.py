@@ -8,13 +8,13 @@ import torch
 
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.kv_cache.spec import KVCacheSpec
-from gpu_workers.layers.operations import Operations, WeightPacker
+from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec
+from gpu_workers.layers.operations import WeightPacker
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
 CPU = torch.device("cpu")
-# A model's forward pass: from a back end's operations to logits.
-Forward = Callable[[Operations[Any]], Any]
+# A model's forward pass: from a back end's operations to logits. It calls only those that its family needs.
+Forward = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class BatchLimits:
     vocab_size: int
     max_model_len: int
     num_blocks: int
+    num_window_blocks: int = 0
+    num_state_slots: int = 0
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Backend(WeightPacker, Protocol):
     # Of all that has been packed.
     weight_bytes: int
 
-    def block_bytes(self, spec: KVCacheSpec) -> int: ...
+    def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes: ...
 
     def warm_up(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
@@ -109,3 +111,10 @@ class LoadedWeights:
     make_executor: Callable[[BatchLimits], Executor]
     warm_up: Callable[[BatchLimits], None] = lambda limits: None
     device: torch.device = CPU
+    # Of layers that keep their keys and values in window blocks, if there are any.
+    sliding_window: int = 0
+    window_block_bytes: int = 0
+    is_recurrent: bool = False
+    state_slot_bytes: int = 0
+    # It depends on a setting and changes every reply, so the fingerprint has it.
+    uses_long_rope_factors: bool = False

@@ -11,10 +11,11 @@ from gpu_workers.kv_cache.spec import BLOCK_SIZE
 class AttentionMetadata:
     """A batch as tensors, with the cache slot of each of its tokens."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, in_window_blocks: bool = False) -> None:
+        self.batch = batch
         self.input_ids = torch.tensor(batch.input_ids)
         self.logits_indices = torch.tensor(batch.logits_indices, dtype=torch.long)
-        block_tables = torch.tensor(batch.block_tables)
+        block_tables = torch.tensor(batch.window_tables if in_window_blocks else batch.block_tables)
         # For each chunk: its rows, and the slot of every position up to its end.
         self.chunks: list[tuple[slice, torch.Tensor]] = []
         positions, slot_mapping = [], []
@@ -38,6 +39,7 @@ def paged_attention(
     sliding_window: int,
     on_progress: Callable[[], None],
     softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`queries` is [row, head, dimension]. Each cache is [slot, KV head, dimension].
 
@@ -45,14 +47,20 @@ def paged_attention(
     """
     outputs = []
     for rows, slots in metadata.chunks:
-        distance = metadata.positions[rows, None] - torch.arange(len(slots))
-        masked = (distance < 0) | (distance >= (sliding_window or len(slots)))
+        window = sliding_window or len(slots)
+        # Earlier slots may have been given to another sequence.
+        first_visible = max(0, len(slots) - (rows.stop - rows.start) + 1 - window)
+        distance = metadata.positions[rows, None] - torch.arange(first_visible, len(slots))
+        masked, slots = (distance < 0) | (distance >= window), slots[first_visible:]
         by_kv_head = queries[rows].unflatten(1, (key_cache.shape[1], -1))
         scores = torch.einsum("rhqd,shd->hqrs", by_kv_head, key_cache[slots]) * scale
         on_progress()
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        probs = scores.masked_fill(masked, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(masked, -torch.inf)
+        probs = scores.softmax(-1)
+        if sinks is not None:
+            probs *= (scores.logsumexp(-1, keepdim=True) - sinks.view(*scores.shape[:2], 1, 1)).sigmoid()
         on_progress()
         outputs.append(torch.einsum("hqrs,shd->rhqd", probs, value_cache[slots]).flatten(1, 2))
         on_progress()

@@ -1,27 +1,35 @@
 """Plain PyTorch: the oracle for the other back ends, and what runs where they cannot."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch.nn import functional
 
 from gpu_workers.backends.interface import BatchLimits, Forward, StepBudget
-from gpu_workers.backends.paged_attention import AttentionMetadata, paged_attention
-from gpu_workers.backends.torch_base import TorchBackend, TorchExecutor
+from gpu_workers.backends.paged_attention import AttentionMetadata
+from gpu_workers.backends.reference_operations import ReferenceCache, ReferenceOperations
+from gpu_workers.backends.torch_base import TorchBackend, TorchExecutor, copy_block
+from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.kv_cache.spec import KVCacheSpec
-from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Norm
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec
+from gpu_workers.layers.operations import FusedLinear
 
 
 class ReferenceBackend(TorchBackend):
     name = "reference"
     # PyTorch's matmuls change their order of summation with the row count.
     deterministic = False
+    has_window_blocks = True
 
     def __init__(self, threads: int, device: torch.device) -> None:
         super().__init__(device, torch.float32)
         torch.set_num_threads(threads)
         self.step_budget = StepBudget.for_cpu(threads)
+
+    def pack_router(self, linear: FusedLinear) -> FusedLinear:
+        return self.pack(linear)
+
+    def pack_experts(self, experts: Iterable[FusedLinear], top_k: int) -> list[FusedLinear]:
+        return [self.pack(expert) for expert in experts]
 
     def warm_up(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
@@ -33,111 +41,43 @@ class ReferenceBackend(TorchBackend):
     def make_executor(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> "ReferenceExecutor":
-        return ReferenceExecutor(forward, self.allocate_kv_cache(spec, limits.num_blocks), tp_group)
+        cache = ReferenceCache(layers=[])
+        with self.device:
+            for index, layer in enumerate(spec.layers):
+                num_blocks = limits.num_window_blocks if layer.in_window_blocks else limits.num_blocks
+                cache.layers.append(
+                    torch.empty(2, num_blocks * BLOCK_SIZE, layer.num_kv_heads, layer.head_dim)
+                )
+                if layer.in_window_blocks:
+                    cache.window_layers.add(index)
+            cache.states += [torch.empty(limits.num_state_slots, *shape) for shape in spec.state_shapes]
+        return ReferenceExecutor(forward, cache, tp_group, self.device)
 
 
 class ReferenceExecutor(TorchExecutor):
-    def __init__(self, forward: Forward, kv_cache: torch.Tensor, tp_group: TensorParallelGroup) -> None:
-        super().__init__(kv_cache.device)
+    def __init__(
+        self, forward: Forward, cache: ReferenceCache, tp_group: TensorParallelGroup, device: torch.device
+    ) -> None:
+        super().__init__(device)
         self._forward = forward
-        self._kv_cache = kv_cache
+        self._cache = cache
         self._tp_group = tp_group
 
-    def kv_caches(self) -> Iterator[torch.Tensor]:
-        return iter(self._kv_cache.flatten(0, 1).unbind())
+    def kv_caches(self, in_window_blocks: bool = False) -> Iterator[torch.Tensor]:
+        for index, layer in enumerate(self._cache.layers):
+            if (index in self._cache.window_layers) == in_window_blocks:
+                yield from layer
+
+    def run_copies(self, batch: Batch) -> None:
+        super().run_copies(batch)
+        for source, target in batch.window_blocks_to_copy():
+            for cache in self.kv_caches(in_window_blocks=True):
+                copy_block(cache, source, target)
+        for source, target in batch.states_to_copy():
+            for slots in self._cache.states:
+                slots[target] = slots[source]
 
     def compute_logits(self, metadata: AttentionMetadata) -> torch.Tensor:
-        operations = ReferenceOperations(metadata, self._kv_cache, self._tp_group, self.report_progress)
+        operations = ReferenceOperations(metadata, self._cache, self._tp_group, self.report_progress)
         logits: torch.Tensor = self._forward(operations)
         return logits
-
-
-class ReferenceOperations:
-    def __init__(
-        self,
-        metadata: AttentionMetadata,
-        kv_cache: torch.Tensor,
-        tp_group: TensorParallelGroup,
-        on_progress: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._on_progress = on_progress
-        self._metadata = metadata
-        self._kv_cache = kv_cache
-        self._tp_group = tp_group
-
-    def embed(
-        self,
-        table: FusedLinear,
-        shard: range,
-        by_position: bool = False,
-        residual: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        index = (self._metadata.positions if by_position else self._metadata.input_ids) - shard.start
-        in_shard = (index >= 0) & (index < len(shard))
-        rows = torch.zeros(len(index), table.proj.weight.shape[1])
-        rows[in_shard] = table.proj.weight[index[in_shard]]
-        return rows if residual is None else rows + residual
-
-    def linear(
-        self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        self._on_progress()
-        rows = _normalise(rows, weight.norm)
-        output = functional.linear(rows, weight.proj.weight, weight.proj.bias)
-        if weight.activation == "silu":
-            output = functional.silu(output)
-        elif weight.activation == "gelu_tanh":
-            output = functional.gelu(output, approximate="tanh")
-        if weight.up_proj:
-            output = output * functional.linear(rows, weight.up_proj.weight, weight.up_proj.bias)
-        return output if residual is None else output + residual
-
-    def attention(self, qkv: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
-        if spec.num_kv_heads == 0:
-            return qkv
-        head_counts = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
-        heads = qkv.view(len(qkv), sum(head_counts), spec.head_dim)
-        queries, keys, values = heads.split(head_counts, dim=1)
-        queries = self._rotate(_normalise(queries, spec.q_norm), spec.rotary_table)
-        keys = self._rotate(_normalise(keys, spec.k_norm), spec.rotary_table)
-        key_cache, value_cache = self._kv_cache[spec.layer_index]
-        key_cache[self._metadata.slot_mapping] = keys
-        value_cache[self._metadata.slot_mapping] = values
-        output = paged_attention(
-            self._metadata,
-            queries,
-            key_cache,
-            value_cache,
-            spec.scale,
-            spec.sliding_window,
-            self._on_progress,
-        )
-        return output.flatten(1)
-
-    def slice_columns(
-        self, rows: torch.Tensor, columns: range, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        rows = rows[:, columns.start : columns.stop]
-        return rows if residual is None else rows + residual
-
-    def all_gather(self, rows: torch.Tensor, shards: list[range]) -> torch.Tensor:
-        return self._tp_group.all_gather(rows, shards)
-
-    def select_logits_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows[self._metadata.logits_indices]
-
-    def _rotate(self, heads: torch.Tensor, table: torch.Tensor | None) -> torch.Tensor:
-        if table is None:
-            return heads
-        cosines, sines = table[self._metadata.positions, None].chunk(2, dim=-1)
-        half = cosines.shape[-1]
-        first, second, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-        return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=-1)
-
-
-def _normalise(rows: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    if norm is None:
-        return rows
-    if norm.is_layer_norm:
-        return functional.layer_norm(rows, rows.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return functional.rms_norm(rows, rows.shape[-1:], norm.weight, norm.eps)

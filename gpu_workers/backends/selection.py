@@ -14,6 +14,9 @@ from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# By `model_type`. The others need operations that CUDA has no kernels for.
+CUDA_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt2", "gptj")
+
 
 def select_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
     for_any_device = settings.backend in ("auto", "reference")
@@ -21,7 +24,12 @@ def select_backend(settings: Settings, architecture: Architecture, gpu: int) -> 
         raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
     auto_takes_gpu = settings.device == "auto" and for_any_device and torch.cuda.is_available()
     if settings.device == "cuda" or auto_takes_gpu:
-        return _gpu_backend(settings, architecture, gpu)
+        if settings.backend == "reference" or architecture.family in CUDA_FAMILIES:
+            return _gpu_backend(settings, architecture, gpu)
+        reason = f"CUDA has no kernels for `model_type` {architecture.family}"
+        if settings.device == "cuda":
+            raise StartupError(f"{reason}. Pass --device cpu.")
+        logger.warning("%s, so it runs on the CPU.", reason)
     return _cpu_backend(settings)
 
 

@@ -8,7 +8,7 @@ import torch
 from gpu_workers.backends.interface import CPU
 from gpu_workers.backends.paged_attention import AttentionMetadata
 from gpu_workers.batch import Batch
-from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, CacheBytes, KVCacheSpec
 from gpu_workers.layers.operations import FusedLinear, Linear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from gpu_workers.sampling.sampler import sample
@@ -29,13 +29,23 @@ class TorchBackend:
         self.weight_bytes += weight.nbytes
         return Linear(weight, None if linear.bias is None else linear.bias.to(self.device))
 
-    def block_bytes(self, spec: KVCacheSpec) -> int:
-        return 2 * spec.num_layers * spec.num_kv_heads * spec.head_dim * BLOCK_SIZE * self.dtype.itemsize
+    def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes:
+        def block_bytes(in_window_blocks: bool) -> int:
+            layers = [layer for layer in spec.layers if layer.in_window_blocks == in_window_blocks]
+            return (
+                2
+                * BLOCK_SIZE
+                * self.dtype.itemsize
+                * sum(layer.num_kv_heads * layer.head_dim for layer in layers)
+            )
 
-    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> torch.Tensor:
-        """[layer, keys or values, slot, KV head, dimension]."""
-        shape = spec.num_layers, 2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+        state_floats = sum(rows * columns for rows, columns in spec.state_shapes)
+        return CacheBytes(block_bytes(False), block_bytes(True), state_floats * torch.float32.itemsize)
+
+
+def copy_block(cache: torch.Tensor, source: int, target: int) -> None:
+    blocks = cache.unflatten(0, (len(cache) // BLOCK_SIZE, BLOCK_SIZE))
+    blocks[target] = blocks[source]
 
 
 class TorchExecutor:
@@ -55,11 +65,13 @@ class TorchExecutor:
 
     def forward(self, batch: Batch) -> None:
         with torch.no_grad(), self._device:
-            for source, target in batch.blocks_to_copy():
-                for cache in self.kv_caches():
-                    blocks = cache.unflatten(0, (-1, BLOCK_SIZE))
-                    blocks[target] = blocks[source]
+            self.run_copies(batch)
             self._logits = self.compute_logits(AttentionMetadata(batch))
+
+    def run_copies(self, batch: Batch) -> None:
+        for source, target in batch.blocks_to_copy():
+            for cache in self.kv_caches():
+                copy_block(cache, source, target)
 
     def logits(self) -> torch.Tensor:
         return self._logits

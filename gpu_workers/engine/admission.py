@@ -64,7 +64,7 @@ class Admission:
 
     def grow(self, sequence: Sequence) -> None:
         """Finds a block for a running sequence's newest token, unless it has to be pre-empted itself."""
-        while sequence.block_table and not self._kv_cache.pool.num_free_blocks:
+        while sequence.block_table and not self._kv_cache.can_grow(sequence):
             self._preempt(self._policy.victim_for_growth().sequence)
         if sequence.block_table:
             tenant = self._tenants.of(self._tenants.attempts[sequence.attempt])
@@ -237,8 +237,7 @@ class Admission:
         return self._backfill.may_pass(claim.sequence, self._shortage(tenant, claim))
 
     def _shortage(self, tenant: Tenant, claim: _Claim) -> int:
-        # A block for each running sequence to grow into, or the newcomer's prefill would soon be thrown away.
-        num_spare = self._kv_cache.pool.num_free_blocks - self._tenants.num_running
+        num_spare = self._kv_cache.num_spare_blocks(self._tenants.num_running)
         has_reservation = self._reservation is not None and self._reservation[0] is tenant
         for other, earlier in self._claims.items():
             if other is tenant or earlier > claim or self._breaks_reservation(other, earlier):

@@ -53,7 +53,8 @@ class Attempt:
         """That its running sequences hold. Only their prompts count as shared."""
         prompts = {sequence.prompt for sequence in self.running}
         num_own = sum(len(sequence.block_table) - sequence.num_borrowed_blocks for sequence in self.running)
-        return num_own + sum(len(prompt.blocks) for prompt in prompts)
+        num_side_blocks = sum(sequence.num_side_blocks for sequence in self.running)
+        return max(num_own + sum(len(prompt.blocks) for prompt in prompts), num_side_blocks)
 
     def make_next_group(self) -> None:
         self.unstarted = sequence = self._factory.make_next() if self._factory.unmade else None

@@ -25,13 +25,14 @@ class Backfill:
 
     def may_pass(self, waiting: Sequence, shortage: int) -> bool:
         """Only while it lacks more blocks than those that passed it could be holding."""
-        return shortage > sum(len(running.block_table) + 1 for running in self._passers_of(waiting))
+        return shortage > sum(
+            max(len(one.block_table), one.num_side_blocks) + 1 for one in self._passers_of(waiting)
+        )
 
     def victim_for(self, waiting: Sequence, shortage: int) -> Sequence | None:
         """The last one that passed it, if they can make up its shortage between them."""
         passers = self._passers_of(waiting)
-        # Each also gives back the block that was kept for it to grow into.
-        num_freed = sum(self._kv_cache.num_blocks_freed_by(running) + 1 for running in passers)
+        num_freed = sum(self._kv_cache.least_room_made_by(running) for running in passers)
         return passers[-1] if num_freed >= shortage else None
 
     def _passers_of(self, waiting: Sequence) -> list[Sequence]:

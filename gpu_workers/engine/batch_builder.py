@@ -23,6 +23,8 @@ def build_batch(scheduled: SchedulerOutput) -> tuple[Batch, list[SamplerInput]]:
             batch.add_chunk(sequence.tokens(start, end), start, sequence.block_table, 1)
         else:
             _add_any_chunk(chunk, batch, sampler_inputs)
+    if scheduled.side_cache:
+        scheduled.side_cache.add_to_batch(batch, [chunk.sequence for chunk in scheduled.chunks])
     return batch, sampler_inputs
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gpu_workers.engine.sequence import Sequence
+from gpu_workers.engine.side_cache import SideCache
 
 
 class ScheduledChunk(NamedTuple):
@@ -19,3 +20,4 @@ class SchedulerOutput(NamedTuple):
     chunks: list[ScheduledChunk]
     # Source and target of each block to copy, in order, before the model runs.
     blocks_to_copy: list[tuple[int, int]]
+    side_cache: SideCache | None = None

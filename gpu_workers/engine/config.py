@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 
-from gpu_workers.kv_cache.spec import BLOCK_SIZE
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 
 # The logit rows that prompt logprobs and draft tokens may add to `max_num_seqs`. It bounds their memory.
 MAX_EXTRA_LOGITS = 128
@@ -25,6 +25,10 @@ class SchedulerConfig:
     max_context_tokens_per_request: int = 1 << 20
     # Past this position attention is most of a prompt token's work, so a step takes fewer, in proportion.
     plain_prefill_depth: int = sys.maxsize
+    # A model has window blocks, or slots for recurrent states, or neither.
+    sliding_window: int = 0
+    num_window_blocks: int = 0
+    num_state_slots: int = 0
 
     @property
     def max_num_logits(self) -> int:
@@ -32,7 +36,16 @@ class SchedulerConfig:
 
     @property
     def max_sequence_tokens(self) -> int:
-        return min(self.max_model_len, self.num_blocks * BLOCK_SIZE)
+        num_blocks = self.num_blocks
+        if self.sliding_window and self.num_window_blocks < self.max_window_blocks(
+            self.max_num_batched_tokens
+        ):
+            num_blocks = min(num_blocks, self.num_window_blocks)
+        return min(self.max_model_len, num_blocks * BLOCK_SIZE)
+
+    def max_window_blocks(self, num_rows: int) -> int:
+        """The most blocks that a chunk of this many rows can see."""
+        return blocks_for(self.sliding_window + num_rows) + 1
 
 
 @dataclass

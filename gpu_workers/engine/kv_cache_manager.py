@@ -1,73 +1,141 @@
-"""Gives sequences their blocks, from the prefix cache where it has them, and counts each tenant's."""
+"""Gives sequences their blocks, from the prefix cache where it has them, and counts each tenant's.
+
+The scheduler reasons in blocks alone. So a part of the side cache counts as the same share of the blocks, and
+of the two pools, the one that is shorter decides.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
 
+from gpu_workers.engine.config import SchedulerConfig
 from gpu_workers.engine.sequence import Sequence
+from gpu_workers.engine.side_cache import SideCache
+from gpu_workers.engine.state_cache import StateCache
 from gpu_workers.engine.tenant import Tenant
+from gpu_workers.engine.window_cache import WindowCache
 from gpu_workers.kv_cache.block_pool import BlockPool
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 
 
 class KVCacheManager:
-    def __init__(self, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.pool = BlockPool(config.num_blocks)
+        self.side_cache = _make_side_cache(config)
         # Source and target of each block to copy, in order, before the model next runs.
         self.blocks_to_copy: list[tuple[int, int]] = []
+
+    # Room
+
+    def num_spare_blocks(self, num_running: int) -> int:
+        """Less one for each running sequence to grow into, or a newcomer would soon be pre-empted."""
+        num_spare = self.pool.num_free_blocks - num_running
+        if not (side := self.side_cache):
+            return num_spare
+        num_side_spare = side.num_free - (num_running if side.grows else 0)
+        return min(num_spare, num_side_spare * self.pool.num_blocks // side.pool.num_blocks)
+
+    def can_grow(self, running: Sequence) -> bool:
+        """By one block."""
+        if side := self.side_cache:
+            num_blocks = len(running.block_table)
+            if (
+                side.num_reserved(running, num_blocks + 1) - side.num_reserved(running, num_blocks)
+                > side.num_free
+            ):
+                return False
+        return self.pool.num_free_blocks > 0
+
+    def can_fork(self, parent: Sequence) -> bool:
+        side = self.side_cache
+        if side and side.num_reserved(parent, len(parent.block_table)) > side.num_free:
+            return False
+        return self.pool.num_free_blocks > 0
+
+    def max_draft_tokens(self, running: Sequence, end: int, num_running: int) -> int:
+        """That fit after position `end`, in blocks that nothing else wants."""
+        num_blocks = len(running.block_table) + max(0, self.pool.num_free_blocks - num_running)
+        room, side = num_blocks * BLOCK_SIZE - end, self.side_cache
+        return min(room, side.max_draft_tokens(running, end, num_running)) if side else room
 
     # Estimates, asked for at every step while a sequence waits. Each looks at only a few blocks, and is
     # exact unless a prefix has a gap in the cache, or was computed twice.
 
     def num_blocks_needed(self, waiting: Sequence) -> int:
         """Free blocks that it would take."""
-        return blocks_for(waiting.num_tokens) - self._count_cached_blocks(waiting, self.pool.is_referenced)
+        num_blocks = blocks_for(waiting.num_tokens)
+        num_in_use = self._count_cached_blocks(waiting, self.pool.is_referenced)
+        if not (side := self.side_cache):
+            return num_blocks - num_in_use
+        num_in_use = min(num_in_use, self._count_reusable_blocks(waiting))
+        return max(num_blocks - num_in_use, self._as_blocks(side, side.num_needed(num_blocks)))
 
     def num_uncached_tokens(self, waiting: Sequence) -> int:
-        return waiting.num_tokens - self._count_cached_blocks(waiting, lambda block: True) * BLOCK_SIZE
+        return waiting.num_tokens - self._count_reusable_blocks(waiting) * BLOCK_SIZE
 
     def num_blocks_freed_by(self, running: Sequence) -> int:
-        """Those that nothing else holds."""
-        table = running.block_table
-        first_own = running.num_borrowed_blocks if running.prompt.num_borrowers > 1 else 0
-        first_unshared = bisect_left(table, True, first_own, key=lambda block: not self.pool.is_shared(block))
-        return len(table) - first_unshared
+        """In the pool where that is more."""
+        return max(self._count_unshared_blocks(running), running.num_side_blocks)
+
+    def least_room_made_by(self, running: Sequence) -> int:
+        """By how much freeing it is sure to raise the spare blocks."""
+        num_blocks = self._count_unshared_blocks(running) + 1
+        return min(num_blocks, running.num_side_blocks - 1) if self.side_cache else num_blocks
 
     # Changes
 
     def allocate(self, sequence: Sequence, tenant: Tenant) -> bool:
         """Gives a waiting sequence blocks for all of its tokens. False if too few are free."""
-        num_borrowed = _num_borrowable_blocks(sequence)
+        num_blocks, side = blocks_for(sequence.num_tokens), self.side_cache
+        num_borrowed = self._num_borrowable_blocks(sequence)
         cached = self._cached_blocks(sequence, first=num_borrowed)
-        num_in_use = num_borrowed + sum(map(self.pool.is_referenced, cached))
-        num_needed = blocks_for(sequence.num_tokens) - num_in_use
-        if num_needed > self.pool.num_free_blocks:
+        reused = self._up_to_resume_point(sequence, num_borrowed, cached)
+        num_in_use = num_borrowed + sum(map(self.pool.is_referenced, reused))
+        if num_blocks - num_in_use > self.pool.num_free_blocks or (
+            side and side.num_needed(num_blocks) > side.num_free
+        ):
             return False
         if num_borrowed:
             _borrow_prompt_blocks(sequence)
-        tenant.num_blocks += self.pool.add_references(cached)
-        sequence.block_table.extend(cached)
+        tenant.num_kv_blocks += self.pool.add_references(reused)
+        sequence.block_table.extend(reused)
         sequence.num_computed_tokens = len(sequence.block_table) * BLOCK_SIZE
+        if side:
+            side.resume(sequence)
+            if len(cached) > len(reused):
+                side.note_cached_prefix(sequence, num_borrowed + len(cached))
         self.extend(sequence, tenant, sequence.num_tokens)
         return True
 
     def extend(self, sequence: Sequence, tenant: Tenant, num_tokens: int) -> None:
-        for _ in range(len(sequence.block_table), blocks_for(num_tokens)):
-            sequence.block_table.append(self.pool.allocate())
-            tenant.num_blocks += 1
+        self._add_blocks(sequence, tenant, num_tokens)
+        if self.side_cache:
+            self.side_cache.extend(sequence)
+            self._count_side_blocks(self.side_cache, sequence, tenant)
 
     def skip_cached_blocks(self, sequence: Sequence, tenant: Tenant) -> int:
         """In prefill: takes over blocks that others have computed meanwhile. Returns the tokens saved."""
         first = sequence.num_computed_tokens // BLOCK_SIZE
         cached = self._cached_blocks(sequence, first)
-        if not cached:
+        reused = self._up_to_resume_point(sequence, first, cached)
+        if self.side_cache and len(cached) > len(reused):
+            self.side_cache.note_cached_prefix(sequence, first + len(cached))
+        if not reused:
             return 0
-        tenant.num_blocks += self.pool.add_references(cached)
-        tenant.num_blocks -= self.pool.free(sequence.block_table[first : first + len(cached)])
-        for index, block in enumerate(cached, start=first):
+        tenant.num_kv_blocks += self.pool.add_references(reused)
+        tenant.num_kv_blocks -= self.pool.free(sequence.block_table[first : first + len(reused)])
+        for index, block in enumerate(reused, start=first):
             sequence.block_table[index] = block
-        num_saved = (first + len(cached)) * BLOCK_SIZE - sequence.num_computed_tokens
+        num_saved = (first + len(reused)) * BLOCK_SIZE - sequence.num_computed_tokens
         sequence.num_computed_tokens += num_saved
+        if self.side_cache:
+            self.side_cache.resume(sequence)
         return num_saved
+
+    def plan_side_cache(self, sequence: Sequence, tenant: Tenant, start: int, end: int) -> None:
+        """For a chunk of the finished plan."""
+        assert self.side_cache
+        self.side_cache.plan_chunk(sequence, start, end)
+        self._count_side_blocks(self.side_cache, sequence, tenant)
 
     def cache_full_blocks(self, sequence: Sequence, start: int) -> None:
         """Those that it has filled since position `start`."""
@@ -85,7 +153,7 @@ class KVCacheManager:
             sequence.num_borrowed_blocks = num_blocks
 
     def fork(self, parent: Sequence, child: Sequence, tenant: Tenant) -> None:
-        """Shares the parent's full blocks, and copies its last. Needs one free block."""
+        """Shares the parent's full blocks, and copies its last."""
         num_full_blocks, partial_tokens = divmod(parent.num_computed_tokens, BLOCK_SIZE)
         if parent.num_borrowed_blocks:
             _borrow_prompt_blocks(child)
@@ -94,20 +162,63 @@ class KVCacheManager:
         child.block_table.extend(shared)
         child.num_computed_tokens = parent.num_computed_tokens
         if partial_tokens:
-            self.extend(child, tenant, child.num_computed_tokens)
+            self._add_blocks(child, tenant, child.num_computed_tokens)
             self.blocks_to_copy.append((parent.block_table[num_full_blocks], child.block_table[-1]))
+        if self.side_cache:
+            self.side_cache.fork(parent, child)
+            self._count_side_blocks(self.side_cache, child, tenant)
 
     def free(self, sequence: Sequence, tenant: Tenant) -> None:
         # A prefix is of use only from its start, so its end is evicted first.
-        tenant.num_blocks -= self.pool.free(reversed(sequence.block_table[sequence.num_borrowed_blocks :]))
+        tenant.num_kv_blocks -= self.pool.free(reversed(sequence.block_table[sequence.num_borrowed_blocks :]))
         if sequence.num_borrowed_blocks:
             prompt = sequence.prompt
             prompt.num_borrowers -= 1
             if not prompt.num_borrowers:
-                tenant.num_blocks -= self.pool.free(reversed(prompt.blocks))
+                tenant.num_kv_blocks -= self.pool.free(reversed(prompt.blocks))
                 del prompt.blocks[:]
         del sequence.block_table[:]
-        sequence.num_borrowed_blocks = sequence.num_computed_tokens = 0
+        if self.side_cache:
+            self.side_cache.free(sequence)
+            tenant.num_side_blocks -= sequence.num_side_blocks
+        sequence.num_borrowed_blocks = sequence.num_side_blocks = sequence.num_computed_tokens = 0
+
+    def _add_blocks(self, sequence: Sequence, tenant: Tenant, num_tokens: int) -> None:
+        for _ in range(len(sequence.block_table), blocks_for(num_tokens)):
+            sequence.block_table.append(self.pool.allocate())
+            tenant.num_kv_blocks += 1
+
+    def _as_blocks(self, side: SideCache, num_units: int) -> int:
+        return -(-num_units * self.pool.num_blocks // side.pool.num_blocks)
+
+    def _count_side_blocks(self, side: SideCache, sequence: Sequence, tenant: Tenant) -> None:
+        num_blocks = self._as_blocks(side, side.num_reserved(sequence, len(sequence.block_table)))
+        tenant.num_side_blocks += num_blocks - sequence.num_side_blocks
+        sequence.num_side_blocks = num_blocks
+
+    def _count_unshared_blocks(self, running: Sequence) -> int:
+        table = running.block_table
+        first_own = running.num_borrowed_blocks if running.prompt.num_borrowers > 1 else 0
+        first_unshared = bisect_left(table, True, first_own, key=lambda block: not self.pool.is_shared(block))
+        return len(table) - first_unshared
+
+    def _num_borrowable_blocks(self, sequence: Sequence) -> int:
+        num_blocks, side = len(sequence.prompt.blocks), self.side_cache
+        if not 0 < num_blocks <= _num_reusable_blocks(sequence):
+            return 0
+        return num_blocks if side is None or side.can_resume(sequence, num_blocks) else 0
+
+    def _up_to_resume_point(self, sequence: Sequence, first: int, cached: list[int]) -> list[int]:
+        """`cached` are its blocks from `first` on."""
+        if not (self.side_cache and cached):
+            return cached
+        return cached[: self.side_cache.find_resume_point(sequence, first, first + len(cached)) - first]
+
+    def _count_reusable_blocks(self, waiting: Sequence) -> int:
+        num_cached = self._count_cached_blocks(waiting, lambda block: True)
+        if not self.side_cache:
+            return num_cached
+        return self.side_cache.find_resume_point(waiting, self._num_borrowable_blocks(waiting), num_cached)
 
     def _cached_blocks(self, sequence: Sequence, first: int) -> list[int]:
         """From block `first` up to the first that the cache lacks."""
@@ -125,7 +236,7 @@ class KVCacheManager:
             return block is None or not counts(block)
 
         # Strides double, so that a prompt is hashed little further than the cache has it.
-        low, end, stride = _num_borrowable_blocks(sequence), _num_reusable_blocks(sequence), 1
+        low, end, stride = self._num_borrowable_blocks(sequence), _num_reusable_blocks(sequence), 1
         while low + stride <= end and not is_missing(low + stride - 1):
             low += stride
             stride *= 2
@@ -137,9 +248,10 @@ def _num_reusable_blocks(sequence: Sequence) -> int:
     return sequence.first_logits_position // BLOCK_SIZE
 
 
-def _num_borrowable_blocks(sequence: Sequence) -> int:
-    num_blocks = len(sequence.prompt.blocks)
-    return num_blocks if num_blocks <= _num_reusable_blocks(sequence) else 0
+def _make_side_cache(config: SchedulerConfig) -> SideCache | None:
+    if config.num_window_blocks:
+        return WindowCache(config)
+    return StateCache(config) if config.num_state_slots else None
 
 
 def _borrow_prompt_blocks(sequence: Sequence) -> None:

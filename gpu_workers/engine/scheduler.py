@@ -11,7 +11,7 @@ from gpu_workers.engine.decode import Decodable, leave_out_costly_rows, share_ro
 from gpu_workers.engine.kv_cache_manager import KVCacheManager
 from gpu_workers.engine.prefill import PrefillPlan
 from gpu_workers.engine.sequence import Sequence
-from gpu_workers.engine.tenant import Tenants
+from gpu_workers.engine.tenant import Tenant, Tenants
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
 __all__ = ["Scheduler", "SchedulerConfig"]
@@ -24,8 +24,9 @@ class Scheduler:
         self.config = config
         self.stats = SchedulerStats()
         self.tenants = Tenants()
-        self._kv_cache = KVCacheManager(config.num_blocks)
+        self._kv_cache = KVCacheManager(config)
         self.block_pool = self._kv_cache.pool
+        self.side_cache = self._kv_cache.side_cache
         self._admission = Admission(config, self.tenants, self._kv_cache, self.stats)
         self._step = 0
 
@@ -68,7 +69,7 @@ class Scheduler:
     def fork(self, parent: Sequence) -> Sequence:
         """A clone that shares the parent's full blocks and copies its last, or waits if there is no room."""
         attempt, child = self.tenants.attempts[parent.attempt], parent.clone()
-        if parent.block_table and self.block_pool.num_free_blocks:
+        if parent.block_table and self._kv_cache.can_fork(parent):
             self._kv_cache.fork(parent, child, self.tenants.of(attempt))
             attempt.running[child] = None
         else:
@@ -80,6 +81,8 @@ class Scheduler:
         """Makes room, plans prefill, gives decoding sequences a token each, and then adds draft tokens."""
         self._step += 1
         config, num_preemptions = self.config, self.stats.preemptions
+        if self.side_cache:
+            self.side_cache.begin_step()
         decodable = self._find_decodable()
         self._admission.begin_step()
         if self.stats.preemptions != num_preemptions:
@@ -98,10 +101,13 @@ class Scheduler:
         chunks = [*map(self._decode_chunk, decoding), *prefills.chunks.values()]
         if not chunks:
             return SchedulerOutput([], [])
+        if self.side_cache:
+            for sequence, start, end, *_ in chunks:
+                self._kv_cache.plan_side_cache(sequence, self._tenant_of(sequence), start, end)
         if config.num_speculative_tokens and len(chunks) >= self.tenants.num_active:
             self._add_draft_tokens(chunks, MAX_EXTRA_LOGITS - prefills.num_extra_logits)
         blocks_to_copy, self._kv_cache.blocks_to_copy = self._kv_cache.blocks_to_copy, []
-        return SchedulerOutput(chunks, blocks_to_copy)
+        return SchedulerOutput(chunks, blocks_to_copy, self.side_cache)
 
     def accept_draft_tokens(self, chunk: ScheduledChunk, num_accepted: int) -> None:
         """Keeps the keys and values of the accepted drafts, which the sequence must already have."""
@@ -111,6 +117,11 @@ class Scheduler:
         self.stats.draft_tokens += num_drafts
         self.stats.accepted_draft_tokens += num_accepted
         self._kv_cache.cache_full_blocks(sequence, chunk.end)
+        if self.side_cache:
+            self.side_cache.accept_draft_tokens(sequence)
+
+    def _tenant_of(self, sequence: Sequence) -> Tenant:
+        return self.tenants.of(self.tenants.attempts[sequence.attempt])
 
     def _find_decodable(self) -> Decodable:
         """Also gives each a block for its newest token, which may pre-empt some of them."""
@@ -193,13 +204,13 @@ class Scheduler:
                 return
             if sequence.num_uncomputed_tokens or not sequence.can_speculate:
                 continue
-            spare_blocks = max(0, self.block_pool.num_free_blocks - self.tenants.num_running)
-            free_slots = (len(sequence.block_table) + spare_blocks) * BLOCK_SIZE - chunk.end
+            room = self._kv_cache.max_draft_tokens(sequence, chunk.end, self.tenants.num_running)
             tokens_after_next = sequence.max_tokens - len(sequence.output_ids) - 1
-            max_drafts = min(config.num_speculative_tokens, spare_rows, free_slots, tokens_after_next)
+            max_drafts = min(config.num_speculative_tokens, spare_rows, room, tokens_after_next)
             recent_tokens = sequence.last_tokens(ngram_proposer.MAX_LOOKUP_TOKENS)
             if drafts := ngram_proposer.propose(recent_tokens, max_drafts, sequence.draft_backoff):
-                tenant = self.tenants.of(self.tenants.attempts[sequence.attempt])
-                self._kv_cache.extend(sequence, tenant, chunk.end + len(drafts))
+                self._kv_cache.extend(sequence, self._tenant_of(sequence), chunk.end + len(drafts))
+                if self.side_cache:
+                    self.side_cache.plan_draft_tokens(sequence, chunk.end, chunk.end + len(drafts))
                 chunks[index] = chunk._replace(draft_tokens=tuple(drafts))
                 spare_rows -= len(drafts)

@@ -43,6 +43,8 @@ class Sequence:
         self.block_table = array("i")
         # The table's first blocks, which its prompt holds for it.
         self.num_borrowed_blocks = 0
+        # Its part of the side cache, as the same share of the blocks.
+        self.num_side_blocks = 0
         # Tokens whose keys and values are in the cache, or will be once the scheduled step has run.
         self.num_computed_tokens = 0
         # Rises when its draft tokens are rejected, so that the proposer needs a longer match.
@@ -105,7 +107,7 @@ class Sequence:
         clone = copy(self)
         clone.output_ids = self.output_ids[:]
         clone.block_table = array("i")
-        clone.num_borrowed_blocks = clone.num_computed_tokens = 0
+        clone.num_borrowed_blocks = clone.num_side_blocks = clone.num_computed_tokens = 0
         clone.grammar = self.grammar and self.grammar.fork(clone.output_ids)
         clone._block_hashes = self._block_hashes[:]
         return clone

@@ -30,7 +30,8 @@ class Tenant:
         # Running sequences that are in prefill, each with its priority and the turn in which it started.
         self.prefilling: dict[Sequence, tuple[int, int]] = {}
         # Tenants share no prefixes, so each block that is in use counts for exactly one.
-        self.num_blocks = 0
+        self.num_kv_blocks = 0
+        self.num_side_blocks = 0
         # Sequences that want rows, running or waiting.
         self.foreground_demand = 0
         self.background_demand = 0
@@ -46,6 +47,11 @@ class Tenant:
         self.by_length: list[tuple[int, int, int, Attempt]] = []
         self._foreground_priorities: Counter[int] = Counter()
         self._last_foreground_priority: int | None = None
+
+    @property
+    def num_blocks(self) -> int:
+        """Its share of whichever pool it has more of."""
+        return max(self.num_kv_blocks, self.num_side_blocks)
 
     @property
     def first_waiting(self) -> Attempt | None:

@@ -1,4 +1,6 @@
-"""Decides how many blocks the KV cache gets."""
+"""Decides how many blocks the KV cache gets, and how large its side cache is."""
+
+from typing import NamedTuple
 
 import torch
 
@@ -9,27 +11,56 @@ from tokenline.runtime.settings import Settings
 
 # Of the ordinary memory that is left once the weights are loaded.
 _CPU_MEMORY_FRACTION = 0.5
+# Of the cache's memory, the most that recurrent states or window blocks take, if other layers need some too.
+_SIDE_CACHE_FRACTION = 0.5
 
 
-def choose_num_blocks(
-    block_bytes: int, device: torch.device, max_useful_blocks: int, settings: Settings
-) -> int:
-    # A rank with no KV head has blocks of no size.
-    block_bytes = max(1, block_bytes)
+class SideCacheNeeds(NamedTuple):
+    """Its units are window blocks, or slots for recurrent states."""
+
+    unit_bytes: int = 0
+    # For one sequence of any length, and for the largest batch.
+    min_units: int = 0
+    max_useful_units: int = 0
+    # Sequences that hold one unit can hold at most this many blocks with it.
+    blocks_per_unit: int = 0
+    # `--kv-cache-tokens` must hold that many tokens in these too.
+    holds_tokens: bool = False
+
+
+class CacheSize(NamedTuple):
+    num_blocks: int
+    num_side_units: int
+
+
+def choose_cache_size(
+    block_bytes: int, max_useful_blocks: int, side: SideCacheNeeds, device: torch.device, settings: Settings
+) -> CacheSize:
     if device.type == "cuda":
         rank_bytes = available = available_gpu_bytes(settings)
-        if available < block_bytes:
+        if available < max(1, block_bytes):
             raise out_of_gpu_memory()
     else:
         available = available_bytes()
         rank_bytes = int(available * _CPU_MEMORY_FRACTION / settings.workers / settings.tensor_parallel)
+    # A rank with no KV head has blocks of no size.
+    side_bytes = rank_bytes * _SIDE_CACHE_FRACTION if block_bytes else rank_bytes
+    num_units = min(side.max_useful_units, max(side.min_units, int(side_bytes / max(1, side.unit_bytes))))
     if settings.kv_cache_tokens is None:
-        return max(1, min(max_useful_blocks, rank_bytes // block_bytes))
+        # More units than blocks would be of no use.
+        num_units = min(num_units, max(1, rank_bytes // max(1, block_bytes + side.unit_bytes)))
+        affordable_blocks = (rank_bytes - num_units * side.unit_bytes) // max(1, block_bytes)
+        if num_units:
+            max_useful_blocks = min(max_useful_blocks, num_units * side.blocks_per_unit)
+        num_blocks = max(1, min(max_useful_blocks, affordable_blocks))
+        return CacheSize(num_blocks, min(num_units, num_blocks))
     num_blocks = blocks_for(settings.kv_cache_tokens)
-    if num_blocks * block_bytes > available:
+    num_units = min(side.max_useful_units if side.holds_tokens else num_units, num_blocks)
+    num_bytes = num_blocks * block_bytes + num_units * side.unit_bytes
+    if num_bytes > available:
         raise StartupError(
-            f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(num_blocks * block_bytes)}, "
+            f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(num_bytes)}, "
             f"and {format_size(available)} is available: "
-            f"room for {available // block_bytes * BLOCK_SIZE} tokens."
+            f"room for {num_blocks * available // num_bytes * BLOCK_SIZE} tokens."
         )
-    return num_blocks
+    return CacheSize(num_blocks, num_units)

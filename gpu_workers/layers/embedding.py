@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_workers.layers.operations import Operations, PackedLinear, Rows, gather_shards
+from gpu_workers.layers.operations import AllOperations, Operations, PackedLinear, Rows, gather_shards
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,12 @@ class Embedding:
     position_shard: range
     hidden_size: int
     num_ranks: int
+    scale: float = 1.0
 
-    def forward(self, ops: Operations[Rows]) -> Rows:
+    def forward(self, ops: AllOperations[Rows]) -> Rows:
         embedded = ops.embed(self.tokens, self.token_shard)
+        if self.scale != 1:
+            embedded = ops.scale(embedded, self.scale)
         if self.positions is not None:
             embedded = ops.embed(self.positions, self.position_shard, by_position=True, residual=embedded)
         return embedded if self.num_ranks == 1 else self._sum_over_ranks(ops, embedded)
@@ -40,10 +43,13 @@ class LMHead:
     # What packing rounded off a head that was stored more finely than the back end holds it.
     rounding_error: PackedLinear | None
     vocab_shards: list[range]
+    softcap: float | None
 
-    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
         correction = None
         if self.rounding_error is not None:
             correction = ops.linear(hidden_states, self.rounding_error)
         logits = ops.linear(hidden_states, self.weight, residual=correction)
+        if self.softcap:
+            logits = ops.softcap(logits, self.softcap)
         return gather_shards(ops, logits, self.vocab_shards)

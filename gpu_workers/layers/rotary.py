@@ -2,36 +2,134 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-ROPE_TYPES = ("default", "linear", "llama3")
+# The table is made in pieces, since all of it in double precision would set the process's peak memory.
+_POSITIONS_PER_PIECE = 4096
+
+
+@dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+
+    def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
+        return rotary.plain_frequencies(torch.float32) / self.factor
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    original_context: int
+    low_freq_factor: float
+    high_freq_factor: float
+
+    def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
+        plain, low, high = (
+            rotary.plain_frequencies(torch.float32),
+            self.low_freq_factor,
+            self.high_freq_factor,
+        )
+        rotations = self.original_context * plain / (2 * math.pi)
+        smooth = ((rotations - low) / (high - low)).clamp(0, 1)
+        return (1 - smooth) * plain / self.factor + smooth * plain
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """Frequencies that turn fewer than `beta_slow` times in the original context are divided by `factor`."""
+
+    factor: float
+    original_context: int
+    beta_fast: float
+    beta_slow: float
+    # The ramp between the two begins and ends on whole pairs.
+    truncate: bool
+
+    def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
+        def pair_that_turns(num_rotations: float) -> float:
+            wavelength = self.original_context / num_rotations
+            return rotary.rotary_dim / 2 * math.log(wavelength / (2 * math.pi), rotary.theta)
+
+        start, end = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
+        if self.truncate:
+            start, end = math.floor(start), math.ceil(end)
+        start, end = max(start, 0), min(end, rotary.rotary_dim - 1)
+        plain = rotary.plain_frequencies(torch.float64)
+        ramp = ((torch.arange(len(plain), dtype=torch.float64) - start) / (end - start or 0.001)).clamp(0, 1)
+        return torch.lerp(plain, plain / self.factor, ramp)
+
+
+@dataclass(frozen=True)
+class LongRopeScaling:
+    """The server's limit picks the factors. If a batch's longest sequence did, replies would depend on it."""
+
+    short_factors: tuple[float, ...]
+    long_factors: tuple[float, ...]
+    original_context: int
+
+    def is_long(self, num_positions: int) -> bool:
+        return num_positions > self.original_context
+
+    def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
+        factors = self.long_factors if self.is_long(num_positions) else self.short_factors
+        return rotary.plain_frequencies(torch.float64) / torch.tensor(factors, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class ProportionalScaling:
+    """Only the fastest pairs turn."""
+
+    factor: float
+    num_turning_pairs: int
+
+    def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
+        frequencies = rotary.plain_frequencies(torch.float64) / self.factor
+        frequencies[self.num_turning_pairs :] = 0
+        return frequencies
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling | ProportionalScaling
 
 
 @dataclass(frozen=True)
 class RotaryEmbedding:
     # The dimensions of a head that rotate.
     rotary_dim: int
-    # As Transformers' `rope_parameters`.
-    parameters: dict[str, Any]
+    theta: float
+    scaling: RopeScaling | None = None
+    # Multiplies the cosines and sines.
+    attention_factor: float = 1.0
     # The checkpoint pairs dimensions 2i and 2i + 1.
     interleaved: bool = False
 
-    def table(self, num_positions: int) -> torch.Tensor:
-        angles = torch.arange(num_positions, dtype=torch.float32)[:, None] * self._inverse_frequencies()
-        # Rounding from double precision hides the last-place differences between maths libraries.
-        return torch.cat([angles.double().cos(), angles.double().sin()], dim=1).float()
+    def plain_frequencies(self, dtype: torch.dtype) -> torch.Tensor:
+        exponents = torch.arange(0, self.rotary_dim, 2, dtype=dtype) / self.rotary_dim
+        frequencies: torch.Tensor = 1.0 / self.theta**exponents
+        return frequencies
 
-    def _inverse_frequencies(self) -> torch.Tensor:
-        rope = self.parameters
-        exponents = torch.arange(0, self.rotary_dim, 2) / self.rotary_dim
-        inv_freq: torch.Tensor = 1.0 / rope["rope_theta"] ** exponents
-        if rope.get("rope_type") == "linear":
-            inv_freq /= rope["factor"]
-        elif rope.get("rope_type") == "llama3":
-            rotations = rope["original_max_position_embeddings"] * inv_freq / (2 * math.pi)
-            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            smooth = ((rotations - low) / (high - low)).clamp(0, 1)
-            inv_freq = (1 - smooth) * inv_freq / rope["factor"] + smooth * inv_freq
-        return inv_freq
+    def table(self, num_positions: int) -> torch.Tensor:
+        if self.scaling:
+            frequencies = self.scaling.frequencies(self, num_positions).float()
+        else:
+            frequencies = self.plain_frequencies(torch.float32)
+        table = torch.empty(num_positions, 2 * len(frequencies))
+        for start in range(0, num_positions, _POSITIONS_PER_PIECE):
+            end = min(num_positions, start + _POSITIONS_PER_PIECE)
+            # Models were trained on float32 angles. Rounding the rest from double precision hides the
+            # last-place differences between maths libraries.
+            angles = (torch.arange(start, end, dtype=torch.float32)[:, None] * frequencies).double()
+            table[start:end] = torch.cat([angles.cos(), angles.sin()], dim=1) * self.attention_factor
+        return table
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """As in Ministral 3: queries grow with the logarithm of how many original contexts precede them."""
+
+    beta: float
+    original_context: int
+
+    def table(self, num_positions: int) -> torch.Tensor:
+        num_contexts = torch.arange(num_positions) // self.original_context
+        return (1 + self.beta * num_contexts.double().log1p()).float()

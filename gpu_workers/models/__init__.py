@@ -1,1 +1,1 @@
-"""One decoder. A family is a short file that says how it differs."""
+"""Describes a model as a list of layers, and loads one rank's shard of it."""

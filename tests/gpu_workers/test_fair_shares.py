@@ -19,9 +19,14 @@ def check_accounts(run):
         for sequence in attempt.running:
             held[attempt.job.tenant].update(sequence.block_table)
     assert {name: len(blocks) for name, blocks in held.items()} == {
-        name: tenant.num_blocks for name, tenant in scheduler.tenants.by_name.items()
+        name: tenant.num_kv_blocks for name, tenant in scheduler.tenants.by_name.items()
     }
     assert sum(map(len, held.values())) == scheduler.block_pool.num_used_blocks
+    for tenant in scheduler.tenants.by_name.values():
+        running = [sequence for attempt in tenant.running for sequence in attempt.running]
+        assert tenant.num_side_blocks == sum(sequence.num_side_blocks for sequence in running)
+    if side_cache := scheduler.side_cache:
+        assert side_cache.pool.num_free_blocks >= side_cache.num_free >= 0
 
 
 def random_request(rng, stems):
@@ -33,7 +38,7 @@ def random_request(rng, stems):
     return prompts, rng.randint(1, 30), options | {"seed": rng.randrange(3)} | rng.choice(MODES)
 
 
-def play(seed):
+def play(seed, **side_cache):
     rng = random.Random(seed)
     budget = rng.choice([1, 2, 5, 16, 33, 70, 200])
     run = Run(
@@ -44,6 +49,7 @@ def play(seed):
         max_context_tokens_per_request=rng.choice([50, 9999]),
         num_speculative_tokens=rng.choice([0, 4]),
         max_speculative_batch_tokens=12,
+        **side_cache,
     )
     stems = [rng.choices(range(50), k=70) for _ in range(2)]
     requests, aborted, throttled = {}, set(), set()

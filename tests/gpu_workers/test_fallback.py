@@ -17,17 +17,21 @@ SIZES = {
 }
 MORE = SIZES | {"intermediate_size": 72, "max_position_embeddings": 200}
 TOKENS = list(range(5, 105))
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 100}
+DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
 
 @pytest.mark.parametrize(
     ("family", "sizes", "kind"),
     [
         ("gpt_neox", MORE, BatchedExecutor),
-        ("phi3", MORE | {"num_key_value_heads": 2, "sliding_window": 19}, BatchedExecutor),
+        ("starcoder2", MORE | {"num_key_value_heads": 2, "sliding_window": 19}, BatchedExecutor),
         ("gemma2", MORE | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 19}, BatchedExecutor),
-        ("mixtral", MORE | {"num_key_value_heads": 2, "num_local_experts": 3}, BatchedExecutor),
-        ("llama", MORE | {"rope_parameters": YARN}, BatchedExecutor),
+        (
+            "olmoe",
+            MORE | {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
+            BatchedExecutor,
+        ),
+        ("llama", MORE | {"rope_parameters": DYNAMIC_ROPE}, BatchedExecutor),
         ("bloom", SIZES, SerialExecutor),
         ("falcon", SIZES, SerialExecutor),
     ],

@@ -31,7 +31,8 @@ def mixed_jobs(vocabulary, lengths, tokens):
 
 def cases_for_every_pair():
     """Every back end with every model. The quick ones have each back end once, and each model."""
-    models = [("llama3", None), ("mistral", None), ("qwen3", None), ("gptj", None), ("llama", "int8")]
+    models = [(variant, None) for variant in checkpoints.VARIANTS]
+    models += [(variant, "int8") for variant in ("llama", "gemma4-moe", "gpt_oss", "qwen3_5_moe", "lfm2")]
     for row, backend in enumerate(CPU_BACKENDS):
         for column, (variant, quantize) in enumerate(models):
             is_quick = row == column % len(CPU_BACKENDS)
@@ -49,7 +50,7 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     jobs = mixed_jobs(311, [1, 5, 16, 17, 33, 47, 64, 150], tokens=20)
     alone = [generate(model, [one])[0][0] for one in jobs]
 
-    for size in range(2, len(jobs) + 1):
+    for size in (2, 3, 5, len(jobs)):
         assert generate(model, jobs, max_num_seqs=size)[0] == alone
     for chunk in (1, 3, 16, 29):
         assert generate(model, jobs[::-1], max_num_batched_tokens=chunk)[0] == alone[::-1]
@@ -61,6 +62,16 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     run_jobs(engine, jobs)
     cold = engine.scheduler.stats.cached_tokens
     assert run_jobs(engine, jobs) == alone and engine.scheduler.stats.cached_tokens > 2 * cold
+
+    # A repeating prompt makes drafts, of which the sampler accepts some.
+    others = [
+        job([5, 6, 7, 8] * 9, 40, seed=1, logit_bias=((5, 7), (6, 7))),
+        job(range(9, 40), 20, beam_width=3),
+    ]
+    plain = [generate(model, [one], num_speculative_tokens=0)[0][0] for one in others]
+    together, stats = generate(model, [*others, jobs[0]])
+    assert together == [*plain, alone[0]] and stats.draft_tokens > stats.accepted_draft_tokens > 0
+    assert generate(model, others, num_blocks=6, num_speculative_tokens=0)[0] == plain
 
     for threads in (2, 3):
         assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone

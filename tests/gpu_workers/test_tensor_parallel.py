@@ -73,7 +73,7 @@ def test_shards_cover_everything_once():
     assert split_evenly(50257, 2, 64, extras_last=True) == [range(25152), range(25152, 50257)]
 
 
-@pytest.mark.parametrize("variant", ["llama", "llama3", "qwen3", "gpt2", "gptj"])
+@pytest.mark.parametrize("variant", checkpoints.VARIANTS)
 def test_every_group_size_gives_the_same_bits(run_group, variant, tmp_path):
     checkpoints.variant(tmp_path, variant)
     alone = generate(load(tmp_path), JOBS)[0]
@@ -83,8 +83,9 @@ def test_every_group_size_gives_the_same_bits(run_group, variant, tmp_path):
 
 
 @pytest.mark.parametrize("backend", [*CPU_BACKENDS[1:], "reference"])
-def test_groups_work_on_the_other_back_ends(run_group, backend, tmp_path):
-    checkpoints.variant(tmp_path, "gpt2")
+@pytest.mark.parametrize("variant", ["gpt2", "olmo3", "gemma4-moe", "qwen3_5_moe", "lfm2"])
+def test_groups_work_on_the_other_back_ends(run_group, variant, backend, tmp_path):
+    checkpoints.variant(tmp_path, variant)
     alone, split = generate(load(tmp_path, backend=backend), JOBS)[0], run_group(tmp_path, 4, backend)[0]
     if backend == "reference":
         alone, split = (
@@ -103,8 +104,9 @@ def test_a_real_models_weights_and_cache_shrink_with_the_group(run_group):
         assert sum(rank.kv_bytes for rank in ranks) == single.ranks[0].kv_bytes
 
 
-def test_int8_gives_the_same_bits_in_a_group(run_group, tmp_path):
-    checkpoints.variant(tmp_path, "gpt2")
+@pytest.mark.parametrize("variant", ["gpt2", "gemma4-moe", "qwen3_5_moe"])
+def test_int8_gives_the_same_bits_in_a_group(run_group, variant, tmp_path):
+    checkpoints.variant(tmp_path, variant)
     alone = generate(load(tmp_path, quantize="int8"), JOBS)[0]
     assert run_group(tmp_path, 3, quantize="int8")[0] == alone
 

@@ -39,7 +39,7 @@ class Run:
     def __init__(self, model=None, compile_grammar=None, **limits):
         defaults = {"num_blocks": 10**5, "max_model_len": 10**6, "max_num_batched_tokens": 512}
         self.config = SchedulerConfig(**{**defaults, "max_num_seqs": 256, **limits})
-        self._model = model or ToyRunner()
+        self._model = model or ToyRunner(self.config.sliding_window)
         self.engine = Engine(self.config, self._execute_model, compile_grammar)
         self.worker = Worker(self.engine)
         self.stats = self.engine.scheduler.stats

@@ -26,12 +26,19 @@ def job(prompt, max_tokens, **sampling):
     return Job((tuple(prompt),), (max_tokens,), SamplingParams(**sampling))
 
 
+def assert_all_is_free(scheduler):
+    assert scheduler.block_pool.num_used_blocks == 0
+    if side_cache := scheduler.side_cache:
+        side_cache.begin_step()
+        assert side_cache.pool.num_used_blocks == 0 and side_cache.num_free == side_cache.pool.num_blocks
+
+
 def run_to_end(engine):
     """The tokens of each (attempt, choice)."""
     tokens = defaultdict(list)
     for _ in range(100_000):
         if not engine.attempts:
-            assert engine.scheduler.block_pool.num_used_blocks == 0
+            assert_all_is_free(engine.scheduler)
             return tokens
         output = engine.step()
         assert not output.failures
@@ -67,6 +74,10 @@ def all_logits(runner, tokens, chunk=48):
     for start in range(0, len(tokens), chunk):
         batch, piece = Batch(), tokens[start : start + chunk]
         batch.add_chunk(piece, start, block_table, num_logits=len(piece))
+        if runner.scheduler_config.num_window_blocks:
+            batch.window_tables.extend(block // 2 + 31 * (block % 2) for block in block_table)
+        if runner.scheduler_config.num_state_slots:
+            batch.state_slots.append(3)
         runner.forward(batch)
         parts.append(runner.executor.logits().clone())
     return torch.cat(parts)

@@ -57,8 +57,14 @@ def sample(context, params):
 
 
 class ToyRunner:
-    def __init__(self):
+    """With window blocks or state slots, it also checks that those hold what the blocks do."""
+
+    def __init__(self, sliding_window=0):
         self.cache = {}
+        self.sliding_window = sliding_window
+        # Each slot of a window block, and each state, holds all the tokens up to its own.
+        self.window_cache = {}
+        self.states = {}
         self.rows = 0
 
     def __call__(self, batch, sampler_inputs):
@@ -77,5 +83,46 @@ class ToyRunner:
                 row, position = chunk.first_row + offset, chunk.first_position + offset
                 self.cache[slots[position]] = batch.input_ids[row]
                 slots_by_row[row] = slots[: position + 1]
-        contexts = [[self.cache[slot] for slot in slots_by_row[row]] for row in batch.logits_indices]
-        return [sample(contexts[params.row], params) for params in sampler_inputs]
+
+        def context_of(row):
+            return [self.cache[slot] for slot in slots_by_row[row]]
+
+        if batch.window_tables:
+            self._check_windows(batch, context_of)
+        if batch.state_slots:
+            self._check_states(batch, context_of)
+        return [sample(context_of(batch.logits_indices[params.row]), params) for params in sampler_inputs]
+
+    def _check_windows(self, batch, context_of):
+        cache = self.window_cache
+        for source, target in batch.window_blocks_to_copy():
+            cache |= {(target, slot): cache.get((source, slot)) for slot in range(BLOCK_SIZE)}
+        reads = []
+        for chunk in batch.chunks():
+            context, end = (
+                context_of(chunk.first_row + chunk.num_rows - 1),
+                chunk.first_position + chunk.num_rows,
+            )
+            for position in range(max(0, chunk.first_position + 1 - self.sliding_window), end):
+                block = batch.window_tables[chunk.block_table_start + position // BLOCK_SIZE]
+                reads.append(((block, position % BLOCK_SIZE), context[: position + 1]))
+                if position >= chunk.first_position:
+                    cache[reads[-1][0]] = reads[-1][1]
+        assert all(cache[slot] == expected for slot, expected in reads)
+
+    def _check_states(self, batch, context_of):
+        written = [*batch.state_slots, *batch.state_save_slots]
+        assert len(set(written)) == len(written) and len(set(batch.state_save_rows)) == len(
+            batch.state_save_rows
+        )
+        for source, target in batch.states_to_copy():
+            self.states[target] = self.states[source]
+        save_slots = dict(zip(batch.state_save_rows, batch.state_save_slots, strict=True))
+        for chunk, slot in zip(batch.chunks(), batch.state_slots, strict=True):
+            state = self.states[slot] if chunk.first_position else []
+            for row in range(chunk.first_row, chunk.first_row + chunk.num_rows):
+                state = [*state, batch.input_ids[row]]
+                if row in save_slots:
+                    self.states[save_slots[row]] = state
+            assert state == context_of(row)
+            self.states[slot] = state

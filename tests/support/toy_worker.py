@@ -18,8 +18,9 @@ from gpu_workers.sampling.interface import NO_TOKEN, SamplerOutput
 from gpu_workers.worker_loop import ModelInfo, run_worker_loop
 from tests.support import step_gate
 from tokenline.protocol.messages import RankStatus
+from tokenline.runtime.fingerprints import tokenizer_fingerprint, weights_fingerprint
 from tokenline.runtime.grammars import Grammars
-from tokenline.runtime.model_files import ModelFiles, weights_fingerprint
+from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import run_stage
 
 MAX_MODEL_LEN = 32768
@@ -104,7 +105,7 @@ def main(stage):
         backend="toy",
         deterministic=True,
         ranks=(RankStatus(0, os.getpid(), socket.gethostname(), weight_bytes=0, kv_bytes=0),),
-        tokenizer_fingerprint=files.tokenizer_fingerprint(),
+        tokenizer_fingerprint=tokenizer_fingerprint(files),
         weights_fingerprint=weights_fingerprint(files.weights()),
     )
     gate = step_gate.StepGate(Path(os.environ[step_gate.VARIABLE]))

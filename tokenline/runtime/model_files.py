@@ -1,9 +1,8 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub, and fingerprints them."""
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
 
-import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -73,13 +72,6 @@ class ModelFiles:
         in_config = self.read_json("tokenizer_config.json").get("chat_template")
         return bool(in_config) or (self.folder / "chat_template.jinja").exists()
 
-    def tokenizer_fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for name in _METADATA_FILES:
-            if (self.folder / name).exists():
-                digest.update((self.folder / name).read_bytes())
-        return digest.hexdigest()[:16]
-
     def _weight_paths(self) -> list[Path]:
         shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
         names = sorted(set(shards)) or ["model.safetensors"]
@@ -123,16 +115,3 @@ class ModelFiles:
 class _NoProgress(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-
-def weights_fingerprint(paths: Iterable[Path]) -> str:
-    """Hashes 256 evenly spaced pages of each file, since reading it all would slow every start."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(str(size).encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(4096, size // 256)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]

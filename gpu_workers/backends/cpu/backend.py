@@ -1,22 +1,20 @@
 """Runs a model on the native kernels. A step replays a recording, so it runs no model code in Python."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from gpu_workers.backends.cpu.allocation import lazy_zeros
-from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, CpuLinear, Packer, round_up
+from gpu_workers.backends.cpu.cache import CpuCache, cache_bytes
+from gpu_workers.backends.cpu.packing import CpuLinear, Packer
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder
 from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec, blocks_for
+from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec, blocks_for
 from gpu_workers.layers.operations import FusedLinear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
-
-# As kBlocksPerSlab in native/kv_cache.h, which describes the cache's layout.
-_BLOCKS_PER_SLAB = 16
 
 
 def load_kernels(path: str) -> Any:
@@ -40,6 +38,7 @@ def available_paths() -> list[str]:
 class CpuBackend:
     deterministic = True
     device = CPU
+    has_window_blocks = True
 
     def __init__(self, path: str, threads: int, int8: bool) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
@@ -55,16 +54,26 @@ class CpuBackend:
         self._kernels = load_kernels(path)
         self._pool = self._kernels.ThreadPool(threads)
         self._packer = Packer(self.dtype)
+        self._router_packer = Packer(torch.bfloat16) if int8 else self._packer
+        # For one token, in any matmul.
         self._widest_input = 0
 
     def pack(self, linear: FusedLinear) -> CpuLinear:
-        packed = self._packer.pack(linear)
+        return self._count(self._packer.pack(linear))
+
+    def pack_router(self, linear: FusedLinear) -> CpuLinear:
+        return self._count(self._router_packer.pack(linear))
+
+    def pack_experts(self, experts: Iterable[FusedLinear], top_k: int) -> list[CpuLinear]:
+        return [self._count(self._packer.pack(expert), rows_per_token=top_k) for expert in experts]
+
+    def _count(self, packed: CpuLinear, rows_per_token: int = 1) -> CpuLinear:
         self.weight_bytes += packed.words.nbytes + (0 if packed.scales is None else packed.scales.nbytes)
-        self._widest_input = max(self._widest_input, packed.num_inputs)
+        self._widest_input = max(self._widest_input, rows_per_token * packed.num_inputs)
         return packed
 
-    def block_bytes(self, spec: KVCacheSpec) -> int:
-        return spec.num_layers * spec.num_kv_heads * _words_per_head(spec) * torch.int32.itemsize
+    def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes:
+        return cache_bytes(spec)
 
     def warm_up(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
@@ -76,49 +85,35 @@ class CpuBackend:
     ) -> "CpuExecutor":
         if tp_group.size > 1 and (memory := tp_group.share_memory(self._shared_bytes(limits, tp_group))):
             tp_group.shm_communicator = self._kernels.ShmCommunicator(memoryview(memory), tp_group.size)
-        num_slabs = round_up(limits.num_blocks, _BLOCKS_PER_SLAB) // _BLOCKS_PER_SLAB
-        shape = num_slabs, spec.num_layers, spec.num_kv_heads, _BLOCKS_PER_SLAB, _words_per_head(spec)
-        kv_cache = lazy_zeros(shape, torch.int32)
-        recorder = Recorder(self._kernels, self._pool, kv_cache.flatten(2), limits, tp_group)
-        logits = forward(recorder)
-        return CpuExecutor(self._kernels, self._pool, kv_cache, recorder, logits)
+        cache = CpuCache(self._kernels, spec, limits)
+        recorder = Recorder(self._kernels, self._pool, cache, limits, tp_group)
+        return CpuExecutor(self._kernels, self._pool, cache, recorder, forward(recorder))
 
     def _shared_bytes(self, limits: BatchLimits, tp_group: TensorParallelGroup) -> int:
         """Two buffers for the largest all-gather or batch. Like the cache, they cost only what is used."""
         activation_words = limits.max_num_tokens * self._widest_input * tp_group.size
         logits_words = limits.max_num_logits * limits.vocab_size
-        # A block table for each row, and a few more numbers.
-        batch_words = limits.max_num_tokens * (blocks_for(limits.max_model_len) + 16)
+        # Two block tables for each row, and a few more numbers. Each block may also be copied.
+        num_copied = limits.num_blocks + limits.num_window_blocks + limits.num_state_slots
+        batch_words = limits.max_num_tokens * (2 * blocks_for(limits.max_model_len) + 16) + 2 * num_copied
         buffer_words = max(activation_words, logits_words, batch_words) + 1024
         return 2 * buffer_words * torch.int32.itemsize
 
 
-def _words_per_head(spec: KVCacheSpec) -> int:
-    """In one block. A word is two bf16 values, so there is one for each dimension of a key and its value."""
-    return round_up(spec.head_dim, STRIP_COLUMNS) * BLOCK_SIZE
-
-
 class CpuExecutor:
-    def __init__(
-        self, kernels: Any, pool: Any, kv_cache: torch.Tensor, recorder: Recorder, logits: Buffer
-    ) -> None:
+    def __init__(self, kernels: Any, pool: Any, cache: CpuCache, recorder: Recorder, logits: Buffer) -> None:
         self._kernels = kernels
         self._pool = pool
-        self._kv_cache = kv_cache.numpy()
+        self._cache = cache
         self._recorder = recorder
         self._logits = logits
         self._num_logits = 0
 
     def forward(self, batch: Batch) -> None:
-        for source, target in batch.blocks_to_copy():
-            self._block(target)[:] = self._block(source)
+        self._cache.run_copies(batch)
         for segment in self._recorder.segments:
             segment(batch)
         self._num_logits = len(batch.logits_indices)
-
-    def _block(self, block: int) -> Any:
-        slab, within_slab = divmod(block, _BLOCKS_PER_SLAB)
-        return self._kv_cache[slab, :, :, within_slab]
 
     def logits(self) -> torch.Tensor:
         return self._logits.values[: self._num_logits, : self._logits.width]

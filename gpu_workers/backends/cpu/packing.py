@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
-from gpu_workers.layers.operations import Activation, FusedLinear, Linear, Norm
+from gpu_workers.layers.operations import Activation, ClampedSwiGLU, FusedLinear, Linear, Norm
 from gpu_workers.weights.quantization import to_int8
 
 STRIP_COLUMNS = 16
@@ -36,6 +36,8 @@ class CpuLinear:
     norm: Norm | None
     activation: Activation
     gated: bool
+    scale: float
+    clamped_swiglu: ClampedSwiGLU | None
     num_inputs: int
     num_outputs: int
 
@@ -60,6 +62,8 @@ class Packer:
             norm=linear.norm,
             activation=linear.activation,
             gated=linear.up_proj is not None,
+            scale=linear.scale,
+            clamped_swiglu=linear.clamped_swiglu,
             num_inputs=num_inputs,
             num_outputs=num_outputs,
         )

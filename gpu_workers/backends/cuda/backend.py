@@ -6,11 +6,12 @@ from gpu_workers.backends.cuda.executor import CudaExecutor, dummy_batch
 from gpu_workers.backends.interface import BatchLimits, Forward, StepBudget
 from gpu_workers.backends.torch_base import TorchBackend
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.kv_cache.spec import KVCacheSpec
+from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec
 from gpu_workers.sampling.interface import SamplerInput
 
 
 class CudaBackend(TorchBackend):
+    has_window_blocks = False
     step_budget = StepBudget(
         multiply_adds=16e12,
         min_tokens=512,
@@ -23,6 +24,12 @@ class CudaBackend(TorchBackend):
         super().__init__(device, dtype)
         self.name = "cuda" if device.type == "cuda" else "cuda-interpreted"
         self.deterministic = True
+
+    def allocate_kv_cache(self, spec: KVCacheSpec, num_blocks: int) -> torch.Tensor:
+        """[layer, keys or values, slot, KV head, dimension]. In its families, all layers are alike."""
+        (layer,) = set(spec.layers)
+        shape = len(spec.layers), 2, num_blocks * BLOCK_SIZE, layer.num_kv_heads, layer.head_dim
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def warm_up(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup

@@ -85,7 +85,7 @@ class CudaOperations:
         queries = self._kv_cache.new_empty(len(qkv), spec.num_heads * spec.head_dim)
         if spec.num_kv_heads == 0:
             return queries
-        key_cache, value_cache = self._kv_cache[spec.layer_index]
+        key_cache, value_cache = self._kv_cache[spec.cache_index]
         queries_per_kv = spec.num_heads // spec.num_kv_heads
         common = {
             "queries": queries,

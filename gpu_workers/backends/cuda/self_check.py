@@ -11,14 +11,15 @@ from gpu_workers.backends.cuda.inputs import DeviceBatch, InputBuffer
 from gpu_workers.backends.cuda.matmul import MEDIUM_TILING_ROWS, SMALL_TILING_ROWS
 from gpu_workers.backends.cuda.operations import CudaOperations
 from gpu_workers.backends.cuda.sampler import CudaSampler
-from gpu_workers.backends.interface import BatchLimits
+from gpu_workers.backends.interface import BatchLimits, Forward
 from gpu_workers.backends.paged_attention import AttentionMetadata
-from gpu_workers.backends.reference import ReferenceBackend, ReferenceOperations
+from gpu_workers.backends.reference import ReferenceBackend
+from gpu_workers.backends.reference_operations import ReferenceCache, ReferenceOperations
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import blocks_for
 from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Linear
-from gpu_workers.models.architecture import Architecture
+from gpu_workers.models.architecture import Architecture, MLPConfig
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.sampling import sampler as reference_sampler
 from gpu_workers.sampling.interface import SamplerInput
@@ -54,11 +55,12 @@ def run(device: torch.device, dtype: torch.dtype, real_model: Architecture) -> S
 
     inputs, whole = InputBuffer(limits, device), _last_tokens(_LENGTH)
     inputs.fill(whole)
-    logits = decoder.forward(_ComparingOperations(inputs.device_batch(), kv_cache, whole, result))
+    forward: Forward = decoder.forward
+    logits = forward(_ComparingOperations(inputs.device_batch(), kv_cache, whole, result))
     if not _sampler_agrees(logits):
         result.wrong_kernels.add("sampling")
 
-    executor, by_size = CudaExecutor(decoder.forward, kv_cache, limits, TensorParallelGroup()), []
+    executor, by_size = CudaExecutor(forward, kv_cache, limits, TensorParallelGroup()), []
     for size in _BATCH_SIZES:
         executor.forward(_last_tokens(size))
         by_size.append(executor.logits().clone())
@@ -67,16 +69,22 @@ def run(device: torch.device, dtype: torch.dtype, real_model: Architecture) -> S
 
 
 def _small_model(real: Architecture) -> Architecture:
+    layer, attention = real.layers[0], real.attention_layers[0]
+    assert isinstance(layer.feed_forward, MLPConfig)
+    attention = replace(
+        attention,
+        num_heads=attention.num_heads // attention.num_kv_heads,
+        num_kv_heads=1,
+        sliding_window=_LENGTH // 3 if any(one.sliding_window for one in real.attention_layers) else 0,
+    )
     return replace(
         real,
         vocab_size=_VOCAB_SIZE,
         max_model_len=_LENGTH,
         hidden_size=144,
-        intermediate_size=208,
-        num_heads=real.num_heads // real.num_kv_heads,
-        num_kv_heads=1,
-        sliding_windows=(_LENGTH // 3 if any(real.sliding_windows) else 0,),
-        attention_scales=real.attention_scales[:1],
+        layers=(
+            replace(layer, mixer=attention, feed_forward=replace(layer.feed_forward, intermediate_size=208)),
+        ),
     )
 
 
@@ -114,8 +122,8 @@ class _RandomCheckpoint(Checkpoint):
         weight = self._random(len(outputs), num_inputs) / num_inputs**0.5
         return Linear(weight.bfloat16(), self._random(len(outputs)) / 10)
 
-    def read_norm(self, name: WeightName, layer: int, width: int) -> tuple[torch.Tensor, None]:
-        return 1 + self._random(width) / 10, None
+    def read_tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return 1 + self._random(*shape) / 10
 
 
 class _ComparingOperations(CudaOperations):
@@ -129,7 +137,7 @@ class _ComparingOperations(CudaOperations):
         self._to_float32 = ReferenceBackend(torch.get_num_threads(), kv_cache.device).pack
         with kv_cache.device:
             self._reference = ReferenceOperations(
-                AttentionMetadata(batch), kv_cache.float(), TensorParallelGroup()
+                AttentionMetadata(batch), ReferenceCache(list(kv_cache.float())), TensorParallelGroup()
             )
 
     def linear(

@@ -15,10 +15,14 @@ struct Attention {
   int num_heads, num_kv_heads, head_dim;
   int sliding_window;  // 0 for none.
   float scale;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
   const float* rotary_table;  // [position][cosines, then sines], or none.
   int rotary_dim;
+  const float* sinks;         // For each head, or none.
+  const float* query_scales;  // For each position, or none.
+  bool shares_kv;             // Its input has only queries, and an earlier layer has written the cache.
   KvCache cache;
+  bool in_window_blocks;
   Matrix output;
 
   void run(const Step& step) const {
@@ -60,6 +64,10 @@ struct Attention {
     const uint32_t* const* reads;
   };
 
+  const int32_t* block_table_of(const Step& step, int row) const {
+    return &(in_window_blocks ? step.window_tables : step.block_tables)[step.chunk_of(row).block_table_start];
+  }
+
   int queries_per_kv() const { return num_heads / num_kv_heads; }
   int first_visible(int position) const { return sliding_window ? std::max(0, position + 1 - sliding_window) : 0; }
 
@@ -72,10 +80,10 @@ struct Attention {
     for (const Chunk& chunk : step.chunks) {
       if (!spans.empty() && spans.back().rows + chunk.rows <= max_joined_rows) {
         Span& span = spans.back();
-        const int32_t* table = step.block_table_of(chunk.first_row);
+        const int32_t* table = block_table_of(step, chunk.first_row);
         const int full = std::min(step.position(span.first_row), chunk.first_position) / kBlockSize;
         const int limit = span.shared_blocks ? std::min(full, span.shared_blocks) : full;
-        const int shared = std::mismatch(table, table + limit, step.block_table_of(span.first_row)).first - table;
+        const int shared = std::mismatch(table, table + limit, block_table_of(step, span.first_row)).first - table;
         // Not if it would halve what the span's rows read together.
         if (2 * shared > std::max(span.shared_blocks, 1)) {
           span = {span.first_row, span.rows + chunk.rows, shared};
@@ -104,25 +112,25 @@ struct Attention {
     static thread_local Scratch<float> rotated_scratch;
     static thread_local Scratch<uint16_t> bf16_scratch;
     const int size = cache.padded_head_dim, position = step.position(row);
-    const int block = step.block_table_of(row)[position / kBlockSize], slot = position % kBlockSize;
+    const int block = block_table_of(step, row)[position / kBlockSize], slot = position % kBlockSize;
     float* rotated = rotated_scratch.reserve(size);
     std::fill_n(rotated, size, 0.0f);
     uint16_t* key = bf16_scratch.reserve(2 * size);
     uint16_t* value = key + size;
+    std::fill(value + head_dim, value + size, 0);
     const float* source = input.row(row);
+    const float query_factor = (query_scales ? scale * query_scales[position] : scale) * kLog2E;
     for (int kv_head = 0; kv_head < num_kv_heads; ++kv_head) {
-      cache.prefetch_slot(block, kv_head, slot);
+      if (!shares_kv) cache.prefetch_slot(block, kv_head, slot);
       for (int query = 0; query < queries_per_kv(); ++query) {
         normalise_and_rotate(q_norm, source + (kv_head * queries_per_kv() + query) * head_dim, position, rotated);
         Operand* target = queries + kv_head * head_stride + size_t(row * queries_per_kv() + query) * size;
-        for (int dim = 0; dim < size; dim += kLanes) store(target + dim, load(rotated + dim) * (scale * kLog2E));
+        for (int dim = 0; dim < size; dim += kLanes) store(target + dim, load(rotated + dim) * query_factor);
       }
+      if (shares_kv) continue;
       normalise_and_rotate(k_norm, source + (num_heads + kv_head) * head_dim, position, rotated);
-      const float* value_source = source + (num_heads + num_kv_heads + kv_head) * head_dim;
-      for (int dim = 0; dim < size; dim += kLanes) {
-        store(key + dim, load(rotated + dim));
-        store(value + dim, load_masked(value_source, dim, head_dim, 0));
-      }
+      for (int dim = 0; dim < size; dim += kLanes) store(key + dim, load(rotated + dim));
+      v_norm.apply(source + (num_heads + num_kv_heads + kv_head) * head_dim, head_dim, value);
       cache.write_slot(block, kv_head, slot, key, value);
     }
   }
@@ -152,7 +160,7 @@ struct Attention {
       const auto run_part = [&](int row, int rows, int from_block, int to_block) {
         const int blocks = to_block - from_block;
         if (blocks == 0) return;
-        const int32_t* table = step.block_table_of(row) + first_block + from_block;
+        const int32_t* table = block_table_of(step, row) + first_block + from_block;
         for (int index = 0; index < blocks; ++index) {
           reads[index] = cache.keys(table[index], head);
           reads[blocks + index] = reads[index] + cache.values_offset();
@@ -176,7 +184,8 @@ struct Attention {
       Operand* row_probs = probs + query * stride;
       std::fill(row_scores, row_scores + first_visible(position) - first_position, -kInfinity);
       std::fill(row_scores + position + 1 - first_position, row_scores + columns, -kInfinity);
-      exp_sums[query] = exponentiate(row_scores, columns, row_probs);
+      const float* sink = sinks ? sinks + head * per_row + query % per_row : nullptr;
+      exp_sums[query] = exponentiate(row_scores, columns, sink, row_probs);
       std::fill(row_probs + columns, row_probs + max_blocks * kBlockSize, 0);
     }
     std::fill_n(sums, num_queries * size, 0.0f);
@@ -192,7 +201,7 @@ struct Attention {
   // Lists the keys of a span's first kBlocksAhead blocks.
   void first_keys(const Step& step, Span span, int head, const uint32_t** keys) const {
     const int position = step.position(span.first_row), first_block = first_visible(position) / kBlockSize;
-    const int32_t* table = step.block_table_of(span.first_row);
+    const int32_t* table = block_table_of(step, span.first_row);
     for (int index = 0; index < kBlocksAhead; ++index)
       keys[index] = cache.keys(table[std::min(first_block + index, position / kBlockSize)], head);
   }
@@ -216,9 +225,9 @@ struct Attention {
         });
   }
 
-  // Writes unnormalised probabilities, and returns their sum. Blocks are aligned, so a position always
-  // falls in the same lane of that sum.
-  static float exponentiate(const float* scores, int columns, Operand* probs) {
+  // Writes unnormalised probabilities, and returns their sum with the sink's. Blocks are aligned, so a
+  // position always falls in the same lane of that sum.
+  static float exponentiate(const float* scores, int columns, const float* sink, Operand* probs) {
     Vector maxima = splat(-kInfinity), total{};
     for (int column = 0; column < columns; column += kLanes) maxima = maximum(maxima, load(scores + column));
     const float max_score = max_lane(maxima);
@@ -227,7 +236,8 @@ struct Attention {
       total += prob;
       store(probs + column, prob);
     }
-    return sum_lanes(total);
+    if (!sink) return sum_lanes(total);
+    return sum_lanes(total) + power_of_two(splat(std::min(*sink * kLog2E - max_score, 100.0f)))[0];
   }
 
   void accumulate_values(const Part& part, const Operand* probs, size_t stride, float* sums) const {

@@ -47,6 +47,17 @@ struct SliceColumns {
   }
 };
 
+// Writes the input to the output's columns from `first` on.
+struct PlaceColumns {
+  Matrix input;
+  int first;
+  Matrix output;
+
+  void run(const Step& step) const {
+    step.for_each_row(input.rows(step), [&](int row) { std::copy_n(input.row(row), input.width, output.row(row) + first); });
+  }
+};
+
 struct SelectLogitsRows {
   Matrix input;
   Matrix output;

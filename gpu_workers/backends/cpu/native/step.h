@@ -22,10 +22,12 @@ struct Step {
   std::vector<Chunk> chunks;
   Int32Span block_tables;
   Int32Span logits_indices;
-  std::vector<int32_t> row_chunks;  // Each row's index in `chunks`.
+  Int32Span window_tables;
+  Int32Span state_slots;
+  std::vector<int32_t> row_chunks;      // Each row's index in `chunks`.
+  std::vector<int32_t> row_save_slots;  // Where to save the recurrent state after each row, or -1.
 
   const Chunk& chunk_of(int row) const { return chunks[row_chunks[row]]; }
-  const int32_t* block_table_of(int row) const { return &block_tables[chunk_of(row).block_table_start]; }
   int position(int row) const { return chunk_of(row).first_position + row - chunk_of(row).first_row; }
 
   // Calls work(row) for each row, in runs long enough to be worth handing to another thread.
@@ -44,9 +46,12 @@ struct Matrix {
   int width;
   size_t stride;
   bool logits_rows_only;  // One row for each of the step's `logits_indices`, not for each token.
+  int rows_per_token;     // More than one between the matmuls of experts.
 
   float* row(int index) const { return values + index * stride; }
-  int rows(const Step& step) const { return logits_rows_only ? step.logits_indices.size() : step.input_ids.size(); }
+  int rows(const Step& step) const {
+    return rows_per_token * (logits_rows_only ? step.logits_indices.size() : step.input_ids.size());
+  }
 };
 
 // Memory that starts on a cache line and only grows, so that steps do not allocate.

@@ -1,0 +1,212 @@
+// What recorder.py calls to add each operation to a program. A `spec` is one of layers/operations.py.
+#pragma once
+
+#include "program.h"
+
+namespace PATH_NAMESPACE {
+
+using MaybeFloats = std::optional<Floats>;
+using MaybeMatrix = std::optional<Matrix>;
+using MaybeNorm = std::optional<Norm>;
+
+const float* floats_of(nb::handle spec, const char* name) { return data_or_null(nb::cast<MaybeFloats>(spec.attr(name))); }
+
+template <class Value>
+Value field_of(nb::handle spec, const char* name) {
+  return nb::cast<Value>(spec.attr(name));
+}
+
+void require_fit(const PackedWeight& weight, const Matrix& input) {
+  require(weight.lines == divide_up(input.width, weight.scales ? 4 : 2), "the weight does not fit its input");
+}
+
+void define_operands(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", [](Matrix* self, Floats values, int width, bool logits_rows_only, int rows_per_token) {
+        require(values.ndim() == 2 && values.shape(1) >= size_t(round_up(width, kPanelColumns)), "rows are too narrow");
+        *self = {values.data(), width, values.shape(1), logits_rows_only, rows_per_token};
+      });
+
+  nb::class_<Norm>(module, "Norm").def(
+      "__init__",
+      [](Norm* self, Floats weight, MaybeFloats bias, float eps, bool is_layer_norm) {
+        *self = {weight.data(), data_or_null(bias), eps, is_layer_norm};
+      },
+      "weight"_a, "bias"_a.none(), "eps"_a, "is_layer_norm"_a);
+
+  nb::class_<PackedWeight>(module, "PackedWeight").def(
+      "__init__",
+      [](PackedWeight* self, PackedWords words, MaybeFloats scales, MaybeFloats bias) {
+        *self = {reinterpret_cast<const uint32_t*>(words.data()), int(words.shape(1)),
+                 int(words.shape(0) / kPanelStrips), data_or_null(scales), data_or_null(bias)};
+      },
+      "words"_a, "scales"_a.none(), "bias"_a.none());
+
+  nb::class_<Epilogue>(module, "Epilogue")
+      .def(nb::init<Activation, bool, float, float, float>(), "activation"_a, "gated"_a, "scale"_a, "swiglu_alpha"_a,
+           "swiglu_limit"_a);
+
+  // The part of each slab, or of each slot, that begins at `offset`.
+  nb::class_<KvCache>(module, "KvCache").def("__init__", [](KvCache* self, CacheWords slabs, size_t offset, int head_dim) {
+    *self = {reinterpret_cast<uint32_t*>(slabs.data()) + offset, slabs.shape(1), round_up(head_dim, kStripColumns)};
+  });
+  nb::class_<StateCache>(module, "StateCache").def("__init__", [](StateCache* self, Floats slots, size_t offset) {
+    *self = {slots.data() + offset, slots.shape(1)};
+  });
+
+  nb::class_<Routing>(module, "Routing").def(nb::init<>());
+}
+
+void define_row_operations(nb::class_<Program>& program) {
+  using namespace nb::literals;
+  program
+      .def(
+          "embed",
+          [](Program& self, PackedWeight table, int first, int count, bool by_position, MaybeMatrix residual,
+             Matrix output) { self.add(Embed{table, first, count, by_position, residual.value_or(Matrix{}), output}); },
+          "table"_a, "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a)
+      .def(
+          "slice_columns",
+          [](Program& self, Matrix input, int first, MaybeMatrix residual, Matrix output) {
+            self.add(SliceColumns{input, first, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "first"_a, "residual"_a.none(), "output"_a)
+      .def("place_columns",
+           [](Program& self, Matrix input, int first, Matrix output) { self.add(PlaceColumns{input, first, output}); })
+      .def(
+          "all_gather",
+          [](Program& self, ShmCommunicator& communicator, Matrix input, int first_column, Matrix output) {
+            self.add(AllGather{&communicator, input, first_column, output});
+          },
+          nb::keep_alive<1, 2>())
+      .def("select_logits_rows",
+           [](Program& self, Matrix input, Matrix output) { self.add(SelectLogitsRows{input, output}); })
+      .def(
+          "norm",
+          [](Program& self, Matrix input, Norm norm, int width, MaybeMatrix residual, Matrix output) {
+            require(width > 0 && input.width % width == 0, "the norm does not fit its input");
+            self.add(NormRows{input, norm, width, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "norm"_a, "width"_a, "residual"_a.none(), "output"_a)
+      .def(
+          "scale",
+          [](Program& self, Matrix input, float factor, MaybeMatrix residual, Matrix output) {
+            self.add(Scale{input, factor, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
+      .def("softcap", [](Program& self, Matrix input, float cap, Matrix output) { self.add(Softcap{input, cap, output}); })
+      .def(
+          "gate",
+          [](Program& self, Matrix input, Matrix gates, Activation activation, MaybeMatrix residual, Matrix output) {
+            require(gates.width == 1 || gates.width == input.width, "the gates do not fit their input");
+            self.add(Gate{input, gates, activation, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "gates"_a, "activation"_a, "residual"_a.none(), "output"_a);
+}
+
+void define_matmuls(nb::class_<Program>& program) {
+  using namespace nb::literals;
+  program
+      .def(
+          "linear",
+          [](Program& self, Matrix input, MaybeNorm norm, PackedWeight weight, Epilogue epilogue, MaybeMatrix residual,
+             Matrix output) {
+            require_fit(weight, input);
+            self.add(Linear{input, norm.value_or(Norm{}), weight, epilogue, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "norm"_a.none(), "weight"_a, "epilogue"_a, "residual"_a.none(), "output"_a)
+      .def("route",
+           [](Program& self, Matrix logits, nb::handle spec, Routing& routing) {
+             self.add(Route{.logits = logits,
+                            .top_k = field_of<int>(spec, "top_k"),
+                            .is_sigmoid = field_of<std::string>(spec, "scoring") == "sigmoid",
+                            .renormalize = field_of<bool>(spec, "renormalize"),
+                            .expert_scales = floats_of(spec, "expert_scales"),
+                            .selection_bias = floats_of(spec, "selection_bias"),
+                            .num_groups = field_of<int>(spec, "num_groups"),
+                            .top_k_groups = field_of<int>(spec, "top_k_groups"),
+                            .routing = &routing});
+           })
+      .def(
+          "expert_linear",
+          [](Program& self, Matrix input, bool input_is_by_token, MaybeNorm norm, std::vector<PackedWeight> weights,
+             Epilogue epilogue, Routing& routing, Matrix output) {
+            for (const PackedWeight& weight : weights) require_fit(weight, input);
+            self.add(ExpertLinear{input, input_is_by_token, norm.value_or(Norm{}), weights, epilogue, &routing, output});
+          },
+          "input"_a, "input_is_by_token"_a, "norm"_a.none(), "weights"_a, "epilogue"_a, "routing"_a, "output"_a)
+      .def(
+          "combine_experts",
+          [](Program& self, Matrix input, Routing& routing, MaybeMatrix residual, Matrix output) {
+            self.add(CombineExperts{input, &routing, residual.value_or(Matrix{}), output});
+          },
+          "input"_a, "routing"_a, "residual"_a.none(), "output"_a);
+}
+
+void define_mixers(nb::class_<Program>& program) {
+  using namespace nb::literals;
+  program
+      .def(
+          "attention",
+          [](Program& self, Matrix input, nb::handle spec, MaybeNorm q_norm, MaybeNorm k_norm, MaybeNorm v_norm,
+             KvCache cache, bool in_window_blocks, Matrix output) {
+            const auto rotary_table = field_of<MaybeFloats>(spec, "rotary_table");
+            self.add(Attention{.input = input,
+                               .num_heads = field_of<int>(spec, "num_heads"),
+                               .num_kv_heads = field_of<int>(spec, "num_kv_heads"),
+                               .head_dim = field_of<int>(spec, "head_dim"),
+                               .sliding_window = field_of<int>(spec, "sliding_window"),
+                               .scale = field_of<float>(spec, "scale"),
+                               .q_norm = q_norm.value_or(Norm{}),
+                               .k_norm = k_norm.value_or(Norm{}),
+                               .v_norm = v_norm.value_or(Norm{}),
+                               .rotary_table = data_or_null(rotary_table),
+                               .rotary_dim = rotary_table ? int(rotary_table->shape(1)) : 0,
+                               .sinks = floats_of(spec, "sinks"),
+                               .query_scales = floats_of(spec, "query_scales"),
+                               .shares_kv = field_of<bool>(spec, "shares_kv"),
+                               .cache = cache,
+                               .in_window_blocks = in_window_blocks,
+                               .output = output});
+          },
+          "input"_a, "spec"_a, "q_norm"_a.none(), "k_norm"_a.none(), "v_norm"_a.none(), "cache"_a, "in_window_blocks"_a,
+          "output"_a)
+      .def(
+          "causal_conv",
+          [](Program& self, Matrix input, Floats weight, MaybeFloats bias, Activation activation, StateCache states,
+             Matrix output) {
+            require(int(weight.shape(1)) == round_up(input.width, kStateStripColumns), "the taps do not fit their input");
+            self.add(CausalConv{input, weight.data(), int(weight.shape(0)), data_or_null(bias), activation, states, output});
+          },
+          "input"_a, "weight"_a, "bias"_a.none(), "activation"_a, "states"_a, "output"_a)
+      .def("gated_delta_rule",
+           [](Program& self, Matrix input, Matrix gates, nb::handle spec, StateCache states, Matrix output) {
+             self.add(GatedDeltaRule{.input = input,
+                                     .gates = gates,
+                                     .num_key_heads = field_of<int>(spec, "num_key_heads"),
+                                     .num_value_heads = field_of<int>(spec, "num_value_heads"),
+                                     .key_dim = field_of<int>(spec, "key_dim"),
+                                     .value_dim = field_of<int>(spec, "value_dim"),
+                                     .decay_rates = floats_of(spec, "decay_rates"),
+                                     .dt_bias = floats_of(spec, "dt_bias"),
+                                     .states = states,
+                                     .output = output});
+           });
+}
+
+void define_program(nb::module_& module) {
+  nb::class_<Program> program(module, "Program");
+  program.def(nb::init<ThreadPool&, nb::handle>(), nb::keep_alive<1, 2>()).def("run", &Program::run);
+  define_row_operations(program);
+  define_matmuls(program);
+  define_mixers(program);
+}
+
+}  // namespace PATH_NAMESPACE

@@ -1,0 +1,107 @@
+"""Window blocks and recurrent states in the scheduler. The toy model checks what each row reads."""
+
+import random
+
+import pytest
+
+from tests.gpu_workers.test_fair_shares import Key, play, tokens_by_tenant
+from tests.support import toy_model
+from tests.support.engine_runs import Run, null_model
+
+WINDOWS = {"sliding_window": 40, "num_window_blocks": 400}
+STATES = {"num_state_slots": 40}
+either_kind = pytest.mark.parametrize("side_cache", [WINDOWS, STATES], ids=["windows", "states"])
+
+
+@pytest.fixture
+def mostly_repeating(monkeypatch):
+    """So that drafts are made, and some are accepted."""
+    true_token = toy_model.next_token
+
+    def next_token(context, chance):
+        token, logprob = true_token(context, chance)
+        return context[-4] if len(context) > 4 and logprob < -1 else token, logprob
+
+    monkeypatch.setattr(toy_model, "next_token", next_token)
+
+
+def rows_for(run, name, prompt, max_tokens=1, **options):
+    before = run.num_rows
+    run.submit(name, [prompt], max_tokens, **options)
+    run.finish()
+    return run.num_rows - before
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_requests_reads_the_right_window_blocks(seed, mostly_repeating):
+    rng = random.Random(seed)
+    play(seed, sliding_window=rng.choice([1, 5, 16, 17, 40]), num_window_blocks=rng.choice([7, 9, 15, 200]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_requests_reads_the_right_states(seed, mostly_repeating):
+    play(seed, num_state_slots=random.Random(seed).choice([1, 2, 3, 6, 200]))
+
+
+def test_a_sequence_holds_only_the_window_blocks_that_it_can_see():
+    run = Run(sliding_window=40, num_window_blocks=7, max_num_batched_tokens=50)
+    run.submit("long", [700], 200)
+    run.steps_until_first_token("long")
+    while run.worker.has_work:
+        run.step()
+        assert run.engine.scheduler.side_cache.pool.num_used_blocks <= 4
+    assert len(run.tokens["long", 0]) == 200 and run.stats.preemptions == 0
+
+
+def test_a_window_pool_too_small_for_one_window_limits_the_length():
+    run = Run(sliding_window=400, num_window_blocks=10)
+    run.submit("too long", [160], 1)
+    run.submit("fits", [100], 60)
+    run.finish()
+    assert run.failures["too long"].code == "context_length_exceeded" and len(run.tokens["fits", 0]) == 60
+
+
+@either_kind
+def test_a_chats_next_turn_and_a_repeated_prompt_reuse_the_prefix(side_cache):
+    run = Run(**side_cache)
+    prompt = run.prompt(200)
+    assert rows_for(run, "first", prompt) == 200
+    assert rows_for(run, "again", prompt) == 8
+    assert rows_for(run, "next turn", prompt + (9,) * 30) == 38
+
+
+@either_kind
+def test_many_samples_of_a_long_prompt_compute_it_about_once(side_cache):
+    run = Run(**side_cache, max_num_batched_tokens=128, max_num_seqs=16)
+    assert rows_for(run, "samples", run.prompt(1000), n=16) < 1000 + 128 + 16 * 16
+
+
+def test_a_snapshot_is_taken_where_two_prompts_part():
+    run = Run(**STATES)
+    system = run.prompt(700)
+    assert [rows_for(run, ending, system + (ending,) * 100) for ending in (1, 2, 3)] == [
+        800,
+        800 - 512,
+        800 - 688,
+    ]
+
+
+@either_kind
+def test_drafts_are_made_and_rolled_back(side_cache, mostly_repeating):
+    tokens = []
+    for num_drafts in (0, 8):
+        run = Run(**side_cache, num_speculative_tokens=num_drafts, max_speculative_batch_tokens=24)
+        rows_for(run, "r", (1, 2, 3, 4) * 9, 600, seed=1)
+        tokens.append(run.tokens["r", 0])
+    assert tokens[0] == tokens[1] and run.stats.draft_tokens > run.stats.accepted_draft_tokens > 100
+
+
+@pytest.mark.parametrize(
+    "side_cache", [WINDOWS | {"num_window_blocks": 100}, STATES], ids=["windows", "states"]
+)
+def test_a_key_that_fills_the_side_cache_gives_way_to_another(side_cache):
+    run = Run(null_model, **side_cache)
+    first, second = Key(run, "a", 100, [20], 300), Key(run, "b", 100, [20], 300)
+    tokens_by_tenant(run, [first], 20)
+    tokens = tokens_by_tenant(run, [first, second], 600)
+    assert 0.4 < tokens["b"] / tokens.total() < 0.6
