@@ -4,20 +4,20 @@ import json
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
 
 from tests.gpu_workers.test_configs import check_is_understood
-from tests.support.engines import generate, job, load
+from tests.support.engines import all_logits, generate, job, load
 from tests.support.processes import GatedServer
 from tests.support.waiting import wait_until
 from tokenline.runtime.model_files import ModelFiles
 
 pytestmark = pytest.mark.timeout(1800)
-# With the limits that docs/models.md states.
-LOGPROB_TOLERANCE = {"ibm-granite/granite-3.1-1b-a400m-instruct": 0.2, "HuggingFaceTB/SmolLM3-3B": 0.1}
-each_model = pytest.mark.parametrize("name", LOGPROB_TOLERANCE)
+GRANITE, SMOL3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
+each_model = pytest.mark.parametrize("name", [GRANITE, SMOL3])
 CONFIGS = sorted(Path(os.environ["CONFIGS"]).glob("*.json")) if "CONFIGS" in os.environ else []
 
 
@@ -33,20 +33,29 @@ def test_another_config_is_understood(path, caplog):
     check_is_understood(values, caplog, tolerance=1e-3)
 
 
-@each_model
-def test_it_matches_transformers(name):
-    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("The three primary colours are red,")
-    (output,), _ = generate(load(name, threads=2), [job(prompt, 32, temperature=0, top_logprobs=5)])
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def oracle_logprobs(name, tokens, dtype):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     with torch.no_grad():
-        logits = oracle(torch.tensor([prompt + [token for token, _, _ in output]])).logits[0]
-    errors = [
-        abs(value - row[other].item())
-        for (token, logprob, top), row in zip(output, logits[len(prompt) - 1 :].log_softmax(-1), strict=False)
-        for other, value in [(token, logprob), *top]
-    ]
-    print(f"{name}: the largest error of a logprob is {max(errors):.3f}")
-    assert max(errors) < LOGPROB_TOLERANCE[name]
+        return oracle(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+@each_model
+def test_it_is_closer_to_transformers_in_float32_than_transformers_in_bf16_is(name):
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("The three primary colours are red,")
+    runner = load(name, threads=2)
+    (output,), _ = generate(runner, [job(prompt, 56, temperature=0)])
+    tokens = prompt + [token for token, _, _ in output]
+    logprobs = {"ours": all_logits(runner, tokens).log_softmax(-1)}
+    del runner
+    logprobs["bf16"] = oracle_logprobs(name, tokens, torch.bfloat16)
+    if name == GRANITE:
+        logprobs["reference"] = all_logits(load(name, backend="reference", threads=2), tokens).log_softmax(-1)
+    best = oracle_logprobs(name, tokens, torch.float32).topk(5)
+    errors = {
+        kind: (one.gather(1, best.indices) - best.values).abs().mean() for kind, one in logprobs.items()
+    }
+    print(f"{name}: the mean errors of the top five logprobs are {errors}")
+    assert errors["ours"] < errors["bf16"] and errors.get("reference", 0) < 1e-3
 
 
 @each_model
@@ -57,7 +66,7 @@ def test_it_chats_outlives_its_worker_and_takes_little_more_memory_than_its_weig
 
     with GatedServer(tmp_path, model=name, threads=2, speculate=0) as server:
         assert server.client.status()["deterministic"]
-        question = chat("What is the capital of France?", max_tokens=40, temperature=0)
+        question = chat("What is the capital of France? Answer in one word.", max_tokens=100, temperature=0)
         (answer,) = server.client.generate(**question)["choices"]
         assert "Paris" in answer["text"] and answer["finish_reason"] == "stop"
 
@@ -71,7 +80,8 @@ def test_it_chats_outlives_its_worker_and_takes_little_more_memory_than_its_weig
         list(server.client.events(request_id))
         assert server.client.get(request_id)["choices"] == unbroken and "Lost the worker" in server.log
 
-        resident = sum(child.memory_info().rss for child in server.children())
+        processes = [psutil.Process(server.process.pid), *server.children()]
+        resident = sum(process.memory_info().rss for process in processes)
         stored = sum(path.stat().st_size for path in ModelFiles(name).weights())
         print(f"{name}: {resident / 1e9:.2f} GB resident, {stored / 1e9:.2f} GB stored; {answer['text']!r}")
         assert resident < 1.15 * stored + 1e9

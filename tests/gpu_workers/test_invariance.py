@@ -55,17 +55,19 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     for chunk in (1, 3, 16, 29):
         assert generate(model, jobs[::-1], max_num_batched_tokens=chunk)[0] == alone[::-1]
 
-    squeezed, stats = generate(model, jobs[:7], num_blocks=8)
-    assert squeezed == alone[:7] and stats.preemptions > 0
+    # The first two grow from one block to three each.
+    growing = [job([first] * 15, 30, seed=first) for first in (3, 4)]
+    squeezed, stats = generate(model, [*growing, *jobs[:6]], num_blocks=5)
+    assert squeezed == generate(model, growing)[0] + alone[:6] and stats.preemptions > 0
 
     engine = model.make_engine()
     run_jobs(engine, jobs)
     cold = engine.scheduler.stats.cached_tokens
     assert run_jobs(engine, jobs) == alone and engine.scheduler.stats.cached_tokens > 2 * cold
 
-    # A repeating prompt makes drafts, of which the sampler accepts some.
+    # With only two tokens to pick from there are drafts, of which the sampler accepts some.
     others = [
-        job([5, 6, 7, 8] * 9, 40, seed=1, logit_bias=((5, 7), (6, 7))),
+        job([5, 5, 5, 6] * 9, 40, seed=1, temperature=4, logit_bias=((5, 100), (6, 96))),
         job(range(9, 40), 20, beam_width=3),
     ]
     plain = [generate(model, [one], num_speculative_tokens=0)[0][0] for one in others]

@@ -63,7 +63,8 @@ class Program {
   }
 
   std::vector<int32_t> read_save_slots(nb::handle batch, int num_rows) const {
-    const auto rows = read<Int32Span>(batch, NAME(state_save_rows)), slots = read<Int32Span>(batch, NAME(state_save_slots));
+    const auto rows = read<Int32Span>(batch, NAME(state_save_rows));
+    const auto slots = read<Int32Span>(batch, NAME(state_save_slots));
     require(rows.size() == slots.size(), "the fields of saved states differ in length");
     require(are_below(rows, num_rows) && are_below(slots, num_state_slots_), "saved state outside the cache");
     std::vector<int32_t> slot_by_row(num_rows, -1);

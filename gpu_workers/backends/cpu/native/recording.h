@@ -9,7 +9,9 @@ using MaybeFloats = std::optional<Floats>;
 using MaybeMatrix = std::optional<Matrix>;
 using MaybeNorm = std::optional<Norm>;
 
-const float* floats_of(nb::handle spec, const char* name) { return data_or_null(nb::cast<MaybeFloats>(spec.attr(name))); }
+const float* floats_of(nb::handle spec, const char* name) {
+  return data_or_null(nb::cast<MaybeFloats>(spec.attr(name)));
+}
 
 template <class Value>
 Value field_of(nb::handle spec, const char* name) {
@@ -17,6 +19,8 @@ Value field_of(nb::handle spec, const char* name) {
 }
 
 void require_fit(const PackedWeight& weight, const Matrix& input) {
+  // A rank's shard may be empty, and then has no scales either way.
+  if (weight.panels == 0) return;
   require(weight.lines == divide_up(input.width, weight.scales ? 4 : 2), "the weight does not fit its input");
 }
 
@@ -54,9 +58,10 @@ void define_operands(nb::module_& module) {
            "swiglu_limit"_a);
 
   // The part of each slab, or of each slot, that begins at `offset`.
-  nb::class_<KvCache>(module, "KvCache").def("__init__", [](KvCache* self, CacheWords slabs, size_t offset, int head_dim) {
-    *self = {reinterpret_cast<uint32_t*>(slabs.data()) + offset, slabs.shape(1), round_up(head_dim, kStripColumns)};
-  });
+  nb::class_<KvCache>(module, "KvCache")
+      .def("__init__", [](KvCache* self, CacheWords slabs, size_t offset, int head_dim) {
+        *self = {reinterpret_cast<uint32_t*>(slabs.data()) + offset, slabs.shape(1), round_up(head_dim, kStripColumns)};
+      });
   nb::class_<StateCache>(module, "StateCache").def("__init__", [](StateCache* self, Floats slots, size_t offset) {
     *self = {slots.data() + offset, slots.shape(1)};
   });
@@ -101,7 +106,8 @@ void define_row_operations(nb::class_<Program>& program) {
             self.add(Scale{input, factor, residual.value_or(Matrix{}), output});
           },
           "input"_a, "factor"_a, "residual"_a.none(), "output"_a)
-      .def("softcap", [](Program& self, Matrix input, float cap, Matrix output) { self.add(Softcap{input, cap, output}); })
+      .def("softcap",
+           [](Program& self, Matrix input, float cap, Matrix output) { self.add(Softcap{input, cap, output}); })
       .def(
           "gate",
           [](Program& self, Matrix input, Matrix gates, Activation activation, MaybeMatrix residual, Matrix output) {
@@ -139,7 +145,8 @@ void define_matmuls(nb::class_<Program>& program) {
           [](Program& self, Matrix input, bool input_is_by_token, MaybeNorm norm, std::vector<PackedWeight> weights,
              Epilogue epilogue, Routing& routing, Matrix output) {
             for (const PackedWeight& weight : weights) require_fit(weight, input);
-            self.add(ExpertLinear{input, input_is_by_token, norm.value_or(Norm{}), weights, epilogue, &routing, output});
+            self.add(
+                ExpertLinear{input, input_is_by_token, norm.value_or(Norm{}), weights, epilogue, &routing, output});
           },
           "input"_a, "input_is_by_token"_a, "norm"_a.none(), "weights"_a, "epilogue"_a, "routing"_a, "output"_a)
       .def(
@@ -182,8 +189,9 @@ void define_mixers(nb::class_<Program>& program) {
           "causal_conv",
           [](Program& self, Matrix input, Floats weight, MaybeFloats bias, Activation activation, StateCache states,
              Matrix output) {
-            require(int(weight.shape(1)) == round_up(input.width, kStateStripColumns), "the taps do not fit their input");
-            self.add(CausalConv{input, weight.data(), int(weight.shape(0)), data_or_null(bias), activation, states, output});
+            require(int(weight.shape(1)) == round_up(input.width, kStateStripColumns), "the taps have another width");
+            const int taps = weight.shape(0);
+            self.add(CausalConv{input, weight.data(), taps, data_or_null(bias), activation, states, output});
           },
           "input"_a, "weight"_a, "bias"_a.none(), "activation"_a, "states"_a, "output"_a)
       .def("gated_delta_rule",

@@ -129,9 +129,11 @@ struct GatedDeltaRule {
                       float* values) const {
     Vector deltas[kStateStripVectors] = {}, outputs[kStateStripVectors] = {};
     const int dims = key_dim;
-    for (int dim = 0; dim < dims; ++dim)
+    for (int dim = 0; dim < dims; ++dim) {
+      const float* state_row = state + dim * kStateStripColumns;
       UNROLL for (int part = 0; part < kStateStripVectors; ++part)
-        deltas[part] = multiply_add(splat(key[dim]), load(state + dim * kStateStripColumns + part * kLanes), deltas[part]);
+        deltas[part] = multiply_add(splat(key[dim]), load(state_row + part * kLanes), deltas[part]);
+    }
     UNROLL for (int part = 0; part < kStateStripVectors; ++part)
       deltas[part] = (load(values + part * kLanes) - deltas[part] * decay) * beta;
     for (int dim = 0; dim < dims; ++dim) {

@@ -98,7 +98,8 @@ struct Route {
     // Logits keep apart what their scores would round together.
     const float* keys = row_logits;
     if (selection_bias) {
-      for (int expert = 0; expert < num_experts; ++expert) scores[padded + expert] = scores[expert] + selection_bias[expert];
+      for (int expert = 0; expert < num_experts; ++expert)
+        scores[padded + expert] = scores[expert] + selection_bias[expert];
       keys = scores + padded;
     }
     list_candidates(keys, chosen);

@@ -54,7 +54,9 @@ struct PlaceColumns {
   Matrix output;
 
   void run(const Step& step) const {
-    step.for_each_row(input.rows(step), [&](int row) { std::copy_n(input.row(row), input.width, output.row(row) + first); });
+    step.for_each_row(input.rows(step), [&](int row) {
+      std::copy_n(input.row(row), input.width, output.row(row) + first);
+    });
   }
 };
 
