@@ -26,7 +26,7 @@ def sample(request):
     def native_sample(logits, params):
         padded = torch.full((1, len(logits) + 80), math.nan)
         padded[0, : len(logits)] = logits
-        return native.sample(pool, native.Matrix(padded, len(logits), True), [params], SamplerOutput).pop()
+        return native.sample(pool, native.Matrix(padded, len(logits), True, 1), [params], SamplerOutput).pop()
 
     return native_sample
 
