@@ -5,9 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from tokenline.errors import StartupError
+from tokenline.runtime.tokenizer_files import read_tokenizer
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
@@ -31,17 +29,19 @@ class Vocabulary:
     """Working in bytes makes text independent of where the token stream is cut."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            self._tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:
-            raise StartupError(f"Cannot read {path}: {error}") from error
+        self._tokenizer = read_tokenizer(path)
         decoder = self._tokenizer.decoder
         self._decoder_types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
         self._pieces: dict[int, bytes] = {}
         if "ByteLevel" in self._decoder_types:
-            self._pieces = {token: entry.content.encode() for token, entry in added.items()}
+            # An added token is plain text, unless it is also a token of the model's, such as "Ċ".
+            self._pieces = {
+                token: entry.content.encode()
+                for token, entry in added.items()
+                if self._tokenizer.model.id_to_token(token) is None or set(entry.content) - _ALPHABET.keys()
+            }
 
     def piece(self, token: int) -> bytes:
         if token not in self._pieces:

@@ -22,7 +22,7 @@ _TOOL_INSTRUCTIONS = (
     '<tool_call>\n{{"name": "...", "arguments": {{...}}}}\n</tool_call>'
 )
 _SAMPLE_MESSAGES = ({"role": "user", "content": "Hello"},)
-_SAMPLE_TOOL = {"type": "function", "function": {"name": "sample"}}
+_SAMPLE_ROLES = [("user",), ("user", "assistant", "user"), ("system", "user")]
 
 
 class ChatRenderer:
@@ -31,32 +31,38 @@ class ChatRenderer:
         self._model_name = model_name
         # These steer Transformers itself, or would replace the conversation.
         self._reserved_options = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
-        if template_path:
-            try:
-                tokenizer.chat_template = template_path.read_text(encoding="utf-8-sig")
-                self.render(Chat(_SAMPLE_MESSAGES))
-            except (OSError, ValueError, InvalidRequest) as error:
-                raise StartupError(f"Cannot use --chat-template {template_path}: {error}") from error
-        # Compiles the templates, or each forked process would have to.
-        for tools in [(), (_SAMPLE_TOOL,)]:
-            with suppress(InvalidRequest):
-                self.render(Chat(_SAMPLE_MESSAGES, tools=tools))
+        self._templates_that_need_parts: set[str] = set()
+        if not template_path:
+            self._try_templates()
+            return
+        try:
+            tokenizer.chat_template = template_path.read_text(encoding="utf-8-sig")
+            self._try_templates()
+            self.render(Chat(_SAMPLE_MESSAGES))
+        except (OSError, ValueError, InvalidRequest) as error:
+            raise StartupError(f"Cannot use --chat-template {template_path}: {error}") from error
 
     def render(self, chat: Chat) -> str:
         template = self._template(chat)
-        if reserved := self._reserved_options & chat.template_options.keys():
+        options = {name: value for name, value in chat.template_options.items() if name != "chat_template"}
+        if reserved := self._reserved_options & options.keys():
             name = min(reserved)
             raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
         supports_tools = _supports_tools(template)
         messages = [_adapt_message(message, template) for message in chat.messages]
+        if not supports_tools:
+            messages = _with_tools_as_text(messages, chat.tools)
+        if template in self._templates_that_need_parts:
+            messages = _with_parts(messages)
         try:
             text: str = self._tokenizer.apply_chat_template(
-                messages if supports_tools else _with_tools_as_text(messages, chat.tools),
+                messages,
+                chat_template=template,
                 tools=list(chat.tools) if supports_tools and chat.tools else None,
                 tokenize=False,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                **chat.template_options,
+                **options,
             )
         except MemoryError:
             raise
@@ -80,13 +86,48 @@ class ChatRenderer:
             single_call=chat.single_call,
         )
 
+    def _templates(self) -> dict[str, str]:
+        templates = self._tokenizer.chat_template or {}
+        return templates if isinstance(templates, dict) else {"default": templates}
+
+    def _try_templates(self) -> None:
+        """This also compiles them, or each forked process would have to.
+
+        A multimodal model's template may take content only as a list of parts, and silently drop a string.
+        """
+        for template in self._templates().values():
+            for roles in _SAMPLE_ROLES:
+                messages = [{"role": role, "content": f"Sample {index}"} for index, role in enumerate(roles)]
+                texts = [message["content"] for message in messages]
+                if not self._writes(template, messages, texts) and self._writes(
+                    template, _with_parts(messages), texts
+                ):
+                    self._templates_that_need_parts.add(template)
+
+    def _writes(self, template: str, messages: list[Message], texts: list[str]) -> bool:
+        try:
+            prompt = self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        except Exception:
+            return False
+        return all(text in prompt and f"'text': '{text}'" not in prompt for text in texts)
+
     def _template(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
+        """Chosen as in Transformers, though a request can only name a template, never bring its own."""
+        templates = self._templates()
+        if not templates:
             raise InvalidRequest(
                 f"{self._model_name} has no chat template. Send a `prompt`, or serve with --chat-template.",
                 "messages",
             )
-        return str(self._tokenizer.get_chat_template(tools=list(chat.tools) or None))
+        usual_name = "tool_use" if chat.tools and "tool_use" in templates else "default"
+        name = chat.template_options.get("chat_template", usual_name)
+        if not isinstance(name, str) or name not in templates:
+            raise InvalidRequest(
+                f"{self._model_name} has no chat template named {name!r:.60}. `chat_template_kwargs` can set "
+                f"`chat_template` to one of: {', '.join(sorted(templates))}.",
+                "chat_template_kwargs",
+            )
+        return templates[name]
 
     def _tool_format(self, chat: Chat) -> str:
         template = self._template(chat)
@@ -121,6 +162,10 @@ def _adapt_message(message: Message, template: str) -> Message:
             arguments = from_json(arguments)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
+
+
+def _with_parts(messages: list[Message]) -> list[Message]:
+    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
 
 def _with_tools_as_text(messages: list[Message], tools: tuple[dict[str, Any], ...]) -> list[Message]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy
-from transformers import AutoTokenizer
 
+from tokenizer_workers import loading
 from tokenizer_workers.chat_template import ChatRenderer
 from tokenizer_workers.grammar_checker import GrammarChecker
 from tokenizer_workers.progress import UNKNOWN_SIZE, OnStep, ignore_step
@@ -34,17 +34,15 @@ _TRUNCATION_MARGIN_TOKENS = 64
 class InputProcessor:
     def __init__(self, files: ModelFiles, settings: Settings) -> None:
         self._settings = settings
-        self._tokenizer = _load_tokenizer(files, settings.trust_remote_code)
+        self._tokenizer = loading.load_tokenizer(files, settings.trust_remote_code)
         self._chat_renderer = ChatRenderer(self._tokenizer, files.name, settings.chat_template)
-        self._vocab_size: int = files.config.get("vocab_size") or len(self._tokenizer)
+        self._vocab_size = loading.vocab_size(files) or len(self._tokenizer)
         vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self._max_chars_per_token = max(map(len, vocabulary))
         self._token_lengths = _token_lengths(vocabulary, self._vocab_size)
         self._encoder = TextEncoder(self._tokenizer, self._max_chars_per_token)
-        generation_config = files.read_json("generation_config.json")
-        self._default_sampling = _sampling_defaults(generation_config, files.name)
-        configured_eos = generation_config.get("eos_token_id", files.config.get("eos_token_id"))
-        self._eos_token_ids = self._usable_eos_token_ids(configured_eos)
+        self._default_sampling = _sampling_defaults(files.read_json("generation_config.json"), files.name)
+        self._eos_token_ids = self._usable_eos_token_ids(loading.eos_token_ids(files))
         self._grammar_checker = None
         if self._eos_token_ids:
             grammars = Grammars(files, self._vocab_size)
@@ -130,9 +128,8 @@ class InputProcessor:
         text: str = self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
         return text
 
-    def _usable_eos_token_ids(self, configured: int | list[int] | None) -> list[int]:
-        from_config = configured if isinstance(configured, list) else [configured]
-        candidates = [*from_config, self._tokenizer.eos_token_id]
+    def _usable_eos_token_ids(self, configured: list[int]) -> list[int]:
+        candidates = [*configured, self._tokenizer.eos_token_id]
         return [token for token in candidates if token is not None and 0 <= token < self._vocab_size]
 
     def _render(self, chat: Chat, on_step: OnStep) -> str:
@@ -242,14 +239,6 @@ class InputProcessor:
             if problem := self._grammar_checker.find_problem(text):
                 raise InvalidRequest(f"`{param}` cannot be enforced: {problem}", param)
         return Grammar(text, eos=self._eos_token_ids[-1])
-
-
-def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise StartupError(f"Cannot load the tokenizer of {files.name}: {reason}") from error
 
 
 def _token_lengths(vocabulary: dict[str, int], vocab_size: int) -> "array[int]":

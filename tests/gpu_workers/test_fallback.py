@@ -2,11 +2,15 @@ import json
 
 import pytest
 import torch
+import transformers
 
+from gpu_workers import memory
+from gpu_workers.backends.fallback import precision, probe
 from gpu_workers.backends.fallback.executors import BatchedExecutor, SerialExecutor
 from tests.support import checkpoints
 from tests.support.engines import all_logits, generate, job, load
 from tokenline.errors import StartupError
+from tokenline.runtime.settings import Settings
 
 SIZES = {
     "vocab_size": 311,
@@ -20,22 +24,28 @@ TOKENS = list(range(5, 105))
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 
 
-@pytest.mark.parametrize(
-    ("family", "sizes", "kind"),
-    [
-        ("gpt_neox", MORE, BatchedExecutor),
-        ("starcoder2", MORE | {"num_key_value_heads": 2, "sliding_window": 19}, BatchedExecutor),
-        ("gemma2", MORE | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 19}, BatchedExecutor),
-        (
-            "olmoe",
-            MORE | {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
-            BatchedExecutor,
-        ),
-        ("llama", MORE | {"rope_parameters": DYNAMIC_ROPE}, BatchedExecutor),
-        ("bloom", SIZES, SerialExecutor),
-        ("falcon", SIZES, SerialExecutor),
-    ],
-)
+ARCHITECTURES = [
+    ("gpt_neox", MORE, BatchedExecutor),
+    ("starcoder2", MORE | {"num_key_value_heads": 2, "sliding_window": 19}, BatchedExecutor),
+    ("gemma2", MORE | {"num_key_value_heads": 2, "head_dim": 16, "sliding_window": 19}, BatchedExecutor),
+    ("olmoe", MORE | {"num_key_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2}, BatchedExecutor),
+    ("llama", MORE | {"rope_parameters": DYNAMIC_ROPE}, BatchedExecutor),
+    ("bloom", SIZES, SerialExecutor),
+    ("falcon", SIZES, SerialExecutor),
+]
+
+
+def set_bf16_instructions(monkeypatch, present):
+    """PyTorch's kernels ask the processor themselves, so either dtype runs on any machine."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": present})
+
+
+@pytest.fixture(autouse=True)
+def float32_unless_asked(monkeypatch):
+    set_bf16_instructions(monkeypatch, False)
+
+
+@pytest.mark.parametrize(("family", "sizes", "kind"), ARCHITECTURES)
 def test_other_architectures_match_transformers(family, sizes, kind, tmp_path, caplog):
     oracle = checkpoints.random_model(family, sizes)
     oracle.set_attn_implementation("eager")
@@ -56,15 +66,116 @@ def test_other_architectures_match_transformers(family, sizes, kind, tmp_path, c
         ].tolist()
 
 
-def test_what_the_fallback_cannot_do_is_refused(tmp_path):
-    checkpoints.save(
-        tmp_path,
-        checkpoints.random_model("mamba", {"vocab_size": 311, "hidden_size": 16, "num_hidden_layers": 1}),
-    )
-    with pytest.raises(StartupError, match="not just attention"):
+@pytest.mark.parametrize("cause", ["instructions", "memory"])
+@pytest.mark.parametrize(("family", "sizes", "kind"), ARCHITECTURES)
+def test_other_architectures_run_in_bf16(family, sizes, kind, cause, tmp_path, monkeypatch, caplog):
+    oracle = checkpoints.random_model(family, sizes)
+    oracle.set_attn_implementation("eager")
+    if cause == "instructions":
+        set_bf16_instructions(monkeypatch, True)
+    else:
+        monkeypatch.setattr(precision, "total_memory", lambda: 5 * oracle.num_parameters())
+    model = load(checkpoints.save(tmp_path, oracle))
+    assert isinstance(model.executor, kind) and "in bfloat16" in caplog.text
+    assert sum(weight.nbytes for weight in model.executor.model.parameters()) == model.weights.weight_bytes
+    assert model.weights.weight_bytes == 2 * oracle.num_parameters()
+    with torch.no_grad():
+        errors = (all_logits(model, TOKENS) - oracle(torch.tensor([TOKENS])).logits[0]).abs().amax(1)
+    # Rounding sends a few tokens, whose best experts nearly tie, to another.
+    assert 1e-4 < (errors.median() if family == "olmoe" else errors.max()) < 0.08
+    cache_bytes = sum(cache.nbytes for cache in model.executor.kv_caches())
+    assert cache_bytes == model.weights.block_bytes * model.scheduler_config.num_blocks
+    outputs, _ = generate(model, [job(TOKENS[:40], 6, seed=1), job(TOKENS[:21], 6, beam_width=2)])
+    assert [len(output) for output in outputs] == [6, 6]
+
+
+@pytest.mark.parametrize(
+    ("total", "free", "num_workers", "expected"),
+    [
+        (8000, 8000, 1, torch.float32),
+        (8000, 4000, 1, torch.float32),
+        (7000, 7000, 1, torch.bfloat16),
+        (8000, 8000, 2, torch.bfloat16),
+        (8000, 3000, 1, torch.bfloat16),
+        (8000, 1000, 1, None),
+    ],
+)
+def test_the_dtype_depends_on_free_memory_only_when_the_model_would_not_start(
+    total, free, num_workers, expected, monkeypatch
+):
+    monkeypatch.setattr(precision, "total_memory", lambda: total)
+    monkeypatch.setattr(memory, "available_bytes", lambda: free)
+
+    def choose():
+        return precision.choose_dtype(
+            1000, num_workers, lambda size: memory.check_weights_fit(size, torch.device("cpu"), Settings())
+        )
+
+    if expected:
+        assert choose() == expected
+    else:
+        with pytest.raises(StartupError, match="for its weights"):
+            choose()
+
+
+def test_in_bf16_a_feature_that_paged_attention_lacks_is_still_noticed(tmp_path, monkeypatch):
+    set_bf16_instructions(monkeypatch, True)
+    sizes = MORE | {
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+    }
+    oracle = checkpoints.random_model("gpt_oss", sizes | {"rope_parameters": DYNAMIC_ROPE})
+    for layer in oracle.model.layers:
+        # Sinks this weak move the logits about as much as rounding does.
+        layer.self_attn.sinks.data.fill_(-3)
+    assert isinstance(load(checkpoints.save(tmp_path, oracle)).executor, SerialExecutor)
+
+
+MAMBA = {"vocab_size": 311, "hidden_size": 16, "num_hidden_layers": 1}
+HYBRID = checkpoints.VARIANTS["qwen3_5"][1] | {"hidden_act": "relu"}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "message"),
+    [
+        ("mamba", MAMBA, r"`model_type`: 'mamba'.* layer `backbone.layers.0.mixer` is a MambaMixer"),
+        ("qwen3_5_text", HYBRID, r"`hidden_act`: 'relu'.* `layer_types\[0\]` is 'linear_attention'"),
+        ("jamba", MORE | {"num_key_value_heads": 2}, r"`model.layers.0.mamba` is a JambaMambaMixer"),
+        ("rwkv", MAMBA, r"`rwkv.blocks.0.attention` is a RwkvSelfAttention"),
+    ],
+)
+def test_a_recurrent_model_is_refused_by_its_layer_before_its_weights_are_needed(
+    family, sizes, message, tmp_path
+):
+    checkpoints.save(tmp_path, checkpoints.small_config(family, sizes))
+    with pytest.raises(StartupError, match=message):
         load(tmp_path)
     with pytest.raises(StartupError, match="--tensor-parallel must be 1"):
         load(tmp_path, tensor_parallel=2)
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_a_recurrent_layer_of_an_unknown_kind_is_refused_by_the_probe(in_bf16, tmp_path, monkeypatch):
+    set_bf16_instructions(monkeypatch, in_bf16)
+    monkeypatch.setattr(probe, "check_layers", lambda *_: None)
+    config = checkpoints.small_config("mamba", MAMBA)
+    checkpoints.save(tmp_path, transformers.AutoModelForCausalLM.from_config(config))
+    with pytest.raises(StartupError, match=r"layers \(MambaBlock\) is not just attention"):
+        load(tmp_path)
+
+
+def test_a_multimodal_model_with_a_feature_that_the_kernels_lack(tmp_path, caplog):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = checkpoints.small_config(*checkpoints.VARIANTS["gemma3"]).to_dict()
+    text |= {"hidden_activation": "relu", "final_logit_softcapping": None}
+    config = transformers.AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+    oracle = checkpoints.randomize(transformers.AutoModelForImageTextToText.from_config(config))
+    model = load(checkpoints.save(tmp_path, oracle))
+    assert "`text_config.hidden_activation`: 'relu'" in caplog.text and model.weights.vocab_size == 311
+    with torch.no_grad():
+        assert (all_logits(model, TOKENS) - oracle(torch.tensor([TOKENS])).logits[0]).abs().max() < 1e-4
 
 
 def test_remote_code_runs_only_with_the_flag(tmp_path):

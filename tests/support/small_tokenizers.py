@@ -1,6 +1,6 @@
 """Tokenizers made in memory, without importing torch."""
 
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 
 def sentencepiece_tokenizer():
@@ -21,4 +21,13 @@ def sentencepiece_tokenizer():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
     tokenizer.add_special_tokens(pieces[:3])
+    return tokenizer
+
+
+def byte_level_tokenizer(first_pieces=(), merges=()):
+    """Spaces as in GPT-2."""
+    pieces = [*first_pieces, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, list(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

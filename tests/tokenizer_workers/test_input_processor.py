@@ -133,7 +133,9 @@ def test_a_template_with_no_tools_is_given_them_as_text(processor):
 
 
 def test_templates_cannot_be_swapped_by_a_request_or_broken_at_start(processor, model_folder, tmp_path):
-    with pytest.raises(InvalidRequest, match="cannot set `chat_template`"):
+    with pytest.raises(InvalidRequest, match="cannot set `tokenize`"):
+        process(processor, messages=[CALL], chat_template_kwargs={"tokenize": True})
+    with pytest.raises(InvalidRequest, match="no chat template named 'x'"):
         process(processor, messages=[CALL], chat_template_kwargs={"chat_template": "x"})
     with pytest.raises(StartupError, match="--chat-template"):
         with_template(model_folder, tmp_path, "{% if %}")

@@ -1,9 +1,11 @@
 """llguidance on one model's vocabulary: compiles a grammar, and follows one token by token."""
 
+import json
 import threading
 from typing import Any, Protocol, Self
 
 from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.tokenizer_files import read_tokenizer
 
 # The most work that llguidance may count for one mask. Its defaults are too low for an `anyOf` of 1,000.
 _MASK_LIMITS = {"max_items_in_row": 10_000, "step_max_items": 200_000, "step_lexer_fuel": 1_000_000}
@@ -49,7 +51,7 @@ class Grammars:
         with self._lock:
             if eos in self._tokenizers_by_eos:
                 return
-            tokenizer_json = (self._files.folder / "tokenizer.json").read_text(encoding="utf-8")
+            tokenizer_json = self._tokenizer_json()
             tokenizer = LLTokenizer(tokenizer_json, eos_token=eos)
             if tokenizer.vocab_size < self._vocab_size:
                 tokenizer = LLTokenizer(tokenizer_json, self._vocab_size, eos)
@@ -62,6 +64,16 @@ class Grammars:
     def trial_matcher(self, grammar: str, eos: int) -> TrialMatcher:
         """The same masks under tighter limits, for deciding whether to accept a grammar."""
         return self._compile(grammar, eos, _TRIAL_LIMITS)
+
+    def _tokenizer_json(self) -> str:
+        tokenizer = read_tokenizer(self._files.folder / "tokenizer.json")
+        text: str = tokenizer.to_str()
+        if max(tokenizer.get_added_tokens_decoder(), default=0) < self._vocab_size:
+            return text
+        # A grammar could otherwise force a token that the model has no logit for.
+        content = json.loads(text)
+        added = [token for token in content["added_tokens"] if token["id"] < self._vocab_size]
+        return json.dumps(content | {"added_tokens": added})
 
     def _compile(self, grammar: str, eos: int, mask_limits: dict[str, Any]) -> TrialMatcher:
         from llguidance import LLMatcher, LLParserLimits

@@ -2,12 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    errors,
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenline.errors import StartupError
@@ -21,9 +27,33 @@ _METADATA_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
 ]
+# Transformers loads the first of these that a model has.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An absent file reads as empty."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"Cannot read {path}: it does not hold a JSON object.")
+    return content
 
 
 class ModelFiles:
@@ -42,40 +72,118 @@ class ModelFiles:
         for required in ("config.json", "tokenizer.json"):
             if not (self.folder / required).is_file():
                 raise StartupError(f"The model {name} has no {required}.")
-        self.config = self.read_json("config.json")
+        self._config = self.read_json("config.json")
+        self._weights: list[Path] = []
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Refuses a model whose config.json hides that it is quantized. Its tokenizer can still be used."""
+        self._check_not_quantized()
+        return self._config
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """An absent file reads as empty."""
-        path = self.folder / name
-        try:
-            content = json.loads(path.read_bytes()) if path.exists() else {}
-        except (OSError, ValueError) as error:
-            raise StartupError(f"Cannot read {path}: {error}") from error
-        if not isinstance(content, dict):
-            raise StartupError(f"Cannot read {path}: it does not hold a JSON object.")
-        return content
+        return read_json(self.folder / name)
 
     def weights(self) -> list[Path]:
-        paths = self._weight_paths()
-        for path in paths:
-            if self._on_hub and not path.exists():
-                logger.info("Downloading %s of %s", path.name, self.name)
-                with self._hub_errors():
-                    hf_hub_download(self.name, path.name, revision=self.folder.name)
-            if not path.is_file():
-                raise StartupError(
-                    f"The model {self.name} has no {path.name}; only safetensors weights load."
-                )
-        return paths
+        """The files that Transformers would load."""
+        self._check_not_quantized()
+        if not self._weights:
+            names = self._download_weights() if self._on_hub else self._find_weights()
+            self._weights = [self.folder / name for name in names]
+        return self._weights
 
     def has_chat_template(self) -> bool:
         in_config = self.read_json("tokenizer_config.json").get("chat_template")
-        return bool(in_config) or (self.folder / "chat_template.jinja").exists()
+        return bool(in_config or self._has("chat_template.jinja") or self.processor_chat_template())
 
-    def _weight_paths(self) -> list[Path]:
-        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        names = sorted(set(shards)) or ["model.safetensors"]
-        return [self.folder / name for name in names]
+    def processor_chat_template(self) -> str | None:
+        """A multimodal model may keep its template where only its processor looks."""
+        for name in ("processor_config.json", "chat_template.json"):
+            template = self.read_json(name).get("chat_template")
+            if isinstance(template, str):
+                return template
+            if template is not None:
+                raise StartupError(f"`chat_template` in {self.folder / name} must be a string.")
+        return None
+
+    def _check_not_quantized(self) -> None:
+        content = self.read_json("hf_quant_config.json")
+        section = content.get("quantization", content)
+        method = section.get("quant_algo", "absent") if isinstance(section, dict) else section
+        # It is null if only the KV cache was meant to be quantized.
+        if content and method is not None:
+            raise StartupError(
+                f"Quantized checkpoints are not supported (`quant_algo` in the hf_quant_config.json of "
+                f"{self.name} is {method}); use the model's original weights."
+            )
+
+    def _has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def _checkpoints(self) -> tuple[str, ...]:
+        named = self.read_json("config.json").get("transformers_weights")
+        return _CHECKPOINTS if named is None else (self._file_name(named, "config.json"),)
+
+    def _first_checkpoint(self, exists: Callable[[str], bool]) -> str:
+        checkpoints = self._checkpoints()
+        if found := next(filter(exists, checkpoints), None):
+            return found
+        raise StartupError(f"The model {self.name} has no weights: it needs {' or '.join(checkpoints)}.")
+
+    def _shards(self, checkpoint: str) -> list[str]:
+        if not checkpoint.endswith(".index.json"):
+            return [checkpoint]
+        weight_map = self.read_json(checkpoint).get("weight_map")
+        if not weight_map or not isinstance(weight_map, dict):
+            raise StartupError(f"{self.folder / checkpoint} has no `weight_map`.")
+        return sorted({self._file_name(shard, checkpoint) for shard in weight_map.values()})
+
+    def _file_name(self, name: object, source: str) -> str:
+        if not isinstance(name, str) or name.startswith("/") or ".." in name.split("/"):
+            raise StartupError(f"{self.folder / source} names {name!r}, which is not a file of the model.")
+        return name
+
+    def _whole_checkpoints(self) -> Iterator[str]:
+        for checkpoint in self._checkpoints():
+            # A damaged index matters only if it is the one to load, which reports it.
+            with suppress(StartupError):
+                if self._has(checkpoint) and all(map(self._has, self._shards(checkpoint))):
+                    yield checkpoint
+
+    def _find_weights(self) -> list[str]:
+        checkpoint = self._first_checkpoint(self._has)
+        shards = self._shards(checkpoint)
+        for shard in shards:
+            if not self._has(shard):
+                raise StartupError(f"The model {self.name} has no {shard}, which {checkpoint} names.")
+        if f"{checkpoint}.index.json" in self._whole_checkpoints():
+            logger.warning(
+                "%s has both %s and shards. As in Transformers, the shards are not loaded; "
+                "if they are newer, remove that file.",
+                self.name,
+                checkpoint,
+            )
+        return shards
+
+    def _download_weights(self) -> list[str]:
+        if cached := next(self._whole_checkpoints(), None):
+            return self._shards(cached)
+        with self._hub_errors():
+            on_hub = set(list_repo_files(self.name, revision=self.folder.name))
+        checkpoint = self._first_checkpoint(on_hub.__contains__)
+        self._download(checkpoint)
+        shards = self._shards(checkpoint)
+        if missing := set(shards) - on_hub:
+            raise StartupError(f"The model {self.name} has no {min(missing)}, which {checkpoint} names.")
+        for shard in shards:
+            self._download(shard)
+        return shards
+
+    def _download(self, name: str) -> None:
+        if not self._has(name):
+            logger.info("Downloading %s of %s", name, self.name)
+            with self._hub_errors():
+                hf_hub_download(self.name, name, revision=self.folder.name)
 
     def _fetch_metadata(self) -> None:
         # A whole model in the cache is used as it is: a restart then needs no network, and
@@ -84,12 +192,32 @@ class ModelFiles:
             cached = try_to_load_from_cache(self.name, "config.json")
         if isinstance(cached, str) and self._patterns == _METADATA_FILES:
             self.folder = Path(cached).parent
-            tokenizer = [self.folder / "tokenizer.json", self.folder / "tokenizer_config.json"]
-            if all(path.exists() for path in tokenizer + self._weight_paths()):
+            has_tokenizer = self._has("tokenizer.json") and self._has("tokenizer_config.json")
+            if has_tokenizer and any(self._whole_checkpoints()):
+                self._complete_metadata()
                 return
+        self.folder = self._snapshot()
+
+    def _complete_metadata(self) -> None:
+        """Whoever filled the cache may have left out small files, as the cache's own listing then shows."""
+        try:
+            self._snapshot(self.folder.name, local_files_only=True)
+        except StartupError:
+            try:
+                self._snapshot(self.folder.name)
+            except StartupError as error:
+                logger.warning("Using only the files that are in the cache. %s", error)
+
+    def _snapshot(self, revision: str | None = None, local_files_only: bool = False) -> Path:
         with self._hub_errors():
-            folder = snapshot_download(self.name, allow_patterns=self._patterns, tqdm_class=_NoProgress)
-        self.folder = Path(folder)
+            folder = snapshot_download(
+                self.name,
+                revision=revision,
+                allow_patterns=self._patterns,
+                local_files_only=local_files_only,
+                tqdm_class=_NoProgress,
+            )
+        return Path(folder)
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
@@ -101,7 +229,7 @@ class ModelFiles:
             if isinstance(error, errors.GatedRepoError):
                 problem = "it is gated. Accept its terms on the hub and set HF_TOKEN."
             elif isinstance(error, errors.RemoteEntryNotFoundError):
-                problem = "it has no safetensors weights."
+                problem = "the hub lists a file of it that it does not have."
             elif (
                 isinstance(error, errors.HFValidationError)
                 or getattr(response, "status_code", 0) in _NOT_FOUND_STATUSES

@@ -13,12 +13,31 @@ from tokenline.schemas.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 from tokenline.schemas.paused_gc import paused_gc
 from tokenline.schemas.reading import StrictModel
 
+# By the `type` of a content part, in chats and in the Responses API.
+_MEDIA_PARTS = {
+    **dict.fromkeys(["image", "image_url", "input_image", "image_embeds"], "Images"),
+    **dict.fromkeys(["audio", "audio_url", "input_audio"], "Audio clips"),
+    **dict.fromkeys(["video", "video_url", "input_video"], "Videos"),
+    **dict.fromkeys(["file", "input_file", "document"], "Files"),
+}
+
+
+def _check_no_media(parts: list[Any]) -> None:
+    for index, part in enumerate(parts):
+        part_type = part.get("type") if isinstance(part, dict) else None
+        if isinstance(part_type, str) and part_type in _MEDIA_PARTS:
+            raise ValueError(
+                f"{_MEDIA_PARTS[part_type]} are not supported, and part {index} is of type `{part_type}`. "
+                "Tokenline takes only text, even for a multimodal model"
+            )
+
 
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
         if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+            _check_no_media(content)
             raise ValueError('Only parts of the form {"type": "text", "text": "..."} are supported')
     return "\n".join(part["text"] for part in content)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, DynamicCache
 
+from gpu_workers.backends.fallback.precision import has_bf16_instructions
 from gpu_workers.backends.paged_attention import AttentionMetadata, paged_attention
 from gpu_workers.backends.torch_base import TorchExecutor
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
@@ -65,7 +66,7 @@ class BatchedExecutor(FallbackExecutor):
             use_cache=False,
             logits_to_keep=metadata.logits_indices,
         )
-        logits: torch.Tensor = output.logits[0]
+        logits: torch.Tensor = output.logits[0].float()
         return logits
 
     def _attend(
@@ -79,6 +80,10 @@ class BatchedExecutor(FallbackExecutor):
     ) -> tuple[torch.Tensor, None]:
         layer = self._next_layer
         self._next_layer += 1
+        model_dtype = query.dtype
+        # Without those instructions, attention's products are tens of times slower in bf16.
+        dtype = model_dtype if has_bf16_instructions() else torch.float32
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         key_cache, value_cache = self._write_cache(layer, self._metadata.slot_mapping, key, value)
         output = paged_attention(
             self._metadata,
@@ -90,7 +95,7 @@ class BatchedExecutor(FallbackExecutor):
             on_progress=self.report_progress,
             softcap=options.get("softcap"),
         )
-        return output[None], None
+        return output[None].to(model_dtype), None
 
 
 def _configured_window(config: Any, layer: int) -> int | None:
@@ -121,7 +126,7 @@ class SerialExecutor(FallbackExecutor):
             indices = metadata.logits_indices
             in_chunk = indices[(indices >= rows.start) & (indices < rows.stop)]
             logits.append(output.logits[0, in_chunk - rows.start])
-        return torch.cat(logits)
+        return torch.cat(logits).float()
 
     def _copy_of_cache(self, slots: torch.Tensor) -> Any:
         past = DynamicCache()

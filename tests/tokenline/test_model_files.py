@@ -1,0 +1,128 @@
+"""Which files are fetched, from a hub on this machine."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.processes import clean_environment
+from tokenline.errors import StartupError
+from tokenline.runtime.model_files import ModelFiles
+
+COMMIT = "a" * 40
+SMALL_FILES = {"config.json": "{}", "tokenizer.json": "{}", "tokenizer_config.json": "{}"}
+PRINT_WEIGHTS = (
+    "from tokenline.runtime.model_files import ModelFiles\n"
+    "print(*(path.name for path in ModelFiles('owner/model').weights()))"
+)
+
+
+def index(*shards):
+    return json.dumps({"weight_map": {f"tensor{number}": shard for number, shard in enumerate(shards)}})
+
+
+SHARDS = {"model.safetensors.index.json": index("a.safetensors", "b.safetensors")}
+SHARDS |= {"a.safetensors": "a", "b.safetensors": "b"}
+PICKLED_SHARDS = {"pytorch_model.bin.index.json": index("a.bin", "b.bin"), "a.bin": "c", "b.bin": "d"}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.num_requests += 1
+        hashes = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in hub.files.items()}
+        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        if name:
+            body = hub.files[name]
+            hub.fetched.add(name)
+        elif "/tree/" in path:
+            entries = [{"path": name, "size": len(hub.files[name]), "oid": hashes[name]} for name in hashes]
+            body = json.dumps([entry | {"type": "file"} for entry in entries])
+        else:
+            body = json.dumps({"id": "owner/model", "sha": COMMIT})
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashes.get(name, "none"))
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.files, server.fetched, server.num_requests = dict(SMALL_FILES), set(), 0
+        server.environment = clean_environment(
+            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
+            HF_HOME=str(tmp_path),
+            HF_HUB_CACHE=str(tmp_path / "hub"),
+            HF_HUB_DISABLE_TELEMETRY="1",
+            HF_HUB_OFFLINE="0",
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def start(hub, **environment):
+    """In a process of its own, since the hub's client reads its address as it is imported."""
+    command = [sys.executable, "-c", PRINT_WEIGHTS]
+    return subprocess.run(command, env=hub.environment | environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (SHARDS | {"consolidated.safetensors": "x", "pytorch_model.bin": "y"}, "a.safetensors b.safetensors"),
+        (SHARDS | {"model.safetensors": "x"}, "model.safetensors"),
+        (PICKLED_SHARDS | {"pytorch_model.bin": "x"}, "pytorch_model.bin"),
+        (PICKLED_SHARDS | {"training_args.bin": "x"}, "a.bin b.bin"),
+    ],
+)
+def test_only_the_weights_that_transformers_would_load_are_fetched_and_only_once(hub, files, expected):
+    hub.files |= files
+    assert start(hub).stdout.strip() == expected
+    assert {name for name in hub.fetched if not name.endswith(".json")} == set(expected.split())
+    hub.num_requests = 0
+    assert start(hub).stdout.strip() == expected and hub.num_requests == 0
+
+
+def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub):
+    hub.files |= SHARDS | {"hf_quant_config.json": '{"quantization": {"quant_algo": "FP8"}}'}
+    assert "hf_quant_config.json of owner/model is FP8" in start(hub).stderr
+    assert all(name.endswith(".json") for name in hub.fetched)
+
+
+def test_templates_and_tokens_are_fetched_even_into_a_cache_that_has_the_rest(hub, tmp_path):
+    extras = ["additional_chat_templates/tool_use.jinja", "added_tokens.json", "chat_template.json"]
+    hub.files |= SHARDS | dict.fromkeys([*extras, "processor_config.json"], "{}")
+    start(hub)
+    assert hub.fetched == set(hub.files)
+    template = next(tmp_path.rglob("tool_use.jinja"))
+    template.unlink()
+    assert start(hub, HF_HUB_OFFLINE="1").stdout.split() == ["a.safetensors", "b.safetensors"]
+    assert start(hub).returncode == 0 and template.exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"consolidated.safetensors": "x"}, "has no weights: it needs model.safetensors or"),
+        ({"model.safetensors.index.json": index("a.safetensors")}, "has no a.safetensors, which model"),
+        ({"model.safetensors.index.json": '{"weight_map": []}'}, "has no `weight_map`"),
+        ({"pytorch_model.bin.index.json": index("../a.bin")}, "not a file of the model"),
+        ({"config.json": '{"transformers_weights": "own.safetensors"}', **SHARDS}, "needs own.safetensors"),
+    ],
+)
+def test_a_folder_without_its_weights_says_what_it_lacks(files, message, tmp_path):
+    for name, text in (SMALL_FILES | files).items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(StartupError, match=message):
+        ModelFiles(str(tmp_path)).weights()
