@@ -7,9 +7,11 @@ import transformers
 from gpu_workers import memory
 from gpu_workers.backends.fallback import precision, probe
 from gpu_workers.backends.fallback.executors import BatchedExecutor, SerialExecutor
+from gpu_workers.backends.fallback.loader import load_fallback
 from tests.support import checkpoints
 from tests.support.engines import all_logits, generate, job, load
 from tokenline.errors import StartupError
+from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
 SIZES = {
@@ -97,7 +99,6 @@ def test_other_architectures_run_in_bf16(family, sizes, kind, cause, tmp_path, m
         (7000, 7000, 1, torch.bfloat16),
         (8000, 8000, 2, torch.bfloat16),
         (8000, 3000, 1, torch.bfloat16),
-        (8000, 1000, 1, None),
     ],
 )
 def test_the_dtype_depends_on_free_memory_only_when_the_model_would_not_start(
@@ -105,17 +106,22 @@ def test_the_dtype_depends_on_free_memory_only_when_the_model_would_not_start(
 ):
     monkeypatch.setattr(precision, "total_memory", lambda: total)
     monkeypatch.setattr(memory, "available_bytes", lambda: free)
+    assert precision.choose_dtype(1000, num_workers) == expected
 
-    def choose():
-        return precision.choose_dtype(
-            1000, num_workers, lambda size: memory.check_weights_fit(size, torch.device("cpu"), Settings())
+
+def test_a_model_that_fits_only_in_bf16_runs_and_a_larger_one_is_refused(tmp_path, monkeypatch):
+    oracle = checkpoints.random_model("gpt_neox", MORE)
+    files, settings = ModelFiles(str(checkpoints.save(tmp_path, oracle))), Settings(threads=1)
+
+    def load_with(free):
+        monkeypatch.setattr(memory, "available_bytes", lambda: free)
+        return load_fallback(
+            files, settings, "", lambda size: memory.check_weights_fit(size, torch.device("cpu"), settings)
         )
 
-    if expected:
-        assert choose() == expected
-    else:
-        with pytest.raises(StartupError, match="for its weights"):
-            choose()
+    assert load_with(3 * oracle.num_parameters()).dtype == torch.bfloat16
+    with pytest.raises(StartupError, match="for its weights"):
+        load_with(oracle.num_parameters())
 
 
 def test_in_bf16_a_feature_that_paged_attention_lacks_is_still_noticed(tmp_path, monkeypatch):
@@ -143,6 +149,7 @@ HYBRID = checkpoints.VARIANTS["qwen3_5"][1] | {"hidden_act": "relu"}
         ("mamba", MAMBA, r"`model_type`: 'mamba'.* layer `backbone.layers.0.mixer` is a MambaMixer"),
         ("qwen3_5_text", HYBRID, r"`hidden_act`: 'relu'.* `layer_types\[0\]` is 'linear_attention'"),
         ("jamba", MORE | {"num_key_value_heads": 2}, r"`model.layers.0.mamba` is a JambaMambaMixer"),
+        ("falcon_h1", MORE | {"num_key_value_heads": 2}, r"`model.layers.0.mamba` is a FalconH1Mixer"),
         ("rwkv", MAMBA, r"`rwkv.blocks.0.attention` is a RwkvSelfAttention"),
     ],
 )

@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 from torch.nn.utils import parametrize
 
-from tokenline.errors import StartupError
+from gpu_workers import memory
 from tokenline.runtime.cgroups import enclosing_cgroups
 
 logger = logging.getLogger(__name__)
@@ -34,15 +34,14 @@ def total_memory() -> int:
     return min(limits)
 
 
-def choose_dtype(num_parameters: int, num_workers: int, check_fit: Callable[[int], None]) -> torch.dtype:
+def choose_dtype(num_parameters: int, num_workers: int) -> torch.dtype:
     float32_bytes = num_parameters * torch.float32.itemsize
-    if not has_bf16_instructions() and num_workers * float32_bytes <= total_memory() // 2:
-        with suppress(StartupError):
-            check_fit(float32_bytes)
-            return torch.float32
+    if has_bf16_instructions() or num_workers * float32_bytes > total_memory() // 2:
+        return torch.bfloat16
+    if float32_bytes > memory.available_bytes():
         logger.warning("Too little memory is free for float32, which this machine would otherwise use.")
-    check_fit(num_parameters * torch.bfloat16.itemsize)
-    return torch.bfloat16
+        return torch.bfloat16
+    return torch.float32
 
 
 @contextmanager

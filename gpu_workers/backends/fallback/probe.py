@@ -17,7 +17,7 @@ _FIRST, _SECOND = [3, 9, 4, 7, 5, 8], [6, 5, 9, 3]
 _LAYER_TYPE_KEYS = ("layer_types", "layers_block_type", "block_types")
 _RECURRENT_LAYER_TYPE = re.compile("mamba|linear_attention|conv|recurrent|hybrid")
 _RECURRENT_MODULE = re.compile(
-    r"(Mamba\w*Mixer|MambaLayer|RecurrentBlock|DeltaNet|ShortConv|LSTMLayer|RwkvSelfAttention"
+    r"((Mamba\w*|FalconH1|Bamba)Mixer|MambaLayer|RecurrentBlock|DeltaNet|ShortConv|LSTMLayer|RwkvSelfAttention"
     r"|(Linear|Lightning|Delta)Attention)$"
 )
 
