@@ -171,7 +171,7 @@ def randomize(model):
             # A norm that begins at zero adds the one itself.
             mean = float(is_scale and tensor.any())
             tensor.copy_((torch.randn_like(tensor) * 0.1 + mean).bfloat16())
-            if name.endswith("A_log"):
+            if name.endswith("linear_attn.A_log"):
                 # Some heads then remember for a few tokens, and some for hundreds.
                 tensor.sub_(torch.linspace(0, 5, len(tensor))).copy_(tensor.bfloat16())
     # Its grouped matmul needs aligned sizes.
