@@ -24,15 +24,17 @@ def warm_up_grammars(files: ModelFiles, compile_grammar: CompileGrammar) -> None
 
 def _grammar_eos(files: ModelFiles) -> int | None:
     """The token that the tokenizer stage ends grammars with: the tokenizer's EOS, or the model's last."""
-    text = files.read_json("tokenizer_config.json").get("eos_token")
-    text = text or files.read_json("special_tokens_map.json").get("eos_token")
+    tokenizer_config = files.read_json("tokenizer_config.json")
+    text = tokenizer_config.get("eos_token") or files.read_json("special_tokens_map.json").get("eos_token")
     if isinstance(text, dict):
         text = text.get("content")
     for token in files.read_json("tokenizer.json").get("added_tokens", ()):
         if token["content"] == text:
             return int(token["id"])
-    configured = files.read_json("generation_config.json").get(
-        "eos_token_id", files.config.get("eos_token_id")
-    )
+    for token_id, token in tokenizer_config.get("added_tokens_decoder", {}).items():
+        if token.get("content") == text:
+            return int(token_id)
+    sections = files.read_json("generation_config.json"), files.config, files.config.get("text_config") or {}
+    configured = next((one["eos_token_id"] for one in sections if one.get("eos_token_id") is not None), None)
     candidates = configured if isinstance(configured, list) else [configured]
     return candidates[-1] if candidates else None

@@ -89,6 +89,15 @@ def test_auto_takes_each_ranks_own_gpu(monkeypatch):
         selection.select_backend(settings, None, 2)
 
 
+def test_a_family_with_no_cuda_kernels_runs_on_the_cpu_unless_cuda_is_demanded(tmp_path, monkeypatch, caplog):
+    checkpoints.variant(tmp_path, "granitemoe")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert load(tmp_path).weights.backend.startswith("cpu-")
+    assert "CUDA has no kernels for `model_type` granitemoe, so it runs on the CPU" in caplog.text
+    with pytest.raises(StartupError, match=r"granitemoe\. Pass --device cpu"):
+        load(tmp_path, device="cuda")
+
+
 def test_the_cache_takes_what_the_warm_up_step_leaves(folder, monkeypatch):
     free = [60e9]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free[0], 80e9))

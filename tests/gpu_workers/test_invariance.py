@@ -1,12 +1,15 @@
 """Batch invariance, to the bit, on every CPU path that this machine can run."""
 
 import random
+from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.support import checkpoints
-from tests.support.engines import CPU_BACKENDS, generate, job, load, run_jobs
+from tests.support.engines import CPU_BACKENDS, generate, job, load, run_jobs, run_to_end
 from tokenline.errors import GenerationFailed
+from tokenline.protocol.request import Grammar
 
 
 def mixed_jobs(vocabulary, lengths, tokens):
@@ -75,6 +78,17 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     assert together == [*plain, alone[0]] and stats.draft_tokens > stats.accepted_draft_tokens > 0
     assert generate(model, others, num_blocks=6, num_speculative_tokens=0)[0] == plain
 
+    recovering = model.make_engine()
+    recovering.add("r", jobs[-1], unfinished={0: [token for token, _, _ in alone[-1][:7]]})
+    rest = [(token.token_id, token.logprob, token.top_logprobs) for token in run_to_end(recovering)["r", 0]]
+    assert rest == alone[-1][7:]
+
+    guided = replace(job(range(9, 40), 12, seed=2), grammar=Grammar("start: /[a-z]{40}/", eos=2))
+    assert (
+        generate(model, [guided, *jobs[:3]], max_num_batched_tokens=7)[0][0]
+        == generate(model, [guided])[0][0]
+    )
+
     for threads in (2, 3):
         assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone
 
@@ -85,6 +99,24 @@ def test_a_real_model_gives_the_same_bits_alone_and_in_a_crowd():
     jobs = mixed_jobs(49152, [5, 30, 45, 130], tokens=12)
     alone = [generate(model, [one])[0][0] for one in jobs]
     assert generate(model, jobs, max_num_batched_tokens=37, num_blocks=12)[0] == alone
+
+
+@pytest.mark.parametrize(("backend", "quantize"), [("cpu-avx512_emulated", None), ("auto", "int8")])
+@pytest.mark.parametrize("variant", ["gemma4-moe", "gpt_oss", "glm4_moe", "qwen3_5_moe", "lfm2"])
+def test_nan_stays_out_of_others_experts_windows_and_states(backend, quantize, variant, tmp_path):
+    family, sizes = checkpoints.VARIANTS[variant]
+    oracle = checkpoints.random_model(family, sizes | {"tie_word_embeddings": False})
+    oracle.model.embed_tokens.weight.data[300] = torch.nan
+    model = load(checkpoints.save(tmp_path, oracle), backend=backend, quantize=quantize)
+    healthy = [job([*range(100, 116), 7], 3, temperature=0), job([5], 3, temperature=0)]
+    alone = generate(model, healthy)[0]
+
+    engine = model.make_engine()
+    engine.add("broken", job([*range(100, 116), 9, 300, 9], 4))
+    engine.add("beside it", healthy[1])
+    result = engine.step()
+    assert list(result.failures) == ["broken"] and result.tokens[0].logprob == alone[1][0][1]
+    assert run_jobs(engine, healthy) == alone
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)

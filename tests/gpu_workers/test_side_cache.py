@@ -4,9 +4,11 @@ import random
 
 import pytest
 
+from gpu_workers.kv_cache import sizing
 from tests.gpu_workers.test_fair_shares import Key, play, tokens_by_tenant
-from tests.support import toy_model
+from tests.support import checkpoints, toy_model
 from tests.support.engine_runs import Run, null_model
+from tests.support.engines import load
 
 WINDOWS = {"sliding_window": 40, "num_window_blocks": 400}
 STATES = {"num_state_slots": 40}
@@ -105,3 +107,16 @@ def test_a_key_that_fills_the_side_cache_gives_way_to_another(side_cache):
     tokens_by_tenant(run, [first], 20)
     tokens = tokens_by_tenant(run, [first, second], 600)
     assert 0.4 < tokens["b"] / tokens.total() < 0.6
+
+
+@pytest.mark.parametrize("variant", ["mistral", "gemma4", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize("available", [4_000_000, 40_000_000])
+def test_both_pools_fit_in_the_caches_memory_and_hold_a_whole_context(
+    variant, available, tmp_path, monkeypatch
+):
+    checkpoints.variant(tmp_path, variant)
+    monkeypatch.setattr(sizing, "available_bytes", lambda: available)
+    runner = load(tmp_path, kv_cache_tokens=None)
+    config = runner.scheduler_config
+    assert available / 4 < runner.ranks[0].kv_bytes <= available / 2
+    assert config.max_sequence_tokens == 400 and config.num_window_blocks + config.num_state_slots > 10
