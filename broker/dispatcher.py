@@ -12,8 +12,10 @@ from typing import Any
 
 from broker.admission import AdmissionQueue
 from broker.availability import Availability
+from broker.compatibility import check_model, numerics_change
 from broker.inbox import InboxReader
 from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
+from broker.numerics import NumericsAffinity
 from broker.peers import Peer, Peers
 from broker.request_queue import RequestQueue
 from broker.request_state import RequestState
@@ -53,7 +55,12 @@ class Dispatcher:
         # What waits for a slot on a stage of each role, and what has one.
         self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
         self._isolation = Isolation(self.peers)
-        self._queues: list[RequestQueue | AdmissionQueue] = [self._isolation.queue, *self._admission.values()]
+        self._affinity = NumericsAffinity(self.peers, settings)
+        self._queues: list[RequestQueue | AdmissionQueue | NumericsAffinity] = [
+            self._isolation.queue,
+            self._affinity,
+            *self._admission.values(),
+        ]
         self._sweeper = Sweeper(settings)
         self._inbox = InboxReader(settings)
         self._availability = Availability(self.peers, self._sweeper, settings.unavailable_timeout)
@@ -80,7 +87,7 @@ class Dispatcher:
                 self.operations.append(store.Describe(request_id))
             case wire.TokenizerCall() if tokenizer := self.peers.least_loaded("tokenizer"):
                 self.outbox.append((tokenizer.identity, message))
-            case wire.Tokenized(attempt, job) if req_state and self.peers.worker_statuses():
+            case wire.Tokenized(attempt, job) if req_state and self._has_same_model(req_state):
                 self._accept(req_state, attempt, job)
             case wire.Failed(error=error) if req_state:
                 self._fail(req_state, error)
@@ -93,6 +100,7 @@ class Dispatcher:
         peer = self.peers.by_identity.pop(identity, None)
         if peer is None:
             return
+        self._affinity.on_workers_changed(self._now)
         role = peer.status.role
         level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
         logger.log(
@@ -140,6 +148,8 @@ class Dispatcher:
             self._welcome(list(self.peers.by_identity.values()))
         if now >= self._sweeper.due_at and not self._sweeper.is_running:
             self._start_sweep()
+        for req_state in self._affinity.take_released(now):
+            self._enqueue(req_state, req_state.summary)
         # Even tokenizing needs a worker, for its limits and its fingerprint.
         if self.peers.worker_statuses():
             self._start_attempts()
@@ -160,6 +170,7 @@ class Dispatcher:
             gateways = self.peers.with_role("gateway")
             peer = Peer(sender, heartbeat.status)
             self.peers.by_identity[sender] = peer
+            self._affinity.on_workers_changed(self._now)
             self._welcome([peer, *gateways])
         peer.status = heartbeat.status
         peer.missed_heartbeats = 0
@@ -306,6 +317,8 @@ class Dispatcher:
             logger.error("A request crashed a %s in isolation", role, extra=with_request_id(req_state.id))
             error = RequestCrashed(f"The request crashed a {role} even when it ran alone.")
             self._fail(req_state, error.to_record())
+        elif self._affinity.must_wait(summary.numerics, self._now):
+            self._affinity.add(req_state)
         elif summary.crashes == ISOLATE_AFTER_CRASHES:
             self._isolation.queue.add(req_state)
         elif summary.tokenized:
@@ -354,11 +367,13 @@ class Dispatcher:
             return
         try:
             if isinstance(result, store.Record):
-                work = read_record(result, self.peers.fingerprint())
+                work = read_record(result)
             else:
                 assert req_state.resume_reader is not None
                 work = req_state.resume_reader
-                work.add_page(result, self.peers.fingerprint())
+                work.add_page(result)
+            # After every page, since the workers can be replaced between two.
+            check_model(work, [peer.status for peer in self.peers.with_role("worker")])
         except TokenlineError as error:
             self._fail(req_state, error.to_record())
             return
@@ -384,6 +399,7 @@ class Dispatcher:
             req_state.slots = self._worker_slots(req_state.summary, work.num_seqs)
             self._admission["worker"].count_as_admitted(req_state)
         self._by_attempt[attempt] = req_state
+        req_state.fingerprint = self.peers.fingerprint()
         req_state.epoch = self._epoch
         req_state.assigned_to = {peer.status.role: peer.identity for peer in peers}
         message = self._dispatch_message(req_state, attempt, work)
@@ -399,8 +415,15 @@ class Dispatcher:
         if isinstance(work, Request):
             tokenizer = self.peers.least_loaded("tokenizer")
             return [tokenizer] if tokenizer else None
+        if self._affinity.must_wait(work.numerics, self._now):
+            return None
         detokenizer = self.peers.least_loaded("detokenizer")
-        worker = self.peers.select_worker(work.job.prompts[0], req_state.summary.priority, work.job.tenant)
+        worker = self.peers.select_worker(
+            work.job.prompts[0],
+            req_state.summary.priority,
+            work.job.tenant,
+            is_preferred=lambda peer: numerics_change(work, peer.status) is None,
+        )
         # The detokenizer is told first, so that it is ready for the first token.
         return [detokenizer, worker] if detokenizer and worker else None
 
@@ -410,6 +433,14 @@ class Dispatcher:
         if isinstance(work, Request):
             max_sequence_tokens = min(worker.max_sequence_tokens for worker in self.peers.worker_statuses())
             return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id)
+        worker = self.peers.by_identity[req_state.assigned_to["worker"]]
+        if change := numerics_change(work, worker.status):
+            logger.warning(
+                "A request goes on with the numerics %s, since no worker has %s; its bits may differ",
+                change.new,
+                change.old or "those of the release that stored it",
+                extra=with_request_id(req_state.id),
+            )
         return wire.Assignment(
             attempt=attempt,
             request_id=req_state.id,
@@ -417,12 +448,20 @@ class Dispatcher:
             priority=req_state.summary.priority,
             unfinished=work.unfinished(),
             next_event=work.next_event,
-            worker=req_state.assigned_to["worker"],
+            worker=worker.identity,
             detokenizer=req_state.assigned_to["detokenizer"],
             background=req_state.is_background,
+            fingerprint=worker.status.fingerprint,
+            numerics=worker.numerics,
+            numerics_change=change,
+            logged_checksum=work.logged_checksum,
         )
 
     # Ending attempts
+
+    def _has_same_model(self, req_state: RequestState) -> bool:
+        """Whether there are workers, and they have not been replaced since the request was dispatched."""
+        return bool(self.peers.worker_statuses()) and self.peers.fingerprint() == req_state.fingerprint
 
     def _accept(self, req_state: RequestState, attempt: str, job: Job) -> None:
         self._drop_attempt(req_state, abort=False)
@@ -474,5 +513,6 @@ class Dispatcher:
 
     def _leave_queues(self, req_state: RequestState) -> None:
         self._isolation.discard(req_state)
+        self._affinity.discard(req_state)
         for admission in self._admission.values():
             admission.discard(req_state)

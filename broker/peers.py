@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from broker.request_state import RequestState
@@ -60,6 +60,10 @@ class Peer:
         return replace(self.status, requests=len(self.requests)) if self.requests else self.status
 
     @property
+    def numerics(self) -> str:
+        return self.status.worker.numerics if self.status.worker else ""
+
+    @property
     def load(self) -> int:
         return self.load_by_priority.total()
 
@@ -107,8 +111,7 @@ class Peers:
 
     def fingerprint(self) -> str:
         """Needs a live worker."""
-        status = self.with_role("worker")[0].status
-        return f"{status.tokenizer_fingerprint}-{status.weights_fingerprint}"
+        return self.with_role("worker")[0].status.fingerprint
 
     def refusal_reason(self, joining: StageStatus) -> str | None:
         """The reason to refuse a joining stage, or None."""
@@ -145,9 +148,16 @@ class Peers:
     def least_loaded(self, role: str) -> Peer | None:
         return min(self.available(role), key=lambda peer: peer.load, default=None)
 
-    def select_worker(self, prompt: Sequence[int], priority: int, tenant: str = "") -> Peer | None:
+    def select_worker(
+        self,
+        prompt: Sequence[int],
+        priority: int,
+        tenant: str = "",
+        is_preferred: Callable[[Peer], bool] = lambda peer: True,
+    ) -> Peer | None:
         """Trades each worker's load against how much of the prompt it has probably cached."""
         workers = self.available("worker")
+        workers = list(filter(is_preferred, workers)) or workers
         if len(workers) <= 1:
             return workers[0] if workers else None
         prefix_hashes = _prefix_hashes(prompt, tenant)

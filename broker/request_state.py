@@ -18,6 +18,8 @@ class RequestState:
     attempt: str | None = None
     # Identities of the stages that the attempt was sent to, by role.
     assigned_to: dict[str, str] = field(default_factory=dict)
+    # The workers', when it was sent.
+    fingerprint: str = ""
     # What it adds to the load of each of those stages. It falls as the request's sequences finish.
     slots: int = 1
     # What earlier attempts logged, while that is being read.

@@ -1,8 +1,9 @@
 """Reads a stored request, up to the point from which a new attempt resumes it."""
 
+import zlib
 from array import array
 
-from tokenline.errors import ModelChanged, RequestLost
+from tokenline.errors import RequestLost
 from tokenline.protocol import codec
 from tokenline.protocol.request import Job, Request
 from tokenline.protocol.token_ids import CHOICE_FINISHED, PACKED_TOKEN_BYTES, unpack_token_ids
@@ -10,20 +11,23 @@ from tokenline.store.operations import READABLE_FORMATS, ReadTokens, Record, Tok
 
 TOKENS_PER_PAGE = 16384
 
-_MODEL_CHANGED = "The server's model changed before the request could finish."
 _DAMAGED = "The request's record or log in Redis is damaged."
 
 
 class ResumeReader:
     """Gathers the tokens that earlier attempts logged, a page at a time."""
 
-    def __init__(self, job: Job, event_count: int, fingerprint: str) -> None:
+    def __init__(self, job: Job, record: Record) -> None:
         self.job = job
-        self._fingerprint = fingerprint
-        self.next_event = event_count + 1
+        self.fingerprint = record.fingerprint
+        self.numerics = record.numerics
+        self.next_event = record.event_count + 1
+        # Only for a job that reruns.
+        self.logged_checksum = 0
         # Event 1 is `accepted`. With no beams, all the others are tokens.
-        self._num_logged_tokens = event_count - 1
-        self.is_complete = self._num_logged_tokens == 0
+        self._num_logged_tokens = record.event_count - 1
+        self.has_output = self._num_logged_tokens > 0
+        self.is_complete = not self.has_output
         self._num_read_tokens = 0
         self._unfinished = {seq_group: array("i") for seq_group in job.fresh_seq_groups()}
 
@@ -31,13 +35,11 @@ class ResumeReader:
         offset = self._num_read_tokens * PACKED_TOKEN_BYTES
         return ReadTokens(request_id, attempt, offset, max_bytes=TOKENS_PER_PAGE * PACKED_TOKEN_BYTES)
 
-    def add_page(self, page: TokenPage, fingerprint: str) -> None:
-        """`fingerprint` is that of the workers, which can be replaced between two pages."""
-        if fingerprint != self._fingerprint:
-            raise ModelChanged(_MODEL_CHANGED)
+    def add_page(self, page: TokenPage) -> None:
         self.is_complete = page.is_last
         self._num_read_tokens += len(page.packed) // PACKED_TOKEN_BYTES
         if self.job.sampling.reruns:
+            self.logged_checksum = zlib.crc32(page.packed, self.logged_checksum)
             return
         try:
             numbers = unpack_token_ids(page.packed)
@@ -60,18 +62,16 @@ class ResumeReader:
         return {seq_group: token_ids.tobytes() for seq_group, token_ids in self._unfinished.items()}
 
 
-def read_record(record: Record, fingerprint: str) -> Request | ResumeReader:
+def read_record(record: Record) -> Request | ResumeReader:
     """Gives the request itself if it has not been tokenized yet."""
     if record.format not in READABLE_FORMATS:
         readable = " and ".join(READABLE_FORMATS)
         raise RequestLost(f"The request is stored in format {record.format}; this release reads {readable}.")
-    if record.job and record.fingerprint != fingerprint:
-        raise ModelChanged(_MODEL_CHANGED)
     if record.log_length != record.event_count:
         raise RequestLost(_DAMAGED)
     try:
         if record.job is None:
             return codec.from_json(Request, record.request)
-        return ResumeReader(codec.from_json(Job, record.job), record.event_count, fingerprint)
+        return ResumeReader(codec.from_json(Job, record.job), record)
     except ValueError as error:
         raise RequestLost(_DAMAGED) from error

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from detokenizer.beam_writer import BeamWriter
 from detokenizer.choice_writer import ChoiceWriter, expand_top_logprobs
 from detokenizer.event_order import EventOrder
+from detokenizer.logged_prefix import LoggedPrefix
 from detokenizer.vocabulary import Vocabulary
-from tokenline.protocol.events import Event
+from tokenline.errors import ModelChanged
+from tokenline.protocol.events import Event, error_event
 from tokenline.protocol.messages import Assignment, BeamStep
 from tokenline.protocol.token_ids import unpack_token_ids
 
@@ -19,6 +21,10 @@ _FIRST_OUTPUT_EVENT = 2
 # This many of either can take about as long as the rest of their event.
 _TOP_LOGPROBS_PER_UNIT = 4
 _STOP_STRINGS_PER_UNIT = 8
+_RERUN_DIFFERS = ModelChanged(
+    "The request had to start again after a fault, and the worker's arithmetic led to other tokens than "
+    "were already sent."
+)
 
 
 class AttemptOutput:
@@ -29,7 +35,9 @@ class AttemptOutput:
         self.request_id = assignment.request_id
         self.worker = assignment.worker
         self.next_event = assignment.next_event
-        self.reruns = job.sampling.reruns
+        # None once it has gone to Redis.
+        self.origin: tuple[str, str] | None = assignment.fingerprint, assignment.numerics
+        self._numerics_change = assignment.numerics_change
         self.error: str | None = None
         # No more tokens can be used: one was missed, or the worker has none left.
         self.closed = False
@@ -61,12 +69,16 @@ class AttemptOutput:
         if any(assignment.unfinished.values()):
             self._long_work = self._replay(assignment.unfinished)
         # A rerun makes the logged events again.
-        self._num_events_to_skip = assignment.next_event - _FIRST_OUTPUT_EVENT if self.reruns else 0
+        self._logged_prefix: LoggedPrefix | None = None
+        self._rerun_differs = False
+        if job.sampling.reruns and self.next_event > _FIRST_OUTPUT_EVENT:
+            num_logged = self.next_event - _FIRST_OUTPUT_EVENT
+            self._logged_prefix = LoggedPrefix(num_logged, assignment.logged_checksum)
 
     @property
     def end_state(self) -> str | None:
         """The state in which the request ends once the events taken so far are logged, if it does."""
-        if self._order.is_complete:
+        if self._order.is_complete and not self._rerun_differs:
             return "completed"
         return "failed" if self.error and not self.has_more else None
 
@@ -99,10 +111,15 @@ class AttemptOutput:
             events += self._order.pop(max_events - len(events))
         self.has_more = len(events) == max_events or bool(self.backlog) or self._long_work is not None
         units = max(units_written, len(events) * self._units_per_event)
-        if self._num_events_to_skip:
-            num_skipped = min(self._num_events_to_skip, len(events))
-            self._num_events_to_skip -= num_skipped
-            del events[:num_skipped]
+        if self._logged_prefix and not self._logged_prefix.skip(events, self._order.is_complete):
+            self._rerun_differs = self.closed = True
+            self.has_more = False
+            self.error = error_event(_RERUN_DIFFERS.to_record())
+            return [], units
+        if events and (change := self._numerics_change):
+            # A field and not an event, so that events keep their numbers.
+            events[0]["numerics_changed"] = {"from": change.old, "to": change.new}
+            self._numerics_change = None
         if self._num_top_logprobs:
             for event in events:
                 expand_top_logprobs(event, self._vocabulary)

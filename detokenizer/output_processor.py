@@ -7,6 +7,7 @@ import logging
 from itertools import islice
 
 from detokenizer.attempt_output import AttemptOutput
+from detokenizer.logged_prefix import packed_tokens
 from detokenizer.vocabulary import Vocabulary
 from tokenline.errors import TokenlineError
 from tokenline.protocol.events import Event, compact_json, error_event, is_generated
@@ -22,7 +23,6 @@ from tokenline.protocol.messages import (
     Throttle,
     WorkerDone,
 )
-from tokenline.protocol.token_ids import CHOICE_FINISHED, pack_token_ids
 from tokenline.runtime.logs import with_request_id
 from tokenline.store.operations import Append, Entry
 
@@ -149,10 +149,22 @@ class OutputProcessor:
         encoded = list(map(compact_json, events))
         num_generated = sum(map(is_generated, events))
         error = output.error if end_state == "failed" else None
-        tokens = b"" if output.reruns else _packed_tokens(events)
+        tokens = packed_tokens(events)
+        origin = None
+        if events:
+            origin, output.origin = output.origin, None
         # By position, since keywords are slower and this runs for every token.
         return Entry(
-            output.request_id, attempt, first, encoded, num_generated, end_state, error, tokens, spooled_bytes
+            output.request_id,
+            attempt,
+            first,
+            encoded,
+            num_generated,
+            end_state,
+            error,
+            tokens,
+            spooled_bytes,
+            origin,
         )
 
     def _drop(self, attempt: str) -> None:
@@ -160,10 +172,3 @@ class OutputProcessor:
         self._dirty.pop(attempt, None)
         self._throttled.discard(attempt)
         self._checked_spooled_bytes.pop(attempt, None)
-
-
-def _packed_tokens(events: list[Event]) -> bytes:
-    numbers: list[int] = []
-    for event in events:
-        numbers += event["choice"], CHOICE_FINISHED if "finish_reason" in event else event["token_id"]
-    return pack_token_ids(numbers)

@@ -6,6 +6,7 @@ import time
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
+from gateway.served_model import ServedModel
 from gateway.tokenizer_call_queue import TokenizerCallQueue
 from tokenline.errors import Unavailable
 from tokenline.protocol import codec
@@ -34,6 +35,7 @@ class BrokerClient:
         # Why this gateway's last write to Redis failed, for its heartbeats. Empty if it succeeded.
         self.store_error = ""
         self.heard_at = time.monotonic()
+        self.served_model = ServedModel(stage.settings.model)
         self._max_total_tokens = stage.settings.max_total_tokens
         self._status_without_broker = ClusterStatus(stages=(stage.status(),), missing=("broker",), queued=0)
         self._last_status = self._status_without_broker
@@ -45,12 +47,16 @@ class BrokerClient:
         self._link = AsyncBrokerLink(
             stage, lambda: stage.status(requests=self.num_subscriptions, store_error=self.store_error)
         )
+        is_welcomed = stage.is_ready
+        stage.is_ready = lambda: is_welcomed() and not self.served_model.problem
 
     @property
     def cluster_status(self) -> ClusterStatus:
-        """The broker's view. Redis is also missing if this gateway's own last write to it failed."""
+        """The broker's view, and what this gateway alone lacks: its model, or a last write that succeeded."""
         has_broker = time.monotonic() - self.heard_at < _BROKER_TIMEOUT_SECONDS
         cluster = self._last_status if has_broker else self._status_without_broker
+        if has_broker and self.served_model.problem:
+            cluster = replace(cluster, missing=(*cluster.missing, "model"))
         if not self.store_error or "redis" in cluster.missing:
             return cluster
         return replace(cluster, missing=(*cluster.missing, "redis"), store_error=self.store_error)
@@ -81,6 +87,8 @@ class BrokerClient:
         tenant: str = "",
     ) -> TokenizerResult:
         """Tokenizes text or a chat, or detokenizes packed ids."""
+        if self.served_model.problem:
+            raise Unavailable(self.served_model.problem)
         call = TokenizerCall(
             call_id=secrets.token_hex(8),
             gateway=self._link.identity,
@@ -110,6 +118,7 @@ class BrokerClient:
             for message in await self._link.receive():
                 if isinstance(message, Welcome) and message.cluster:
                     self._last_status = message.cluster
+                    self.served_model.observe(message.cluster.stages)
                     self.heard_at = time.monotonic()
                 elif isinstance(message, TokenizerResult):
                     self._last_result_at = time.monotonic()

@@ -139,11 +139,18 @@ class RequestService:
         """Gives `request_id`, or the id of an earlier request with the same idempotency key."""
         settings = self.settings
         caller = current_caller.get()
+        files_fingerprint = await self.broker.served_model.fingerprint()
         await take_turn_if_large()
         request = check_prompt_lengths(
             submission.request, self.broker.max_model_len, settings.max_input_tokens
         )
-        request = replace(request, tenant=caller.tenant, traceparent=caller.traceparent)
+        request = replace(
+            request,
+            tenant=caller.tenant,
+            traceparent=caller.traceparent,
+            model=settings.model,
+            files_fingerprint=files_fingerprint,
+        )
         idempotency_key = None
         if submission.idempotency_key:
             idempotency_key = caller.tenant + hashlib.sha256(submission.idempotency_key.encode()).hexdigest()

@@ -5,7 +5,9 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -22,20 +24,30 @@ from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
 from gpu_workers.weights.checkpoint import Checkpoint
 from tokenline.protocol.messages import RankStatus
-from tokenline.runtime.fingerprints import tokenizer_fingerprint, weights_fingerprint
+from tokenline.runtime.file_digests import FileVersion
+from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+# How often ranks tell each other whether they are still hashing.
+_HASHING_REPORT_SECONDS = 0.25
+
 
 def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None = None) -> ModelRunner:
     rank_info = rank_info or RankInfo()
     tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
+    versions: dict[Path, FileVersion] = {}
+
+    def note_versions() -> None:
+        versions.update({path: FileVersion.of(path) for path in files.weights()})
+
     try:
-        weights = _join_group_and_load(files, settings, rank_info, tp_group)
-        return _make_runner(files, settings, weights, tp_group)
+        weights = _join_group_and_load(files, settings, rank_info, tp_group, note_versions)
+        fingerprint = _fingerprint_weights(versions, weights, tp_group)
+        return _make_runner(files, settings, weights, tp_group, fingerprint)
     except torch.OutOfMemoryError as error:
         raise out_of_gpu_memory() from error
 
@@ -74,7 +86,11 @@ def load_weights(
 
 
 def _join_group_and_load(
-    files: ModelFiles, settings: Settings, rank_info: RankInfo, tp_group: TensorParallelGroup
+    files: ModelFiles,
+    settings: Settings,
+    rank_info: RankInfo,
+    tp_group: TensorParallelGroup,
+    before_reading: Callable[[], None],
 ) -> LoadedWeights:
     def join_group() -> None:
         if tp_group.size > 1:
@@ -93,7 +109,11 @@ def _join_group_and_load(
         # Importing Transformers takes seconds, so only this path does.
         from gpu_workers.backends.fallback.loader import load_fallback
 
-        return load_fallback(files, settings, str(reason), check_fit)
+        def check_fit_before_reading(model_bytes: int) -> None:
+            check_fit(model_bytes)
+            before_reading()
+
+        return load_fallback(files, settings, str(reason), check_fit_before_reading)
     # Tables by position are made only this long, and LongRoPE picks its factors by it.
     max_model_len = min(architecture.max_model_len, settings.max_total_tokens or architecture.max_model_len)
     architecture = replace(architecture, max_model_len=max_model_len)
@@ -103,19 +123,56 @@ def _join_group_and_load(
     if tp_group.rank == 0:
         join_group()
         log_progress = _progress_logger(files.name)
+    before_reading()
     checkpoint = Checkpoint(files.weights(), architecture.renames)
     return load_weights(architecture, checkpoint, backend, tp_group, log_progress)
 
 
-def _make_runner(
-    files: ModelFiles, settings: Settings, weights: LoadedWeights, tp_group: TensorParallelGroup
-) -> ModelRunner:
-    dtype_name = str(weights.dtype).removeprefix("torch.")
-    fingerprint = f"{weights_fingerprint(files.weights())}-{dtype_name}"
+def _fingerprint_weights(
+    versions: dict[Path, FileVersion], weights: LoadedWeights, tp_group: TensorParallelGroup
+) -> str:
+    """`versions` are from before the load. It waits for every rank, so that free memory means something."""
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(weights_fingerprint, versions)
+        # One rank may have its digests cached while another reads for longer than a collective may wait.
+        while not all(tp_group.all_gather_json(hashing.done())):
+            wait([hashing], _HASHING_REPORT_SECONDS)
+    fingerprint = hashing.result()
+    for path, version in versions.items():
+        # Not `changed`, which a new link or owner moves too.
+        if FileVersion.of(path)._replace(changed=version.changed) != version:
+            # Not a StartupError, since a restart does help.
+            raise RuntimeError(f"{path} changed while it was being loaded.")
+    if not weights.dtype.is_floating_point:
+        fingerprint += f"-{_dtype_name(weights)}"
     if weights.uses_long_rope_factors:
         fingerprint += "-longrope"
-    # This also waits until every rank has loaded, so that free memory means something.
-    tp_group.require_same(model=f"{tokenizer_fingerprint(files)}-{fingerprint}", backend=weights.backend)
+    return fingerprint
+
+
+def _dtype_name(weights: LoadedWeights) -> str:
+    return str(weights.dtype).removeprefix("torch.")
+
+
+def _numerics(weights: LoadedWeights) -> str:
+    """The back end, with whatever else changes its bits and is not in the fingerprint."""
+    if weights.backend == "transformers" or weights.dtype == torch.float16:
+        return f"{weights.backend}-{_dtype_name(weights)}"
+    if weights.backend == "reference" and weights.device != CPU:
+        return f"reference-{weights.device.type}"
+    return weights.backend
+
+
+def _make_runner(
+    files: ModelFiles,
+    settings: Settings,
+    weights: LoadedWeights,
+    tp_group: TensorParallelGroup,
+    fingerprint: str,
+) -> ModelRunner:
+    numerics = _numerics(weights)
+    model = f"{tokenizer_fingerprint(files)}-{fingerprint}"
+    tp_group.require_same(model=model, backend=weights.backend, numerics=numerics)
     weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
     scheduler_config = choose_scheduler_config(weights, settings, tp_group)
     executor = weights.make_executor(batch_limits(weights, scheduler_config))
@@ -127,8 +184,17 @@ def _make_runner(
         kv_bytes=cache_bytes(weights, scheduler_config),
     )
     ranks = tuple(RankStatus(**fields) for fields in tp_group.all_gather_json(vars(this_rank)))
-    grammars = Grammars(files, weights.vocab_size)
-    return ModelRunner(weights, executor, scheduler_config, tp_group, ranks, fingerprint, grammars)
+    return ModelRunner(
+        weights=weights,
+        executor=executor,
+        scheduler_config=scheduler_config,
+        tp_group=tp_group,
+        ranks=ranks,
+        fingerprint=fingerprint,
+        format_1_fingerprint=format_1_fingerprint(files, _dtype_name(weights)),
+        numerics=numerics,
+        grammars=Grammars(files, weights.vocab_size),
+    )
 
 
 def _progress_logger(model_name: str) -> Callable[[int, int], None]:

@@ -22,6 +22,8 @@ class ModelRunner:
     tp_group: TensorParallelGroup
     ranks: tuple[RankStatus, ...]
     fingerprint: str
+    format_1_fingerprint: str
+    numerics: str
     grammars: Grammars
 
     def make_engine(self) -> Engine:

@@ -73,9 +73,11 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         )
     model = ModelInfo(
         backend=weights.backend,
+        numerics=runner.numerics,
         deterministic=weights.deterministic,
         ranks=runner.ranks,
         tokenizer_fingerprint=tokenizer_fingerprint,
         weights_fingerprint=runner.fingerprint,
+        format_1_fingerprint=runner.format_1_fingerprint,
     )
     run_worker_loop(stage, Worker(runner.make_engine()), model, on_idle=runner.ping_ranks)

@@ -16,10 +16,12 @@ class ModelInfo:
     """What a worker's heartbeats say of its model."""
 
     backend: str
+    numerics: str
     deterministic: bool
     ranks: tuple[RankStatus, ...]
     tokenizer_fingerprint: str
     weights_fingerprint: str
+    format_1_fingerprint: str
 
 
 def run_worker_loop(
@@ -48,6 +50,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
     scheduler = worker.engine.scheduler
     details = WorkerStatus(
         backend=model.backend,
+        numerics=model.numerics,
         deterministic=model.deterministic,
         ranks=model.ranks,
         max_sequence_tokens=scheduler.config.max_sequence_tokens,
@@ -62,5 +65,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
     return stage.status(
         tokenizer_fingerprint=model.tokenizer_fingerprint,
         weights_fingerprint=model.weights_fingerprint,
+        model=stage.settings.model,
+        format_1_fingerprint=model.format_1_fingerprint,
         worker=details,
     )

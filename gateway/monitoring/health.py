@@ -26,6 +26,7 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
             )
             continue
         worker = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
+        worker["fingerprint"] = stage.fingerprint
         worker["requests"] = stage.requests
         ranks = worker.pop("ranks")
         processes += [{"role": stage.role, "group": group, **rank, **worker} for rank in ranks]
@@ -33,8 +34,11 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
     return processes
 
 
-def _redis_problem(cluster: ClusterStatus) -> dict[str, str]:
-    return {"redis": cluster.store_error} if cluster.store_error else {}
+def _problems(cluster: ClusterStatus, service: RequestService) -> dict[str, str]:
+    problems = {"redis": cluster.store_error} if cluster.store_error else {}
+    if "model" in cluster.missing:
+        problems["model_mismatch"] = service.broker.served_model.problem
+    return problems
 
 
 def health_routes(service: RequestService) -> Router:
@@ -46,7 +50,7 @@ def health_routes(service: RequestService) -> Router:
         cluster = service.broker.cluster_status
         if cluster.missing:
             body = {"status": "unavailable", "missing": cluster.missing}
-            return json_response(body | _redis_problem(cluster), 503)
+            return json_response(body | _problems(cluster, service), 503)
         return json_response({"status": "ok"})
 
     @router.get("/health/live", needs_key=False)
@@ -57,16 +61,16 @@ def health_routes(service: RequestService) -> Router:
     async def status() -> Response:
         cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
-        # Back ends round differently, so a request that moves between two of them may change.
-        one_backend = len({worker.backend for worker in workers}) == 1
+        # With several, a reply depends on the worker that it begins on.
+        one_numerics = len({worker.numerics for worker in workers}) == 1
         return json_response(
             {
                 "version": release,
                 "model": service.settings.model,
                 "ready": not cluster.missing,
                 "missing": cluster.missing,
-                **_redis_problem(cluster),
-                "deterministic": one_backend and all(worker.deterministic for worker in workers),
+                **_problems(cluster, service),
+                "deterministic": one_numerics and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
                 "stages": _processes(cluster.stages),
             }

@@ -7,7 +7,7 @@ from broker.peers import Peer, Peers
 from broker.request_state import RequestState
 from broker.resume import read_record
 from tests.support.simulation import status_of
-from tokenline.errors import ModelChanged, RequestLost
+from tokenline.errors import RequestLost
 from tokenline.protocol import codec
 from tokenline.protocol.messages import Heartbeat, Refusal
 from tokenline.protocol.request import Job, SamplingParams
@@ -77,10 +77,10 @@ STORED = Record(
 
 def test_a_record_resumes_after_its_logged_tokens():
     job = Job(prompts=((1,),), max_tokens=(4,), sampling=SamplingParams(n=3))
-    reader = read_record(STORED._replace(job=codec.to_json(job), event_count=5, log_length=5), "model")
-    reader.add_page(TokenPage(pack_token_ids([0, 7, 1, CHOICE_FINISHED, 2, 8]), is_last=False), "model")
+    reader = read_record(STORED._replace(job=codec.to_json(job), event_count=5, log_length=5))
+    reader.add_page(TokenPage(pack_token_ids([0, 7, 1, CHOICE_FINISHED, 2, 8]), is_last=False))
     assert reader.next_read("id", "attempt").offset == 24 and not reader.is_complete
-    reader.add_page(TokenPage(pack_token_ids([0, 9]), is_last=True), "model")
+    reader.add_page(TokenPage(pack_token_ids([0, 9]), is_last=True))
     assert reader.unfinished() == {0: pack_token_ids([7, 9]), 2: pack_token_ids([8])}
     assert reader.next_event == 6
 
@@ -88,13 +88,12 @@ def test_a_record_resumes_after_its_logged_tokens():
 @pytest.mark.parametrize("numbers", [[], [0, 7, 0, 7], [1, 7], [0, 7, 0]])
 def test_packed_tokens_that_do_not_fit_the_log_fail(numbers):
     with pytest.raises(RequestLost):
-        read_record(STORED, "model").add_page(TokenPage(pack_token_ids(numbers), is_last=True), "model")
+        read_record(STORED).add_page(TokenPage(pack_token_ids(numbers), is_last=True))
 
 
 @pytest.mark.parametrize(
     ("damage", "error"),
     [
-        ({"fingerprint": "old model"}, ModelChanged),
         ({"format": "3"}, RequestLost),
         ({"event_count": 3}, RequestLost),
         ({"job": b"{}"}, RequestLost),
@@ -102,4 +101,4 @@ def test_packed_tokens_that_do_not_fit_the_log_fail(numbers):
 )
 def test_a_record_that_cannot_be_resumed_faithfully_fails(damage, error):
     with pytest.raises(error):
-        read_record(STORED._replace(**damage), "model")
+        read_record(STORED._replace(**damage))

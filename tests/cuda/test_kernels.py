@@ -45,7 +45,7 @@ def test_each_family_matches_transformers(variant, tmp_path, unchecked):
     with torch.no_grad():
         expected = model(torch.tensor([TOKENS])).logits[0]
     ours = load(tmp_path, device="cuda", dtype="float16")
-    assert ours.weights.backend == "cuda-interpreted" and ours.fingerprint.endswith("-float16")
+    assert ours.weights.backend == "cuda-interpreted" and ours.numerics == "cuda-interpreted-float16"
     assert (all_logits(ours, TOKENS, chunk=66) - expected).abs().max() < 0.02
 
 

@@ -42,12 +42,18 @@ LONG_PIECE = 98
 ROLES = ["tokenizer", "worker", "worker", "detokenizer", "detokenizer"]
 
 
-def status_of(role):
+def status_of(role, numerics="toy"):
     status = wire.StageStatus(role, pid=0, host="host", tokenizer_fingerprint="tokenizer")
     if role != "worker":
         return status
     worker = wire.WorkerStatus(
-        backend="toy", deterministic=True, ranks=(), max_sequence_tokens=100, max_batch_size=4, kv_tokens=100
+        backend="toy",
+        numerics=numerics,
+        deterministic=True,
+        ranks=(),
+        max_sequence_tokens=100,
+        max_batch_size=4,
+        kv_tokens=100,
     )
     return replace(status, weights_fingerprint="weights", worker=worker)
 

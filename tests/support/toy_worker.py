@@ -18,7 +18,7 @@ from gpu_workers.sampling.interface import NO_TOKEN, SamplerOutput
 from gpu_workers.worker_loop import ModelInfo, run_worker_loop
 from tests.support import step_gate
 from tokenline.protocol.messages import RankStatus
-from tokenline.runtime.fingerprints import tokenizer_fingerprint, weights_fingerprint
+from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import run_stage
@@ -103,10 +103,12 @@ def main(stage):
     engine = Engine(config, HashModel(vocab_size).execute_model, Grammars(files, vocab_size).matcher)
     model = ModelInfo(
         backend="toy",
+        numerics=f"toy-{settings.backend}",
         deterministic=True,
         ranks=(RankStatus(0, os.getpid(), socket.gethostname(), weight_bytes=0, kv_bytes=0),),
         tokenizer_fingerprint=tokenizer_fingerprint(files),
         weights_fingerprint=weights_fingerprint(files.weights()),
+        format_1_fingerprint=format_1_fingerprint(files, "bfloat16"),
     )
     gate = step_gate.StepGate(Path(os.environ[step_gate.VARIABLE]))
     run_worker_loop(stage, step_gate.GatedWorker(engine, gate, lambda: None), model, lambda: None)

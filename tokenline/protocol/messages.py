@@ -29,6 +29,8 @@ class RankStatus:
 @dataclass(frozen=True)
 class WorkerStatus:
     backend: str
+    # Names its arithmetic. Deterministic workers with the same fingerprint and numerics give the same bits.
+    numerics: str
     deterministic: bool
     ranks: tuple[RankStatus, ...]
     max_sequence_tokens: int
@@ -52,12 +54,26 @@ class StageStatus:
     host: str
     # Empty where the role does not load them.
     tokenizer_fingerprint: str = ""
+    # Of the files, followed by each setting that makes another model of them, as in "-int8".
     weights_fingerprint: str = ""
+    # From a worker: its --model, and the fingerprint that stored format 1 would have for it.
+    model: str = ""
+    format_1_fingerprint: str = ""
     worker: WorkerStatus | None = None
     # How many it holds. A gateway reports this itself, and the broker fills it in for the other roles.
     requests: int = 0
     # Why its last write to Redis failed. Empty if that succeeded, or the role does not write.
     store_error: str = ""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of a worker's model."""
+        return f"{self.tokenizer_fingerprint}-{self.weights_fingerprint}"
+
+    @property
+    def files_fingerprint(self) -> str:
+        """Without the settings."""
+        return f"{self.tokenizer_fingerprint}-{self.weights_fingerprint.partition('-')[0]}"
 
 
 @dataclass(frozen=True)
@@ -126,6 +142,13 @@ class Tokenized:
 
 
 @dataclass(frozen=True)
+class NumericsChange:
+    # None for stored format 1, which does not say.
+    old: str | None
+    new: str
+
+
+@dataclass(frozen=True)
 class Assignment:
     """Sent to a worker and a detokenizer alike, for a first try and a recovery alike."""
 
@@ -140,6 +163,12 @@ class Assignment:
     detokenizer: str
     # Background work gives way to other tenants' work. Apart from that, `priority` acts only within a tenant.
     background: bool = False
+    # The worker's. They are stored with the attempt's first events, which also tell of a change.
+    fingerprint: str = ""
+    numerics: str = ""
+    numerics_change: NumericsChange | None = None
+    # For a job that reruns: the CRC-32 of its packed events so far, which this attempt has to make again.
+    logged_checksum: int = 0
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,9 @@ class Request:
     # Stands for the API key. Cached prefixes are shared only within a tenant.
     tenant: str = ""
     traceparent: str = ""
+    # The gateway's model, and its files' fingerprint if known. Only workers with either may run this.
+    model: str = ""
+    files_fingerprint: str = ""
 
 
 @dataclass(frozen=True)

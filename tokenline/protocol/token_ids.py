@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 
 # Beside a request's log, Redis keeps a pair of these for each token: its choice, and then its id. A choice's
-# last token has this in place of its id.
+# last token has this in place of its id. A `beams` event has a pair for each beam: -1 - parent, and its id.
 CHOICE_FINISHED = -1
 PACKED_TOKEN_BYTES = 8
 

@@ -2,11 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tokenline.runtime.cores import usable_cores
+from tokenline.runtime.file_digests import file_digest, sampled_pages
 from tokenline.runtime.model_files import ModelFiles
 
-_TOKENIZER_FILES = [
+_HEX_DIGITS = 16
+_MAX_THREADS = 8
+# Stored requests depend on this list, so it never changes.
+_FORMAT_1_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -14,25 +20,35 @@ _TOKENIZER_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "model.safetensors.index.json",
-]
+)
+_TOKENIZER_PATTERNS = (*_FORMAT_1_FILES, "added_tokens.json", "additional_chat_templates/*.jinja")
 
 
 def tokenizer_fingerprint(files: ModelFiles) -> str:
     digest = hashlib.sha256()
-    for name in _TOKENIZER_FILES:
-        if (files.folder / name).exists():
-            digest.update((files.folder / name).read_bytes())
-    return digest.hexdigest()[:16]
+    for pattern in _TOKENIZER_PATTERNS:
+        for path in sorted(filter(Path.is_file, files.folder.glob(pattern))):
+            # A template is chosen by its name.
+            digest.update(bytes(path.relative_to(files.folder)))
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:_HEX_DIGITS]
 
 
 def weights_fingerprint(paths: Iterable[Path]) -> str:
-    """Hashes 256 evenly spaced pages of each file, since reading it all would slow every start."""
-    digest = hashlib.sha256()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(str(size).encode())
+    """Covers every byte. Only the first call for a file takes long."""
+    with ThreadPoolExecutor(min(_MAX_THREADS, usable_cores())) as pool:
+        digests = "".join(pool.map(file_digest, paths))
+    return hashlib.sha256(digests.encode()).hexdigest()[:_HEX_DIGITS]
+
+
+def format_1_fingerprint(files: ModelFiles, dtype_name: str) -> str:
+    """What stored format 1 has for this model. It covers only a sample of the weights."""
+    tokenizer, weights = hashlib.sha256(), hashlib.sha256()
+    for name in _FORMAT_1_FILES:
+        if (files.folder / name).exists():
+            tokenizer.update((files.folder / name).read_bytes())
+    for path in files.weights():
+        weights.update(str(path.stat().st_size).encode())
         with path.open("rb") as file:
-            for offset in range(0, size, max(4096, size // 256)):
-                file.seek(offset)
-                digest.update(file.read(4096))
-    return digest.hexdigest()[:16]
+            weights.update(sampled_pages(file))
+    return f"{tokenizer.hexdigest()[:_HEX_DIGITS]}-{weights.hexdigest()[:_HEX_DIGITS]}-{dtype_name}"

@@ -50,6 +50,8 @@ class Summary(NamedTuple):
     # Of its prompts, and generated so far.
     num_tokens: int = 0
     stored_bytes: int = 0
+    # As in `Record`.
+    numerics: str = ""
 
 
 def _summary(reply: list[Any]) -> Summary:
@@ -158,6 +160,8 @@ class Record(NamedTuple):
     event_count: int
     # Differs from `event_count` only if the log was damaged.
     log_length: int
+    # Of the worker that its last output came from. Empty before any, and in format 1.
+    numerics: str = ""
 
 
 @dataclass(frozen=True)
@@ -171,7 +175,7 @@ class Begin(Operation[Record | None]):
     def parse(self, reply: Any) -> Record | None:
         if not reply:
             return None
-        format, request, job, fingerprint, event_count, log_length = reply
+        format, request, job, fingerprint, event_count, log_length, numerics = reply
         return Record(
             format=format.decode(),
             request=request or b"",
@@ -179,6 +183,7 @@ class Begin(Operation[Record | None]):
             fingerprint=fingerprint.decode(),
             event_count=event_count,
             log_length=log_length,
+            numerics=numerics.decode(),
         )
 
 
@@ -245,10 +250,12 @@ class Entry:
     completion_tokens: int
     state: str | None = None
     error: str | None = None
-    # The events' tokens, packed. Empty for a request that recovery runs again from its prompt.
+    # The events' tokens, packed.
     tokens: bytes = b""
     # Output that waits in the detokenizer for its turn in the log. There must be room for it too.
     waiting_bytes: int = 0
+    # With an attempt's first events: its worker's fingerprint and numerics.
+    origin: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ local function migrate_page(id)
     local event = cjson.decode(data)
     if event.type == 'token' then
       tokens[#tokens + 1] = struct.pack('<i4i4', event.choice, event.finish_reason and CHOICE_FINISHED or event.token_id)
+    elseif event.type == 'beams' then
+      for _, beam in ipairs(event.beams) do tokens[#tokens + 1] = struct.pack('<i4i4', -1 - beam.parent, beam.token_id) end
     end
     bytes = bytes + event_bytes(data)
   end

@@ -90,10 +90,11 @@ function request_operations.Begin(args)
   local holder = call('GET', LEASE)
   if (holder and holder ~= args.broker) or not summary(id) then return false end
   migrate_page(id)
-  local format, request, job, fingerprint, event_count =
-    get(id, 'format', 'request', 'job', 'fingerprint', 'events')
+  local format, request, job, fingerprint, event_count, numerics =
+    get(id, 'format', 'request', 'job', 'fingerprint', 'events', 'numerics')
   set(id, 'attempt', args.attempt, 'state', job and 'running' or 'queued')
-  return {format, job and '' or request, job, fingerprint, tonumber(event_count), call('XLEN', log_key(id))}
+  return {format, job and '' or request, job, fingerprint, tonumber(event_count), call('XLEN', log_key(id)),
+    numerics or ''}
 end
 
 function request_operations.ReadTokens(args)
@@ -177,6 +178,7 @@ local function append_entry(entry)
       increment('generated_tokens', entry.completion_tokens)
       last_token_at = now
     end
+    if entry.origin then set(id, 'fingerprint', entry.origin[1], 'numerics', entry.origin[2]) end
     if #entry.tokens > 0 then call('APPEND', tokens_key(id), entry.tokens) end
     append(id, followers, entry.first, entry.events,
       'completion_tokens', completion_tokens + entry.completion_tokens,

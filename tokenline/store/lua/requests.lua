@@ -106,14 +106,14 @@ end
 
 local function summary(id)
   local state, attempt, queue_class, priority, created, crashes, crashed_role, fingerprint,
-    tenant, num_seqs, prompt_tokens, completion_tokens, bytes =
+    tenant, num_seqs, prompt_tokens, completion_tokens, bytes, numerics =
     get(id, 'state', 'attempt', 'lane', 'priority', 'created', 'crashes', 'suspect', 'fingerprint',
-      'tenant', 'sequences', 'prompt_tokens', 'completion_tokens', 'bytes')
+      'tenant', 'sequences', 'prompt_tokens', 'completion_tokens', 'bytes', 'numerics')
   if state ~= 'queued' and state ~= 'running' then return false end
   local tokenized = fingerprint ~= ''
   -- Adding to a number raises an error where a field is damaged.
   return {id, attempt, queue_class, priority + 0, created + 0, crashes + 0, crashed_role, tokenized,
-    tenant or '', (num_seqs or 1) + 0, prompt_tokens + completion_tokens, (bytes or 0) + 0}
+    tenant or '', (num_seqs or 1) + 0, prompt_tokens + completion_tokens, (bytes or 0) + 0, numerics or ''}
 end
 
 -- Which limit one more request would pass, if any. A new request leaves room for those that are returning.

@@ -1,0 +1,39 @@
+"""Whether the workers have the model that a stored request is for, and which would keep its bits."""
+
+from broker.resume import ResumeReader
+from tokenline.errors import ModelChanged
+from tokenline.protocol.messages import NumericsChange, StageStatus
+from tokenline.protocol.request import Request
+
+# In format 1 a fingerprint ends with the weights' type. These are numerics; int8 makes another model.
+_FLOAT_TYPES = ("bfloat16", "float16", "float32")
+
+
+def check_model(work: Request | ResumeReader, workers: list[StageStatus]) -> None:
+    """All workers have one fingerprint, but may have it under different names."""
+    worker = workers[0]
+    if isinstance(work, ResumeReader):
+        is_same_in_format_1 = _without_type(work.fingerprint) == _without_type(worker.format_1_fingerprint)
+        if work.fingerprint != worker.fingerprint and not is_same_in_format_1:
+            raise ModelChanged("The server's model changed before the request could finish.")
+    elif work.model:
+        has_namesake = any(each.model == work.model for each in workers)
+        if not has_namesake and work.files_fingerprint != worker.files_fingerprint:
+            raise ModelChanged(f"The request is for {work.model}, and the workers run {worker.model}.")
+
+
+def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange | None:
+    """None if this worker would go on with the arithmetic that the request's output so far came from."""
+    worker = status.worker
+    assert worker is not None
+    if work.numerics:
+        is_same = work.numerics == worker.numerics
+    else:
+        # Format 1 has only the weights' type to go by.
+        is_same = worker.deterministic and work.fingerprint == status.format_1_fingerprint
+    return None if is_same or not work.has_output else NumericsChange(work.numerics or None, worker.numerics)
+
+
+def _without_type(format_1_fingerprint: str) -> str:
+    files, _, weight_type = format_1_fingerprint.rpartition("-")
+    return files if weight_type in _FLOAT_TYPES else format_1_fingerprint
