@@ -1,5 +1,6 @@
 """The dispatcher on real Redis, with the test playing every other stage."""
 
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -51,7 +52,7 @@ class Cluster:
                 self.operations.append(operation := dispatcher.operations.pop(0))
                 dispatcher.on_store_result(operation, self.store.run(operation), self.now)
                 dispatcher.advance(self.now)
-            sent = [message for to, message in dispatcher.outbox if to == "worker"]
+            sent = [message for to, message in dispatcher.outbox if to.startswith("worker")]
             self.assignments += [message for message in sent if isinstance(message, wire.Assignment)]
             dispatcher.outbox.clear()
 
@@ -153,3 +154,112 @@ def test_small_requests_that_prove_slow_to_tokenize_give_up_their_slots(cluster)
     cluster.dispatcher.receive("tokenizer", wire.Heartbeat(status_of("tokenizer"), held, 0), cluster.now)
     cluster.run()
     assert len(cluster.running()) == 12
+
+
+def start_worker(cluster, numerics, **changes):
+    cluster.statuses[f"worker-{numerics}"] = replace(status_of("worker", numerics), **changes)
+
+
+def kill_worker(cluster, identity):
+    del cluster.statuses[identity]
+    cluster.dispatcher.remove_peer(identity)
+
+
+def log_a_token(cluster, request_id, fingerprint="tokenizer-weights", numerics=""):
+    cluster.submit(request_id)
+    cluster.store.run(op.Begin(request_id, "first", "broker"))
+    cluster.store.log(request_id, [TOKEN], origin=(fingerprint, numerics))
+
+
+@pytest.fixture
+def mixed(cluster):
+    """The only worker with a request's numerics has just died, and one with others is up."""
+    start_worker(cluster, "a")
+    cluster.run(heartbeats=30)
+    log_a_token(cluster, "r", numerics="a")
+    cluster.run()
+    kill_worker(cluster, "worker-a")
+    cluster.assignments.clear()
+    return cluster
+
+
+def placements(cluster):
+    return [(each.request_id, each.numerics, each.numerics_change) for each in cluster.assignments]
+
+
+def test_a_request_waits_for_its_numerics_to_restart_and_holds_up_no_other(mixed):
+    mixed.submit("other")
+    mixed.run(heartbeats=100)
+    assert placements(mixed) == [("other", "toy", None)]
+    assert sum(isinstance(each, op.Begin) for each in mixed.operations) == 2
+    start_worker(mixed, "a")
+    mixed.run()
+    assert placements(mixed)[1:] == [("r", "a", None)]
+
+
+def test_it_moves_when_they_do_not_come_back(mixed, caplog):
+    mixed.run(heartbeats=125)
+    assert placements(mixed) == [("r", "toy", wire.NumericsChange("a", "toy"))]
+    assert "goes on with the numerics toy, since no worker has a" in caplog.text
+
+
+def test_it_moves_at_once_when_a_new_kind_of_worker_takes_their_place(mixed):
+    start_worker(mixed, "b")
+    mixed.run()
+    assert [each.numerics_change.old for each in mixed.assignments] == ["a"]
+
+
+def test_a_request_that_waits_for_its_numerics_can_be_cancelled(mixed):
+    mixed.run()
+    mixed.store.run(op.End("r"))
+    mixed.run(heartbeats=125)
+    assert not mixed.assignments and not mixed.dispatcher.requests
+
+
+def test_a_new_broker_waits_to_hear_from_every_worker(cluster):
+    log_a_token(cluster, "r", numerics="a")
+    log_a_token(cluster, "upgraded", numerics="gone")
+    cluster.run()
+    start_worker(cluster, "a")
+    cluster.run()
+    assert placements(cluster) == [("r", "a", None)]
+    cluster.run(heartbeats=20)
+    assert cluster.assignments[1].numerics_change.old == "gone"
+
+
+@pytest.mark.parametrize(
+    ("stored", "served", "outcome"),
+    [
+        ("t-w-bfloat16", "t-w-bfloat16", "same"),
+        ("t-w-int8", "t-w-int8", "same"),
+        ("t-w-float32", "t-w-bfloat16", "other bits"),
+        ("t-w-bfloat16", "t-w-float16", "other bits"),
+        ("t-w-bfloat16", "t-w-int8", "model_changed"),
+        ("t-w-int8", "t-w-bfloat16", "model_changed"),
+        ("t-other-float32", "t-w-bfloat16", "model_changed"),
+        ("other-w-bfloat16", "t-w-bfloat16", "model_changed"),
+    ],
+)
+def test_a_fingerprint_in_format_1(cluster, stored, served, outcome):
+    cluster.statuses["worker"] = replace(status_of("worker"), format_1_fingerprint=served)
+    log_a_token(cluster, "r", fingerprint=stored)
+    cluster.run()
+    if outcome == "model_changed":
+        assert cluster.store.error("r")["code"] == outcome
+    else:
+        assert placements(cluster) == [
+            ("r", "toy", None if outcome == "same" else wire.NumericsChange(None, "toy"))
+        ]
+
+
+def test_a_request_is_not_accepted_by_workers_that_came_while_it_was_tokenized(cluster):
+    request = Request(("Hi",), model="old", files_fingerprint="tokenizer-weights")
+    cluster.store.create("r", request=codec.to_json(request))
+    cluster.run()
+    kill_worker(cluster, "worker")
+    start_worker(cluster, "toy", model="new", weights_fingerprint="other")
+    cluster.run()
+    tokenized = wire.Tokenized(cluster.dispatcher.requests["r"].attempt, Job(((1,),), (9,), SamplingParams()))
+    cluster.dispatcher.receive("tokenizer", tokenized, cluster.now)
+    cluster.run()
+    assert cluster.store.error("r")["message"] == "The request is for old, and the workers run new."

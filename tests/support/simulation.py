@@ -1,6 +1,7 @@
 """The real dispatcher, scheduler, output processor and Redis script, on a seeded network and clock.
 
-Besides lost messages, crashes and rollbacks, it has slow stages, huge requests, and a Redis that fills up.
+Besides lost messages, crashes and rollbacks, it has slow stages, huge requests, a Redis that fills up, and
+workers whose bits differ.
 
 Many seeds: python -m tests.support.simulation [FIRST] END
 """
@@ -21,6 +22,7 @@ from broker.dispatcher import Dispatcher
 from detokenizer.output_processor import OutputProcessor
 from gpu_workers.engine.engine import Engine
 from gpu_workers.engine.scheduler import SchedulerConfig
+from gpu_workers.sampling.interface import SamplerOutput
 from gpu_workers.worker import Worker
 from tests.support.processes import RedisServer
 from tests.support.toy_model import POISON, Crash, ToyRunner, ToyVocabulary
@@ -39,6 +41,8 @@ UNITS_PER_APPEND = 48
 THROTTLE_ABOVE = 24
 TOKENS_PER_PAGE = 50
 LONG_PIECE = 98
+# A ToyRunner's logprobs are multiples of 1/8, and with this added they are not.
+OTHER_BITS = 1 / 128
 ROLES = ["tokenizer", "worker", "worker", "detokenizer", "detokenizer"]
 
 
@@ -63,6 +67,17 @@ class VocabularyWithALongPiece(ToyVocabulary):
         return b"x" * 8000 if token == LONG_PIECE else super().piece(token)
 
 
+class OtherBitsRunner(ToyRunner):
+    """Its logprobs differ from a ToyRunner's, enough to change a search now and then."""
+
+    def __call__(self, batch, sampler_inputs):
+        return [self._perturb(output) for output in super().__call__(batch, sampler_inputs)]
+
+    def _perturb(self, output):
+        candidates = [(token, logprob - token / 16) for token, logprob in output.top_logprobs]
+        return SamplerOutput(output.token_id, output.logprob - OTHER_BITS * (1 + output.token_id), candidates)
+
+
 class Process:
     """What a stage's loop and its link do, less the waiting."""
 
@@ -70,7 +85,8 @@ class Process:
         self.world = world
         self.role = role
         self.identity = f"{role}-{next(world.serials)}"
-        self.status = status_of(role)
+        has_other_bits = world.is_mixed and role == "worker" and world.rng.random() < 0.5
+        self.status = status_of(role, "other" if has_other_bits else "toy")
         self.received = []
         self.epoch = 0
         self.next_heartbeat_at = 0
@@ -87,7 +103,7 @@ class Process:
                 max_num_seqs=4,
                 plain_prefill_depth=16,
             )
-            self.logic = Worker(Engine(config, ToyRunner(), None))
+            self.logic = Worker(Engine(config, OtherBitsRunner() if has_other_bits else ToyRunner(), None))
             self.held = self.logic.detokenizers
             self.progress = self.logic.progress
         elif role == "detokenizer":
@@ -187,8 +203,9 @@ class Broker:
 
 
 class World:
-    def __init__(self, redis, seed, chaos):
+    def __init__(self, redis, seed, chaos, is_mixed):
         self.redis = redis.client
+        self.is_mixed = is_mixed
         self.rng = random.Random(seed)
         # Scales the probability of every fault.
         self.chaos = chaos
@@ -306,9 +323,9 @@ def huge_requests(rng):
     }
 
 
-def play(redis, seed, requests, chaos):
+def play(redis, seed, requests, chaos, is_mixed=False):
     """Returns the world, the final logs, what readers saw on the way, and what was cancelled."""
-    world = World(redis, seed, chaos)
+    world = World(redis, seed, chaos, is_mixed)
     rng = world.rng
     seen = {name: [] for name in requests}
     cancelled = set()
@@ -418,6 +435,43 @@ def check(redis, seed):
             assert logs[name] == unbroken, f"seed {seed}: {name} was cut short"
     end_states = Counter(log[-1].get("state", "failed") for name, log in logs.items() if name in expected)
     return end_states + Counter(crashes=world.crashes, at_maxmemory=world.was_at_maxmemory)
+
+
+@patch("broker.resume.TOKENS_PER_PAGE", TOKENS_PER_PAGE)
+@patch.multiple("detokenizer.output_processor", MAX_UNITS_PER_APPEND=6, _MIN_UNITS_PER_ATTEMPT=2)
+def check_mixed_numerics(redis, seed):
+    """A log tells of each change of numerics, and a search that completes has one worker's tokens."""
+    requests = random_requests(random.Random(seed))
+
+    def tokens(log):
+        """A choice's last token is left out, since nothing follows from it."""
+        beams = [[(beam["parent"], beam["token_id"]) for beam in event.get("beams", ())] for event in log]
+        return beams, [
+            (event.get("choice"), event.get("finish_reason") or event.get("token_id")) for event in log
+        ]
+
+    unbroken = [play(redis, seed, requests, chaos=0)[1]]
+    with patch(f"{__name__}.ToyRunner", OtherBitsRunner):
+        unbroken.append(play(redis, seed, requests, chaos=0)[1])
+    _, logs, _, _ = play(redis, seed, requests, chaos=2, is_mixed=True)
+    totals = Counter()
+    for name, log in logs.items():
+        numerics = None
+        for event in log:
+            if change := event.get("numerics_changed"):
+                assert numerics in (None, change["from"]) and change["from"] != change["to"], f"seed {seed}"
+                numerics = change["to"]
+                totals["moves"] += 1
+            if event.get("logprob") is not None and requests[name].sampling.beam_width == 1:
+                actual = "other" if event["logprob"] % (1 / 8) else "toy"
+                assert numerics in (None, actual), f"seed {seed}: {name} moved and did not say so"
+                numerics = actual
+        if log[-1].get("state") == "completed":
+            assert tokens(log) in [tokens(each[name]) for each in unbroken], f"seed {seed}: {name} is spliced"
+        elif log[-1].get("error", {}).get("code") == "model_changed":
+            assert requests[name].sampling.reruns, f"seed {seed}"
+            totals["reruns_that_differed"] += 1
+    return totals
 
 
 if __name__ == "__main__":

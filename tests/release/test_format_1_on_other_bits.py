@@ -1,0 +1,51 @@
+"""The database of test_format_1.py, as if the release had run its model in float32, as its fallback did."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.release import redis_dump
+from tests.support import hashed_models
+from tests.support.processes import RedisServer, Server
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text().replace("-bfloat16", "-float32"))
+REQUESTS = FIXTURE["requests"]
+API_KEY = "format-1-key"
+RESUMED = ["paused", "running-beams", "running-grammar", "running-tool-call", "running-response"]
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other-bits")
+    hashed_models.write_model(folder / "model", "llama")
+    with RedisServer(folder) as redis, pytest.MonkeyPatch.context() as patch:
+        redis_dump.restore(redis.client, FIXTURE["keys"])
+        patch.chdir(folder)
+        settings = {"model": "model", "backend": "cpu-portable", "api_key": API_KEY}
+        with Server(folder, redis_url=redis.url, **settings) as server:
+            yield server
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_it_goes_on_from_its_tokens_and_its_next_event_says_so(upgraded, name):
+    request = REQUESTS[name]
+    if "reply" in request:
+        headers = {"authorization": f"Bearer {API_KEY}", "idempotency-key": name}
+        response = upgraded.http.post(request["route"], json=request["body"], headers=headers)
+        assert (
+            response.text.replace(',"numerics_changed":{"from":null,"to":"cpu-portable"}', "")
+            == request["reply"]
+        )
+    record, log = f"tokenline:request:{request['id']}", f"tokenline:events:{request['id']}"
+    wait_until(lambda: upgraded.redis.hget(record, "state") in ("completed", "failed"))
+    events = [json.loads(entry["data"]) for _, entry in upgraded.redis.xrange(log)]
+    first_new_event = events[len(FIXTURE["keys"][log]["value"])]
+    assert first_new_event.pop("numerics_changed") == {"from": None, "to": "cpu-portable"}
+    assert events == list(map(json.loads, request["log"]))
+    # From here on, every byte of the weights counts.
+    (worker,) = upgraded.stages("worker")
+    assert upgraded.redis.hmget(record, "fingerprint", "numerics") == [worker["fingerprint"], "cpu-portable"]
