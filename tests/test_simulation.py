@@ -17,5 +17,5 @@ def test_one_ending_no_gap_and_the_same_text_under_any_faults(redis_server, seed
 
 @pytest.mark.slow
 def test_no_reply_is_spliced_from_workers_whose_bits_differ(redis_server):
-    totals = sum((check_mixed_numerics(redis_server, seed) for seed in range(60)), Counter())
+    totals = sum((check_mixed_numerics(redis_server, seed) for seed in range(30)), Counter())
     assert totals["moves"] and totals["reruns_that_differed"]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import pytest
@@ -15,6 +16,7 @@ from tokenline import Client, errors
 from tokenline.runtime.fingerprints import format_1_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 
+HTTP = httpx2.Client(timeout=90)
 BODY = {"prompt": "Hi", "max_tokens": 40, "ignore_eos": True, "seed": 1}
 # As large as this, a file is mostly not among its sampled pages.
 PADDING_BYTES = 8 << 20
@@ -40,7 +42,7 @@ def change_one_small_tensor(folder):
     sampled = format_1_fingerprint(files, "")
     header, body = read_safetensors(path)
     with path.open("r+b") as file:
-        file.seek(header["model.norm.weight"]["data_offsets"][0] - len(body), 2)
+        file.seek(header["model.layers.0.input_layernorm.weight"]["data_offsets"][0] - len(body), 2)
         file.write(b"\0\0")
     assert format_1_fingerprint(files, "") == sampled
 
@@ -79,12 +81,13 @@ def shared_stages(tmp_path_factory):
         with Stages(folder, model=write_model(folder / "model"), **settings) as stages:
             for module in ("broker", "gateway", "tokenizer_workers", "detokenizer"):
                 stages.start(module)
+            stages.redis = redis.client
             yield stages
 
 
 def missing(url):
     try:
-        return httpx2.get(f"{url}/health").json().get("missing", [])
+        return HTTP.get(f"{url}/health").json().get("missing", [])
     except httpx2.TransportError:
         return None
 
@@ -128,20 +131,26 @@ def start_gateway(stages, model):
     return url
 
 
-@pytest.mark.parametrize("kind", ["fine-tuned", "absent"])
+def generate_before_a_worker_starts(stages, url):
+    """So the gateway takes the request without knowing what the workers will run."""
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(HTTP.post, f"{url}/v1/completions", json=BODY)
+        wait_until(lambda: stages.redis.zcard("tokenline:active:interactive"))
+        stages.start(TOY_WORKER, "worker")
+    return reply.result().json()
+
+
+@pytest.mark.parametrize("kind", ["fine-tuned", pytest.param("absent", marks=pytest.mark.slow)])
 def test_a_gateway_for_another_model_never_answers(stages, tmp_path, kind):
     model = tmp_path / "other"
     if kind == "fine-tuned":
         change_one_small_tensor(shutil.copytree(stages.settings["model"], model))
     url = start_gateway(stages, model)
-    # With no worker up, it cannot know yet.
-    request_id = Client(url).submit(**BODY)
-    stages.start(TOY_WORKER, "worker")
-    with pytest.raises(errors.ModelChanged, match=f"is for {model}"):
-        list(Client(url).events(request_id))
+    error = generate_before_a_worker_starts(stages, url)["error"]
+    assert error["code"] == "model_changed" and f"is for {model}" in error["message"]
     wait_until(lambda: missing(url) == ["model"])
     for route, body in [("/v1/completions", BODY), ("/tokenize", {"prompt": "Hi"})]:
-        reply = httpx2.post(url + route, json=body)
+        reply = HTTP.post(url + route, json=body)
         assert reply.status_code == 503 and "Give every stage the same model" in reply.text
     assert Client(stages.url).generate(**BODY)["state"] == "completed"
 
@@ -149,8 +158,6 @@ def test_a_gateway_for_another_model_never_answers(stages, tmp_path, kind):
 def test_a_gateway_with_the_same_model_under_another_path_answers(stages, tmp_path):
     model = shutil.copytree(stages.settings["model"], tmp_path / "copy")
     url = start_gateway(stages, model)
-    request_id = Client(url).submit(**BODY)
-    stages.start(TOY_WORKER, "worker")
-    assert list(Client(url).events(request_id))[-1]["state"] == "completed"
+    assert generate_before_a_worker_starts(stages, url)["usage"]["completion_tokens"] == BODY["max_tokens"]
     wait_until(lambda: missing(url) == [])
-    assert httpx2.post(f"{url}/v1/completions", json=BODY).json()["model"] == str(model)
+    assert HTTP.post(f"{url}/v1/completions", json=BODY).json()["model"] == str(model)

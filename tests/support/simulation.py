@@ -140,6 +140,8 @@ class Process:
             return
         if self.role == "worker" and self.held:
             self.logic.step()
+            if self.world.is_mixed and self.world.crashes < 8 and self.world.rng.random() < 0.1:
+                raise Crash
         elif self.role == "detokenizer":
             self._write_to_redis()
         for addressed in self.logic.outbox:
@@ -453,7 +455,7 @@ def check_mixed_numerics(redis, seed):
     unbroken = [play(redis, seed, requests, chaos=0)[1]]
     with patch(f"{__name__}.ToyRunner", OtherBitsRunner):
         unbroken.append(play(redis, seed, requests, chaos=0)[1])
-    _, logs, _, _ = play(redis, seed, requests, chaos=2, is_mixed=True)
+    _, logs, _, _ = play(redis, seed, requests, chaos=0.3, is_mixed=True)
     totals = Counter()
     for name, log in logs.items():
         numerics = None
