@@ -46,7 +46,7 @@ def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None
 
     try:
         weights = _join_group_and_load(files, settings, rank_info, tp_group, note_versions)
-        fingerprint = _fingerprint_weights(versions, weights, tp_group)
+        fingerprint = _fingerprint_weights(files.weights(), versions, weights, tp_group)
         return _make_runner(files, settings, weights, tp_group, fingerprint)
     except torch.OutOfMemoryError as error:
         raise out_of_gpu_memory() from error
@@ -129,11 +129,14 @@ def _join_group_and_load(
 
 
 def _fingerprint_weights(
-    versions: dict[Path, FileVersion], weights: LoadedWeights, tp_group: TensorParallelGroup
+    paths: list[Path],
+    versions: dict[Path, FileVersion],
+    weights: LoadedWeights,
+    tp_group: TensorParallelGroup,
 ) -> str:
     """`versions` are from before the load. It waits for every rank, so that free memory means something."""
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(weights_fingerprint, versions)
+        hashing = pool.submit(weights_fingerprint, paths)
         # One rank may have its digests cached while another reads for longer than a collective may wait.
         while not all(tp_group.all_gather_json(hashing.done())):
             wait([hashing], _HASHING_REPORT_SECONDS)

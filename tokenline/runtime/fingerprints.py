@@ -21,7 +21,13 @@ _FORMAT_1_FILES = (
     "chat_template.jinja",
     "model.safetensors.index.json",
 )
-_TOKENIZER_PATTERNS = (*_FORMAT_1_FILES, "added_tokens.json", "additional_chat_templates/*.jinja")
+_TOKENIZER_PATTERNS = (
+    *_FORMAT_1_FILES,
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "processor_config.json",
+)
 
 
 def tokenizer_fingerprint(files: ModelFiles) -> str:
