@@ -27,7 +27,7 @@ FROM base-${DEVICE}
 RUN useradd --create-home --uid 1000 tokenline \
     && install -d -o tokenline -m 700 /models /run/tokenline
 COPY --from=build /opt/tokenline /opt/tokenline
-ENV PATH=/opt/tokenline/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton
+ENV PATH=/opt/tokenline/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton XDG_CACHE_HOME=/models/cache
 USER 1000
 WORKDIR /home/tokenline
 EXPOSE 8000 8001
