@@ -77,7 +77,7 @@ def batch_limits(weights: LoadedWeights, config: SchedulerConfig) -> BatchLimits
 def _side_cache_needs(weights: LoadedWeights, config: SchedulerConfig) -> SideCacheNeeds:
     context_blocks = blocks_for(weights.max_model_len)
     if weights.sliding_window:
-        per_sequence = config.max_window_blocks(config.max_num_batched_tokens)
+        per_sequence = config.max_window_blocks
         # As many again stay in the prefix cache.
         most = 2 * config.max_num_seqs * per_sequence
         blocks_per_unit = -(-context_blocks // per_sequence)

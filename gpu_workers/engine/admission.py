@@ -10,7 +10,7 @@ from gpu_workers.engine.attempt import Attempt
 from gpu_workers.engine.backfill import Backfill
 from gpu_workers.engine.config import SchedulerConfig, SchedulerStats
 from gpu_workers.engine.fair_share import fair_level
-from gpu_workers.engine.kv_cache_manager import KVCacheManager
+from gpu_workers.engine.kv_cache_manager import KVCacheManager, Room
 from gpu_workers.engine.preemption import PreemptionPolicy, large_attempts
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.tenant import Tenant, Tenants
@@ -40,6 +40,7 @@ class _Claim(NamedTuple):
     num_blocks_after: int
     turn: int
     num_needed: int
+    room_needed: Room
     sequence: Sequence
 
 
@@ -64,7 +65,7 @@ class Admission:
 
     def grow(self, sequence: Sequence) -> None:
         """Finds a block for a running sequence's newest token, unless it has to be pre-empted itself."""
-        while sequence.block_table and not self._kv_cache.can_grow(sequence):
+        while sequence.block_table and not self._kv_cache.can_grow:
             self._preempt(self._policy.victim_for_growth().sequence)
         if sequence.block_table:
             tenant = self._tenants.of(self._tenants.attempts[sequence.attempt])
@@ -126,7 +127,8 @@ class Admission:
             return None
         claim = self._claim(first, first.next_waiting)
         is_small = (
-            self._kv_cache.num_blocks_needed(shortest.next_waiting) * _BACKFILL_RATIO <= claim.num_needed
+            self._kv_cache.room_needed(shortest.next_waiting).blocks * _BACKFILL_RATIO
+            <= claim.room_needed.blocks
         )
         return (shortest, claim.sequence) if is_small and self._may_pass(tenant, claim) else None
 
@@ -221,30 +223,31 @@ class Admission:
     # Blocks
 
     def _claim(self, attempt: Attempt, sequence: Sequence) -> _Claim:
-        tenant, num_needed = self._tenants.of(attempt), self._kv_cache.num_blocks_needed(sequence)
+        tenant, room = self._tenants.of(attempt), self._kv_cache.room_needed(sequence)
+        num_needed = self._kv_cache.as_blocks(room)
         num_blocks_after = tenant.num_blocks + num_needed
-        return _Claim(tenant.gives_way(attempt), num_blocks_after, attempt.turn, num_needed, sequence)
+        return _Claim(tenant.gives_way(attempt), num_blocks_after, attempt.turn, num_needed, room, sequence)
 
     def _can_start(self, attempt: Attempt, sequence: Sequence) -> bool:
         if not self._has_free_slot(attempt):
             return False
         tenant, claim = self._tenants.of(attempt), self._claim(attempt, sequence)
         if self._reservation and self._breaks_reservation(tenant, claim):
-            return self._may_pass(*self._reservation) and self._shortage(tenant, claim) <= 0
-        return self._shortage(tenant, claim) <= 0
+            return self._may_pass(*self._reservation) and not self._shortage(tenant, claim).is_any
+        return not self._shortage(tenant, claim).is_any
 
     def _may_pass(self, tenant: Tenant, claim: _Claim) -> bool:
         return self._backfill.may_pass(claim.sequence, self._shortage(tenant, claim))
 
-    def _shortage(self, tenant: Tenant, claim: _Claim) -> int:
-        num_spare = self._kv_cache.num_spare_blocks(self._tenants.num_running)
+    def _shortage(self, tenant: Tenant, claim: _Claim) -> Room:
+        spare = self._kv_cache.spare_room(self._tenants.num_running)
         has_reservation = self._reservation is not None and self._reservation[0] is tenant
         for other, earlier in self._claims.items():
             if other is tenant or earlier > claim or self._breaks_reservation(other, earlier):
                 continue
             if not has_reservation or earlier.gives_way < claim.gives_way:
-                num_spare -= earlier.num_needed
-        return claim.num_needed - num_spare
+                spare = spare.less(earlier.room_needed)
+        return claim.room_needed.less(spare)
 
     def _reserve_for_longest_wait(self) -> None:
         """Without this, tenants that keep within their shares could keep a larger sequence out for ever."""
@@ -273,16 +276,14 @@ class Admission:
             claim = self._claim(attempt, sequence)
             if self._breaks_reservation(tenant, claim):
                 return
-            if (shortage := self._shortage(tenant, claim)) <= 0:
+            if not (shortage := self._shortage(tenant, claim)).is_any:
                 if has_preempted:
                     # At once, so that the room cannot go back to those who made it.
                     self.start(attempt)
                 return
-            victim = self._backfill.victim_for(sequence, shortage)
-            if not victim and (
-                chosen := self._policy.victim_for_admission(attempt, claim.num_needed, shortage)
-            ):
-                victim = chosen.sequence
+            victim = self._backfill.victim_for(sequence, shortage) or self._fair_victim(
+                attempt, claim, shortage
+            )
             if not (victim and (has_preempted or self._would_prefill_now(attempt, sequence))):
                 return
             self._preempt(victim)
@@ -290,6 +291,12 @@ class Admission:
             loser = self._tenants.attempts[victim.attempt]
             if self._tenants.of(loser) is tenant and loser.priority == attempt.priority:
                 self._tenants.end_turn(loser)
+
+    def _fair_victim(self, attempt: Attempt, claim: _Claim, shortage: Room) -> Sequence | None:
+        victim = self._policy.victim_for_admission(
+            attempt, claim.num_needed, self._kv_cache.as_blocks(shortage)
+        )
+        return victim.sequence if victim else None
 
     def _would_prefill_now(self, attempt: Attempt, sequence: Sequence) -> bool:
         """Whether it has a slot and would go before, or pass, each prefill that its tenant has begun."""

@@ -3,7 +3,7 @@
 Those are pre-empted as soon as their blocks would let it start, so passing never makes it wait longer.
 """
 
-from gpu_workers.engine.kv_cache_manager import KVCacheManager
+from gpu_workers.engine.kv_cache_manager import KVCacheManager, Room
 from gpu_workers.engine.sequence import Sequence
 
 
@@ -23,17 +23,18 @@ class Backfill:
     def discard(self, running: Sequence) -> None:
         self._passed.pop(running, None)
 
-    def may_pass(self, waiting: Sequence, shortage: int) -> bool:
-        """Only while it lacks more blocks than those that passed it could be holding."""
-        return shortage > sum(
-            max(len(one.block_table), one.num_side_blocks) + 1 for one in self._passers_of(waiting)
-        )
+    def may_pass(self, waiting: Sequence, shortage: Room) -> bool:
+        """Only while it lacks more than those that passed it could be holding."""
+        for running in self._passers_of(waiting):
+            shortage = shortage.less(self._kv_cache.room_made_by(running, with_shared=True))
+        return shortage.is_any
 
-    def victim_for(self, waiting: Sequence, shortage: int) -> Sequence | None:
+    def victim_for(self, waiting: Sequence, shortage: Room) -> Sequence | None:
         """The last one that passed it, if they can make up its shortage between them."""
         passers = self._passers_of(waiting)
-        num_freed = sum(self._kv_cache.least_room_made_by(running) for running in passers)
-        return passers[-1] if num_freed >= shortage else None
+        for running in passers:
+            shortage = shortage.less(self._kv_cache.room_made_by(running, with_shared=False))
+        return None if shortage.is_any else passers[-1]
 
     def _passers_of(self, waiting: Sequence) -> list[Sequence]:
         return [running for running, passed in self._passed.items() if waiting in passed]

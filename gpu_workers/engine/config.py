@@ -37,15 +37,14 @@ class SchedulerConfig:
     @property
     def max_sequence_tokens(self) -> int:
         num_blocks = self.num_blocks
-        if self.sliding_window and self.num_window_blocks < self.max_window_blocks(
-            self.max_num_batched_tokens
-        ):
+        if self.sliding_window and self.num_window_blocks < self.max_window_blocks:
             num_blocks = min(num_blocks, self.num_window_blocks)
         return min(self.max_model_len, num_blocks * BLOCK_SIZE)
 
-    def max_window_blocks(self, num_rows: int) -> int:
-        """The most blocks that a chunk of this many rows can see."""
-        return blocks_for(self.sliding_window + num_rows) + 1
+    @property
+    def max_window_blocks(self) -> int:
+        """The most that one sequence holds: what the longest chunk can see, and its next token's."""
+        return blocks_for(self.sliding_window + self.max_num_batched_tokens) + 1
 
 
 @dataclass

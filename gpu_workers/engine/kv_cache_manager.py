@@ -1,11 +1,12 @@
 """Gives sequences their blocks, from the prefix cache where it has them, and counts each tenant's.
 
-The scheduler reasons in blocks alone. So a part of the side cache counts as the same share of the blocks, and
-of the two pools, the one that is shorter decides.
+Fair shares are in blocks alone. So a part of the side cache counts as the same share of the blocks, and a
+tenant is judged by the pool of which it has more.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
+from typing import NamedTuple
 
 from gpu_workers.engine.config import SchedulerConfig
 from gpu_workers.engine.sequence import Sequence
@@ -17,6 +18,20 @@ from gpu_workers.kv_cache.block_pool import BlockPool
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 
 
+class Room(NamedTuple):
+    """An amount of each pool."""
+
+    blocks: int
+    side_units: int = 0
+
+    def less(self, other: "Room") -> "Room":
+        return Room(self.blocks - other.blocks, self.side_units - other.side_units)
+
+    @property
+    def is_any(self) -> bool:
+        return self.blocks > 0 or self.side_units > 0
+
+
 class KVCacheManager:
     def __init__(self, config: SchedulerConfig) -> None:
         self.pool = BlockPool(config.num_blocks)
@@ -26,30 +41,27 @@ class KVCacheManager:
 
     # Room
 
-    def num_spare_blocks(self, num_running: int) -> int:
-        """Less one for each running sequence to grow into, or a newcomer would soon be pre-empted."""
-        num_spare = self.pool.num_free_blocks - num_running
-        if not (side := self.side_cache):
-            return num_spare
-        num_side_spare = side.num_free - (num_running if side.grows else 0)
-        return min(num_spare, num_side_spare * self.pool.num_blocks // side.pool.num_blocks)
-
-    def can_grow(self, running: Sequence) -> bool:
-        """By one block."""
-        if side := self.side_cache:
-            num_blocks = len(running.block_table)
-            if (
-                side.num_reserved(running, num_blocks + 1) - side.num_reserved(running, num_blocks)
-                > side.num_free
-            ):
-                return False
-        return self.pool.num_free_blocks > 0
-
-    def can_fork(self, parent: Sequence) -> bool:
+    def spare_room(self, num_running: int) -> Room:
+        """Less a block for each running sequence to grow into, or a newcomer would soon be pre-empted."""
         side = self.side_cache
-        if side and side.num_reserved(parent, len(parent.block_table)) > side.num_free:
-            return False
-        return self.pool.num_free_blocks > 0
+        side_units = side.num_free - side.grows * num_running if side else 0
+        return Room(self.pool.num_free_blocks - num_running, side_units)
+
+    def as_blocks(self, room: Room) -> int:
+        """The larger of its two shares."""
+        if not (side := self.side_cache):
+            return room.blocks
+        return max(room.blocks, -(-room.side_units * self.pool.num_blocks // side.num_usable))
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether a running sequence can have one more block."""
+        side = self.side_cache
+        return self.pool.num_free_blocks > 0 and not (side and side.grows and side.num_free <= 0)
+
+    @property
+    def can_fork(self) -> bool:
+        return self.pool.num_free_blocks > 0 and not (self.side_cache and self.side_cache.num_free <= 0)
 
     def max_draft_tokens(self, running: Sequence, end: int, num_running: int) -> int:
         """That fit after position `end`, in blocks that nothing else wants."""
@@ -60,26 +72,30 @@ class KVCacheManager:
     # Estimates, asked for at every step while a sequence waits. Each looks at only a few blocks, and is
     # exact unless a prefix has a gap in the cache, or was computed twice.
 
-    def num_blocks_needed(self, waiting: Sequence) -> int:
-        """Free blocks that it would take."""
-        num_blocks = blocks_for(waiting.num_tokens)
-        num_in_use = self._count_cached_blocks(waiting, self.pool.is_referenced)
+    def room_needed(self, waiting: Sequence) -> Room:
+        """What it would take of what is free."""
+        num_blocks, first = blocks_for(waiting.num_tokens), self._num_borrowable_blocks(waiting)
+        num_in_use = self._count_cached_blocks(waiting, first, self.pool.is_referenced)
         if not (side := self.side_cache):
-            return num_blocks - num_in_use
-        num_in_use = min(num_in_use, self._count_reusable_blocks(waiting))
-        return max(num_blocks - num_in_use, self._as_blocks(side, side.num_needed(num_blocks)))
+            return Room(num_blocks - num_in_use)
+        num_in_use = min(num_in_use, self._count_reusable_blocks(waiting, first))
+        return Room(num_blocks - num_in_use, side.num_needed(num_blocks))
 
     def num_uncached_tokens(self, waiting: Sequence) -> int:
-        return waiting.num_tokens - self._count_reusable_blocks(waiting) * BLOCK_SIZE
+        num_blocks = self._count_reusable_blocks(waiting, self._num_borrowable_blocks(waiting))
+        return waiting.num_tokens - num_blocks * BLOCK_SIZE
 
     def num_blocks_freed_by(self, running: Sequence) -> int:
         """In the pool where that is more."""
         return max(self._count_unshared_blocks(running), running.num_side_blocks)
 
-    def least_room_made_by(self, running: Sequence) -> int:
-        """By how much freeing it is sure to raise the spare blocks."""
-        num_blocks = self._count_unshared_blocks(running) + 1
-        return min(num_blocks, running.num_side_blocks - 1) if self.side_cache else num_blocks
+    def room_made_by(self, running: Sequence, with_shared: bool) -> Room:
+        """What freeing it would add to the spare room; or could, if those that share with it went too."""
+        num_blocks = len(running.block_table) if with_shared else self._count_unshared_blocks(running)
+        if not (side := self.side_cache):
+            return Room(num_blocks + 1)
+        num_units = side.num_held(running) if with_shared else side.num_freed_by(running)
+        return Room(num_blocks + 1, num_units + side.grows)
 
     # Changes
 
@@ -115,10 +131,15 @@ class KVCacheManager:
     def skip_cached_blocks(self, sequence: Sequence, tenant: Tenant) -> int:
         """In prefill: takes over blocks that others have computed meanwhile. Returns the tokens saved."""
         first = sequence.num_computed_tokens // BLOCK_SIZE
-        cached = self._cached_blocks(sequence, first)
-        reused = self._up_to_resume_point(sequence, first, cached)
-        if self.side_cache and len(cached) > len(reused):
-            self.side_cache.note_cached_prefix(sequence, first + len(cached))
+        if side := self.side_cache:
+            # Or each step would go through all of its cached blocks, while none is a resume point.
+            num_cached = self._count_cached_blocks(sequence, first, lambda block: True)
+            resume_point = side.find_resume_point(sequence, first, num_cached)
+            if resume_point < num_cached:
+                side.note_cached_prefix(sequence, num_cached)
+            if resume_point == first:
+                return 0
+        reused = self._up_to_resume_point(sequence, first, self._cached_blocks(sequence, first))
         if not reused:
             return 0
         tenant.num_kv_blocks += self.pool.add_references(reused)
@@ -188,11 +209,8 @@ class KVCacheManager:
             sequence.block_table.append(self.pool.allocate())
             tenant.num_kv_blocks += 1
 
-    def _as_blocks(self, side: SideCache, num_units: int) -> int:
-        return -(-num_units * self.pool.num_blocks // side.pool.num_blocks)
-
     def _count_side_blocks(self, side: SideCache, sequence: Sequence, tenant: Tenant) -> None:
-        num_blocks = self._as_blocks(side, side.num_reserved(sequence, len(sequence.block_table)))
+        num_blocks = self.as_blocks(Room(0, side.num_held(sequence)))
         tenant.num_side_blocks += num_blocks - sequence.num_side_blocks
         sequence.num_side_blocks = num_blocks
 
@@ -214,11 +232,9 @@ class KVCacheManager:
             return cached
         return cached[: self.side_cache.find_resume_point(sequence, first, first + len(cached)) - first]
 
-    def _count_reusable_blocks(self, waiting: Sequence) -> int:
-        num_cached = self._count_cached_blocks(waiting, lambda block: True)
-        if not self.side_cache:
-            return num_cached
-        return self.side_cache.find_resume_point(waiting, self._num_borrowable_blocks(waiting), num_cached)
+    def _count_reusable_blocks(self, sequence: Sequence, first: int) -> int:
+        num_cached, side = self._count_cached_blocks(sequence, first, lambda block: True), self.side_cache
+        return side.find_resume_point(sequence, first, num_cached) if side else num_cached
 
     def _cached_blocks(self, sequence: Sequence, first: int) -> list[int]:
         """From block `first` up to the first that the cache lacks."""
@@ -230,13 +246,15 @@ class KVCacheManager:
             cached.append(block)
         return cached
 
-    def _count_cached_blocks(self, sequence: Sequence, counts: Callable[[int], bool]) -> int:
+    def _count_cached_blocks(self, sequence: Sequence, first: int, counts: Callable[[int], bool]) -> int:
+        """It has those before `first`."""
+
         def is_missing(index: int) -> bool:
             block = self.pool.get_cached_block(sequence.block_hash(index))
             return block is None or not counts(block)
 
         # Strides double, so that a prompt is hashed little further than the cache has it.
-        low, end, stride = self._num_borrowable_blocks(sequence), _num_reusable_blocks(sequence), 1
+        low, end, stride = first, max(first, _num_reusable_blocks(sequence)), 1
         while low + stride <= end and not is_missing(low + stride - 1):
             low += stride
             stride *= 2

@@ -69,7 +69,7 @@ class Scheduler:
     def fork(self, parent: Sequence) -> Sequence:
         """A clone that shares the parent's full blocks and copies its last, or waits if there is no room."""
         attempt, child = self.tenants.attempts[parent.attempt], parent.clone()
-        if parent.block_table and self._kv_cache.can_fork(parent):
+        if parent.block_table and self._kv_cache.can_fork:
             self._kv_cache.fork(parent, child, self.tenants.of(attempt))
             attempt.running[child] = None
         else:

@@ -1,6 +1,6 @@
 """What some models keep for a sequence beside its blocks: window blocks, or a recurrent state.
 
-Each has a pool of its own. A sequence reserves its part of that when it gets its blocks, so that nothing has
+Each has a pool of its own. A sequence takes or reserves its part whenever it gets blocks, so that nothing has
 to be pre-empted once a step's rows are being planned. What a step computes can be reused from the next on.
 """
 
@@ -22,6 +22,8 @@ class SideCache(ABC):
 
     def __init__(self, capacity: int) -> None:
         self.pool = BlockPool(capacity)
+        # What running sequences may take between them.
+        self.num_usable = capacity
 
     def find_resume_point(self, sequence: Sequence, least: int, most: int) -> int:
         """The most blocks, within these bounds, after which the sequence could go on; or else `least`."""
@@ -49,8 +51,12 @@ class SideCache(ABC):
         """By a sequence that starts with this many blocks."""
 
     @abstractmethod
-    def num_reserved(self, sequence: Sequence, num_blocks: int) -> int:
-        """By a running sequence, once it has this many blocks."""
+    def num_held(self, sequence: Sequence) -> int:
+        """Or reserved, by a running sequence."""
+
+    @abstractmethod
+    def num_freed_by(self, sequence: Sequence) -> int:
+        """Those of them that are not shared."""
 
     @abstractmethod
     def max_draft_tokens(self, sequence: Sequence, end: int, num_running: int) -> int:

@@ -12,12 +12,17 @@ from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.side_cache import RESUME_INTERVAL_BLOCKS, SideCache
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
+# Running sequences leave this part of the slots to snapshots, or a busy worker would have no prefix cache.
+_SNAPSHOT_SHARE = 1 / 8
+
 
 class StateCache(SideCache):
     grows = False
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(min(config.num_state_slots, config.num_blocks))
+        self._num_kept_for_snapshots = int(self.pool.num_blocks * _SNAPSHOT_SHARE)
+        self.num_usable -= self._num_kept_for_snapshots
         self._slots: dict[Sequence, int] = {}
         # The number of blocks that the prefix cache had of a sequence, where it had no snapshot.
         self._branch_points: dict[Sequence, int] = {}
@@ -33,17 +38,20 @@ class StateCache(SideCache):
 
     @property
     def num_free(self) -> int:
-        return self.pool.num_free_blocks
+        return min(self.pool.num_free_blocks, self.num_usable - len(self._slots))
 
     def num_needed(self, num_blocks: int) -> int:
         return 1
 
-    def num_reserved(self, sequence: Sequence, num_blocks: int) -> int:
+    def num_held(self, sequence: Sequence) -> int:
+        return 1
+
+    def num_freed_by(self, sequence: Sequence) -> int:
         return 1
 
     def max_draft_tokens(self, sequence: Sequence, end: int, num_running: int) -> int:
         """Each needs a slot for the state to go back to, and a row's state is saved only once."""
-        return 0 if end in self._saves.get(sequence, ()) else self.num_free
+        return 0 if end in self._saves.get(sequence, ()) else self._num_plentiful
 
     def resume(self, sequence: Sequence) -> None:
         num_blocks = sequence.num_computed_tokens // BLOCK_SIZE
@@ -84,7 +92,7 @@ class StateCache(SideCache):
         prompt_end = (sequence.num_prompt_tokens - 1) // BLOCK_SIZE
         # From the last, which is worth the most if slots run out.
         for num_blocks in range(end // BLOCK_SIZE, start // BLOCK_SIZE, -1):
-            is_regular = num_blocks % RESUME_INTERVAL_BLOCKS == 0
+            is_regular = num_blocks % RESUME_INTERVAL_BLOCKS == 0 and self._num_plentiful > 0
             if is_regular or num_blocks in (prompt_end, self._branch_points.get(sequence)):
                 self._plan_snapshot(sequence, num_blocks)
 
@@ -109,12 +117,15 @@ class StateCache(SideCache):
         if num_tokens in saves:
             self._slots[sequence], saves[num_tokens] = saves[num_tokens], self._slots[sequence]
 
+    @property
+    def _num_plentiful(self) -> int:
+        """Slots that can be taken while the most recently used snapshots stay."""
+        return max(0, self.pool.num_free_blocks - self._num_kept_for_snapshots)
+
     def _plan_snapshot(self, sequence: Sequence, num_blocks: int) -> None:
         block_hash = sequence.block_hash(num_blocks - 1)
-        if (
-            self.num_free
-            and block_hash not in self._snapshots
-            and self.pool.get_cached_block(block_hash) is None
-        ):
+        is_new = block_hash not in self._snapshots and self.pool.get_cached_block(block_hash) is None
+        # One step's snapshots replace at most half of the others.
+        if is_new and len(self._snapshots) < self.pool.num_free_blocks:
             self._snapshots[block_hash] = slot = self.pool.allocate()
             self._saves.setdefault(sequence, {})[num_blocks * BLOCK_SIZE] = slot

@@ -13,6 +13,9 @@ from tokenline.runtime.settings import Settings
 _CPU_MEMORY_FRACTION = 0.5
 # Of the cache's memory, the most that recurrent states or window blocks take, if other layers need some too.
 _SIDE_CACHE_FRACTION = 0.5
+# With --kv-cache-tokens, there is a slot for a recurrent state for this many blocks, and at least a few.
+_BLOCKS_PER_STATE_SLOT = 8
+_MIN_STATE_SLOTS = 16
 
 
 class SideCacheNeeds(NamedTuple):
@@ -24,7 +27,7 @@ class SideCacheNeeds(NamedTuple):
     max_useful_units: int = 0
     # Sequences that hold one unit can hold at most this many blocks with it.
     blocks_per_unit: int = 0
-    # `--kv-cache-tokens` must hold that many tokens in these too.
+    # They are window blocks.
     holds_tokens: bool = False
 
 
@@ -55,7 +58,13 @@ def choose_cache_size(
         num_blocks = max(1, min(max_useful_blocks, affordable_blocks))
         return CacheSize(num_blocks, min(num_units, num_blocks))
     num_blocks = blocks_for(settings.kv_cache_tokens)
-    num_units = min(side.max_useful_units if side.holds_tokens else num_units, num_blocks)
+    if side.holds_tokens:
+        # As many tokens as the blocks hold, if there is room. Long sequences need fewer.
+        affordable = (available * _CPU_MEMORY_FRACTION - num_blocks * block_bytes) // max(1, side.unit_bytes)
+        num_units = max(side.min_units, int(affordable)) if block_bytes else num_blocks
+    else:
+        num_units = min(num_units, max(_MIN_STATE_SLOTS, num_blocks // _BLOCKS_PER_STATE_SLOT))
+    num_units = min(num_units, side.max_useful_units, num_blocks)
     num_bytes = num_blocks * block_bytes + num_units * side.unit_bytes
     if num_bytes > available:
         raise StartupError(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from gpu_workers.layers.rotary import YarnScaling
 from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import (
@@ -44,6 +45,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "olmo3": olmo3.describe,
     "gemma3_text": gemma3.describe,
     "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe_unified,
     "glm4_moe": glm4_moe.describe,
     "gpt_oss": gpt_oss.describe,
     "lfm2": lfm2.describe,
@@ -55,10 +57,11 @@ WRAPPERS = {
     "mistral3": "mistral",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-_WRAPPERS_THAT_TIE = ("mistral3", "gemma3", "gemma4")
+_WRAPPERS_THAT_TIE = ("mistral3", "gemma3", "gemma4", "gemma4_unified")
 
 
 def describe(values: dict[str, Any]) -> Architecture:
@@ -88,5 +91,15 @@ def describe(values: dict[str, Any]) -> Architecture:
         "tie_word_embeddings", model_type in _WRAPPERS_THAT_TIE
     )
     return replace(
-        architecture, family=family, tie_word_embeddings=architecture.tie_word_embeddings or wrapper_ties
+        architecture,
+        family=family,
+        max_model_len=_context(architecture),
+        tie_word_embeddings=architecture.tie_word_embeddings or wrapper_ties,
     )
+
+
+def _context(architecture: Architecture) -> int:
+    """As in vLLM, YaRN lengthens it: users add the scaling to a config and leave its other keys alone."""
+    scalings = [layer.rotary.scaling for layer in architecture.attention_layers if layer.rotary]
+    scaled = [int(one.original_context * one.factor) for one in scalings if isinstance(one, YarnScaling)]
+    return max([architecture.max_model_len, *scaled])

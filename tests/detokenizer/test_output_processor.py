@@ -1,7 +1,6 @@
 """However much one attempt has to log, a turn does a bounded amount of it, and no other waits."""
 
 import json
-import sys
 import tempfile
 import tracemalloc
 from itertools import count
@@ -10,27 +9,13 @@ import pytest
 
 from detokenizer.incremental_detokenizer import IncrementalDetokenizer
 from detokenizer.output_processor import MAX_UNITS_PER_APPEND, THROTTLE_ABOVE, OutputProcessor
+from tests.support.engine_runs import lines_run
 from tests.support.toy_model import ToyVocabulary
 from tokenline.protocol import messages as wire
 from tokenline.protocol.request import Job, SamplingParams
 from tokenline.protocol.token_ids import pack_token_ids
 
 TOP_LOGPROBS = tuple((token % 11, -1.0) for token in range(20))
-
-
-def lines_run(work):
-    lines = count()
-
-    def trace(*_):
-        next(lines)
-        return trace
-
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(None)
-    return next(lines)
 
 
 class Detokenizer:

@@ -69,6 +69,9 @@ def check_is_understood(values, caplog, tolerance):
         ("llama", {"model_type": "gemma2"}, "`model_type`: 'gemma2'"),
         ("llama", {"hidden_act": "relu"}, "`hidden_act`: 'relu'"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "`rope_scaling.type`: 'dynamic'"),
+        ("llama", {"per_layer_config": {"1": {"intermediate_size": 9}}}, "`per_layer_config`"),
+        ("mixtral", {"num_experts": 4}, "`num_experts`: 4"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "`output_gate_type`: 'sigmoid'"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "`attn_logit_softcapping`: 50.0"),
         ("gemma4", {"per_layer_config": {"2": {"sliding_window": 3}}}, "`per_layer_config.2.sliding_window`"),
         ("olmo3", {"layer_types": ["full_attention"] * 2 + ["chunked_attention"]}, r"`layer_types\[2\]`"),
@@ -106,3 +109,15 @@ def test_a_key_that_a_later_transformers_adds_is_not_passed_over(monkeypatch):
 def test_a_key_that_transformers_ignores_too_is_named_in_the_log(caplog):
     assert describe(small("llama", my_note="hello")) == describe(small("llama"))
     assert "no effect on a llama model: my_note" in caplog.text
+
+
+def test_keys_of_other_heads_and_aliases_that_agree_keep_a_model_on_the_kernels():
+    assert describe(small("llama", num_labels=3, name_or_path="a", problem_type="b")) == describe(
+        small("llama")
+    )
+    assert describe(small("mixtral", num_experts=5)) == describe(small("mixtral"))
+
+
+def test_yarn_lengthens_the_context():
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 300}
+    assert describe(small("qwen3", rope_scaling=yarn)).max_model_len == 1200

@@ -53,6 +53,7 @@ def test_each_family_matches_on_every_back_end(variant, tmp_path, caplog):
         ("mistral3", "ministral3"),
         ("gemma3", "gemma3"),
         ("gemma4", "gemma4-moe"),
+        ("gemma4_unified", "gemma4-unified"),
         ("qwen3_5", "qwen3_5"),
         ("qwen3_5_moe", "qwen3_5_moe"),
     ],

@@ -4,11 +4,13 @@ import random
 
 import pytest
 
+from gpu_workers.backends.interface import CPU
 from gpu_workers.kv_cache import sizing
 from tests.gpu_workers.test_fair_shares import Key, play, tokens_by_tenant
 from tests.support import checkpoints, toy_model
-from tests.support.engine_runs import Run, null_model
+from tests.support.engine_runs import Run, lines_run, null_model
 from tests.support.engines import load
+from tokenline.runtime.settings import Settings
 
 WINDOWS = {"sliding_window": 40, "num_window_blocks": 400}
 STATES = {"num_state_slots": 40}
@@ -120,3 +122,55 @@ def test_both_pools_fit_in_the_caches_memory_and_hold_a_whole_context(
     config = runner.scheduler_config
     assert available / 4 < runner.ranks[0].kv_bytes <= available / 2
     assert config.max_sequence_tokens == 400 and config.num_window_blocks + config.num_state_slots > 10
+
+
+@pytest.mark.parametrize("tenant", ["", "other"])
+def test_a_long_prompt_starts_at_once_when_each_pool_has_room_for_it(tenant):
+    run = Run(null_model, num_blocks=1000, num_state_slots=40)
+    for stream in range(30):
+        run.submit(stream, [20], 500)
+    run.step(5)
+    run.submit("long", [8000], 1, tenant=tenant)
+    assert run.steps_until_first_token("long") < 25 and run.stats.preemptions == 0
+
+
+def test_window_blocks_that_streams_share_count_once():
+    run = Run(null_model, num_blocks=1000, sliding_window=1024, num_window_blocks=400)
+    run.submit("samples", [1000], 40, n=64)
+    run.finish()
+    assert run.num_steps < 80
+
+
+def test_a_busy_hybrid_keeps_the_snapshot_of_its_system_prompt():
+    run = Run(null_model, **STATES)
+    system = run.prompt(2000)
+    for ending in (3, 4):
+        rows_for(run, ending, system + (ending,) * 20)
+    before = run.num_rows
+    for ending in range(10, 110):
+        run.submit(ending, [system + (ending,) * 30], 20 + ending % 7)
+    run.finish()
+    assert run.num_rows - before < 100 * (30 + 27)
+
+
+@pytest.mark.parametrize("side_cache", [WINDOWS | {"num_window_blocks": 50}, {"num_state_slots": 4}])
+def test_a_step_does_not_go_through_all_cached_blocks_when_none_is_a_resume_point(side_cache):
+    run = Run(null_model, **side_cache)
+    long = run.prompt(64_000)
+    rows_for(run, "first", long)
+    rows_for(run, "evicts the resume points", run.prompt(6000))
+    run.submit("again", [long], 1)
+    run.step(3)
+    assert lines_run(run.step) < 20_000
+
+
+def test_a_set_number_of_tokens_takes_only_the_side_cache_that_fits_and_is_of_use(monkeypatch):
+    monkeypatch.setattr(sizing, "available_bytes", lambda: 24 * 10**9)
+
+    def size(block_bytes, side, num_tokens):
+        return sizing.choose_cache_size(block_bytes, 10**9, side, CPU, Settings(kv_cache_tokens=num_tokens))
+
+    # The shapes of Gemma 3 27B and of Qwen3.5-0.8B.
+    windows = sizing.SideCacheNeeds(6_800_000, 97, 50_000, 85, holds_tokens=True)
+    assert size(1_300_000, windows, 131_072) == (8192, 198) and size(1_300_000, windows, 4096) == (256, 256)
+    assert size(200_000, sizing.SideCacheNeeds(20_000_000, 1, 1024, 2048), 4096) == (256, 32)

@@ -4,6 +4,7 @@ format_1.json has the database's `keys`, and for each request what that release 
 """
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -19,18 +20,23 @@ API_KEY = "format-1-key"
 HEADERS = {"authorization": f"Bearer {API_KEY}"}
 
 
-@pytest.fixture(scope="module")
-def upgraded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("format-1")
+@contextmanager
+def serving(keys, folder):
     hashed_models.write_model(folder / "model", "llama")
     with RedisServer(folder) as redis, pytest.MonkeyPatch.context() as patch:
-        redis_dump.restore(redis.client, FIXTURE["keys"])
+        redis_dump.restore(redis.client, keys)
         # Replies repeat the model's name, which was this relative path.
         patch.chdir(folder)
         # The portable path gives the same bits on every machine.
         settings = {"model": "model", "backend": "cpu-portable", "api_key": API_KEY}
         with Server(folder, redis_url=redis.url, **settings) as server:
             yield server
+
+
+@pytest.fixture(scope="module")
+def upgraded(tmp_path_factory):
+    with serving(FIXTURE["keys"], tmp_path_factory.mktemp("format-1")) as server:
+        yield server
 
 
 def test_the_fixture_caught_requests_in_every_state():

@@ -5,29 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from tests.release import redis_dump
-from tests.support import hashed_models
-from tests.support.processes import RedisServer, Server
+from tests.release.test_format_1 import API_KEY, serving
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
 FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text().replace("-bfloat16", "-float32"))
 REQUESTS = FIXTURE["requests"]
-API_KEY = "format-1-key"
 RESUMED = ["paused", "running-beams", "running-grammar", "running-tool-call", "running-response"]
 
 
 @pytest.fixture(scope="module")
 def upgraded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("other-bits")
-    hashed_models.write_model(folder / "model", "llama")
-    with RedisServer(folder) as redis, pytest.MonkeyPatch.context() as patch:
-        redis_dump.restore(redis.client, FIXTURE["keys"])
-        patch.chdir(folder)
-        settings = {"model": "model", "backend": "cpu-portable", "api_key": API_KEY}
-        with Server(folder, redis_url=redis.url, **settings) as server:
-            yield server
+    with serving(FIXTURE["keys"], tmp_path_factory.mktemp("other-bits")) as server:
+        yield server
 
 
 @pytest.mark.parametrize("name", RESUMED)

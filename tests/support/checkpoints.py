@@ -130,6 +130,10 @@ VARIANTS = {
         _GEMMA4
         | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 67},
     ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {name: size for name, size in _GEMMA4.items() if not name.endswith("per_layer_input")},
+    ),
     "mixtral": ("mixtral", _LLAMA_LIKE | {"num_local_experts": 5, "sliding_window": 21}),
     "qwen3_moe": ("qwen3_moe", _LLAMA_LIKE | _QWEN_EXPERTS | {"head_dim": 22, "mlp_only_layers": [1]}),
     "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),

@@ -30,7 +30,7 @@ def assert_all_is_free(scheduler):
     assert scheduler.block_pool.num_used_blocks == 0
     if side_cache := scheduler.side_cache:
         side_cache.begin_step()
-        assert side_cache.pool.num_used_blocks == 0 and side_cache.num_free == side_cache.pool.num_blocks
+        assert side_cache.pool.num_used_blocks == 0 and side_cache.num_free == side_cache.num_usable
 
 
 def run_to_end(engine):

@@ -52,6 +52,11 @@ def describe(config: Config) -> Architecture:
     )
 
 
+def describe_unified(config: Config) -> Architecture:
+    config.set_defaults(hidden_size_per_layer_input=0, sliding_window=1024, max_position_embeddings=262144)
+    return describe(config)
+
+
 def _attention(config: Config, index: int, slides: bool) -> AttentionConfig:
     overrides, values_are_keys = _layer_overrides(config, index, slides), config.get("attention_k_eq_v")
     head_dim, window = overrides.get("head_dim") or config["head_dim"], config.get("sliding_window", 512)

@@ -46,6 +46,7 @@ def _describe(config: Config, feed_forward: FeedForwardConfig) -> Architecture:
     rope_section(config).ignore("mrope_section", "mrope_interleaved")
     config.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mamba_ssm_dtype")
     config.require("attn_output_gate", True)
+    config.require("output_gate_type", "swish", "silu")
     config.require("mlp_only_layers", [])
     delta_net = GatedDeltaNetConfig(
         prefix="layers.{}.linear_attn",
