@@ -32,6 +32,7 @@ class NumericsAffinity:
         live = {worker.numerics for worker in self._peers.worker_statuses()}
         if live and self._all_expected_until is None:
             self._all_expected_until = now + self._rejoin_seconds
+        self._expected_until = {name: until for name, until in self._expected_until.items() if now < until}
         if live - self._live - self._expected_until.keys():
             # A kind of worker that is new to the cluster has come in place of those that are gone.
             self._expected_until = dict.fromkeys(self._expected_until, now)

@@ -23,7 +23,7 @@ _TOP_LOGPROBS_PER_UNIT = 4
 _STOP_STRINGS_PER_UNIT = 8
 _RERUN_DIFFERS = ModelChanged(
     "The request had to start again after a fault, and the worker's arithmetic led to other tokens than "
-    "were already sent."
+    "were already logged."
 )
 
 

@@ -12,6 +12,8 @@ from tokenline.protocol.messages import StageStatus
 logger = logging.getLogger(__name__)
 
 _REREAD_SECONDS = 10
+# How long a new request waits for the first reading, which hashes all the weights.
+_MAX_WAIT_SECONDS = 2
 
 
 class ServedModel:
@@ -54,7 +56,7 @@ class ServedModel:
         """For a new request to carry, since other workers may be there when it runs. Empty if unknown."""
         has_read = self._read_at > -math.inf
         if not has_read and (self.problem or not self._namesake_fingerprint):
-            await asyncio.shield(self._read_files())
+            await asyncio.wait([self._read_files()], timeout=_MAX_WAIT_SECONDS)
         if self.problem:
             raise Unavailable(self.problem)
         if self._workers:

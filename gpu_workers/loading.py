@@ -157,6 +157,13 @@ def _dtype_name(weights: LoadedWeights) -> str:
     return str(weights.dtype).removeprefix("torch.")
 
 
+def _format_1_fingerprint(files: ModelFiles, weights: LoadedWeights) -> str:
+    # Format 1 was written with Mistral's `layer_types` ignored. Another type marks the bits as different.
+    has_other_bits = files.config.get("model_type") == "mistral" and "layer_types" in files.config
+    is_float = weights.dtype.is_floating_point
+    return format_1_fingerprint(files, "float32" if has_other_bits and is_float else _dtype_name(weights))
+
+
 def _numerics(weights: LoadedWeights) -> str:
     """The back end, with whatever else changes its bits and is not in the fingerprint."""
     if weights.backend == "transformers" or weights.dtype == torch.float16:
@@ -194,7 +201,7 @@ def _make_runner(
         tp_group=tp_group,
         ranks=ranks,
         fingerprint=fingerprint,
-        format_1_fingerprint=format_1_fingerprint(files, _dtype_name(weights)),
+        format_1_fingerprint=_format_1_fingerprint(files, weights),
         numerics=numerics,
         grammars=Grammars(files, weights.vocab_size),
     )

@@ -202,3 +202,13 @@ def test_remote_code_runs_only_with_the_flag(tmp_path):
     with pytest.raises(StartupError, match="--trust-remote-code"):
         load(tmp_path)
     assert (all_logits(load(tmp_path, trust_remote_code=True), TOKENS) - expected).abs().max() < 1e-4
+
+
+def test_overwriting_its_file_does_not_change_a_loaded_model(tmp_path):
+    model = load(checkpoints.save(tmp_path, checkpoints.random_model("gpt_neox", MORE)))
+    before = all_logits(model, TOKENS)
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        size = file.seek(0, 2)
+        file.seek(size // 2)
+        file.write(bytes(size // 2))
+    assert torch.equal(all_logits(model, TOKENS), before)

@@ -13,6 +13,7 @@ from tokenline.errors import InvalidRequest, StartupError
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
+from tokenline.runtime.tokenizer_files import read_tokenizer
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
@@ -218,3 +219,10 @@ def test_a_multimodal_models_ids_are_those_of_its_language_model(wrapper, text_c
     assert set(process(files, prompt=[vocab_size - 1]).sampling.stop_token_ids) == expected
     with pytest.raises(InvalidRequest, match=f"end at {vocab_size - 1}"):
         process(files, prompt=[vocab_size])
+
+
+def test_a_tokenizer_with_an_empty_sequence_of_pre_tokenizers_is_read(tmp_path):
+    content = json.loads(sentencepiece_tokenizer().to_str())
+    content["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    assert read_tokenizer(tmp_path / "tokenizer.json").id_to_token(1) == "<s>"

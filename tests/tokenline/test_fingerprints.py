@@ -105,13 +105,14 @@ def test_added_tokens_and_named_templates_count_except_in_format_1(tmp_path):
     seen = {tokenizer_fingerprint(files)}
     for change in [
         lambda: (tmp_path / "added_tokens.json").write_text("{}"),
-        lambda: (tmp_path / "chat_template.json").write_text("{}"),
         lambda: template.write_text("a"),
         lambda: template.write_text("b"),
         lambda: template.rename(template.with_name("rag.jinja")),
     ]:
         change()
         seen.add(tokenizer_fingerprint(files))
-    assert len(seen) == 6
+    # The tokenizer has a template of its own, so the processor's is not used.
+    (tmp_path / "chat_template.json").write_text("{}")
+    assert len(seen) == 5 and tokenizer_fingerprint(files) in seen
     # As in tests/release/format_1.json.
     assert format_1_fingerprint(files, "bfloat16") == "4cf7433d556ab5bc-7586271aa35e7d1d-bfloat16"

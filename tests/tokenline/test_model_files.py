@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.processes import clean_environment
 from tokenline.errors import StartupError
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 
 COMMIT = "a" * 40
@@ -109,6 +110,19 @@ def test_templates_and_tokens_are_fetched_even_into_a_cache_that_has_the_rest(hu
     template.unlink()
     assert start(hub, HF_HUB_OFFLINE="1").stdout.split() == ["a.safetensors", "b.safetensors"]
     assert start(hub).returncode == 0 and template.exists()
+
+
+def test_a_cache_that_lacks_only_unused_files_needs_no_hub(hub, tmp_path):
+    unused = ["added_tokens.json", "chat_template.json"]
+    hub.files |= SHARDS | dict.fromkeys(unused, "{}")
+    hub.files["tokenizer_config.json"] = '{"added_tokens_decoder": {}, "chat_template": "a"}'
+    start(hub)
+    folder = next(tmp_path.rglob("tokenizer.json")).parent
+    fingerprint, hub.num_requests = tokenizer_fingerprint(ModelFiles(str(folder))), 0
+    for name in unused:
+        (folder / name).unlink()
+    assert start(hub).returncode == 0 and hub.num_requests == 0
+    assert tokenizer_fingerprint(ModelFiles(str(folder))) == fingerprint
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,9 @@ _TOKENIZER_PATTERNS = (
 
 
 def tokenizer_fingerprint(files: ModelFiles) -> str:
-    digest = hashlib.sha256()
-    for pattern in _TOKENIZER_PATTERNS:
+    # One host's cache may have a file that is not used, and another's not.
+    digest, unused = hashlib.sha256(), files.unused_files()
+    for pattern in (pattern for pattern in _TOKENIZER_PATTERNS if pattern not in unused):
         for path in sorted(filter(Path.is_file, files.folder.glob(pattern))):
             # A template is chosen by its name.
             digest.update(bytes(path.relative_to(files.folder)))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,6 +37,8 @@ _METADATA_FILES = [
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
 ]
+# How long a model that is in the cache waits for small files that the cache lacks.
+_COMPLETION_SECONDS = 10
 # Transformers loads the first of these that a model has.
 _CHECKPOINTS = (
     "model.safetensors",
@@ -93,8 +96,16 @@ class ModelFiles:
         return self._weights
 
     def has_chat_template(self) -> bool:
-        in_config = self.read_json("tokenizer_config.json").get("chat_template")
-        return bool(in_config or self._has("chat_template.jinja") or self.processor_chat_template())
+        return self._tokenizer_has_chat_template() or bool(self.processor_chat_template())
+
+    def unused_files(self) -> set[str]:
+        """Those that the tokenizer's other files make of no account."""
+        unused = set()
+        if "added_tokens_decoder" in self.read_json("tokenizer_config.json"):
+            unused.add("added_tokens.json")
+        if self._tokenizer_has_chat_template():
+            unused |= {"chat_template.json", "processor_config.json"}
+        return unused
 
     def processor_chat_template(self) -> str | None:
         """A multimodal model may keep its template where only its processor looks."""
@@ -105,6 +116,11 @@ class ModelFiles:
             if template is not None:
                 raise StartupError(f"`chat_template` in {self.folder / name} must be a string.")
         return None
+
+    def _tokenizer_has_chat_template(self) -> bool:
+        return bool(self.read_json("tokenizer_config.json").get("chat_template")) or self._has(
+            "chat_template.jinja"
+        )
 
     def _check_not_quantized(self) -> None:
         content = self.read_json("hf_quant_config.json")
@@ -200,13 +216,26 @@ class ModelFiles:
 
     def _complete_metadata(self) -> None:
         """Whoever filled the cache may have left out small files, as the cache's own listing then shows."""
+        unused = self.unused_files() | set(_CHECKPOINTS)
+        self._patterns = [pattern for pattern in self._patterns if pattern not in unused]
+        problems = [f"The hub did not answer in {_COMPLETION_SECONDS} s."]
+
+        def fetch() -> None:
+            try:
+                self._snapshot(self.folder.name)
+                problems.clear()
+            except StartupError as error:
+                problems[0] = str(error)
+
         try:
             self._snapshot(self.folder.name, local_files_only=True)
         except StartupError:
-            try:
-                self._snapshot(self.folder.name)
-            except StartupError as error:
-                logger.warning("Using only the files that are in the cache. %s", error)
+            # A thread, since the hub's client has no deadline for a listing.
+            thread = threading.Thread(target=fetch, daemon=True)
+            thread.start()
+            thread.join(_COMPLETION_SECONDS)
+            if problems:
+                logger.warning("Using only the files that are in the cache. %s", problems[0])
 
     def _snapshot(self, revision: str | None = None, local_files_only: bool = False) -> Path:
         with self._hub_errors():

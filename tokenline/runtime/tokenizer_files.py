@@ -45,7 +45,8 @@ def fix_mistral_regex(tokenizer: Tokenizer, folder: Path) -> None:
     is_tekken = tokenizer.id_to_token(3) == "[INST]" and tokenizer.get_vocab_size() > 100_000
     is_old = str(config.get("transformers_version") or "4.").startswith("4.")
     is_wanted = read_json(folder / "tokenizer_config.json").get("fix_mistral_regex") is not False
-    has_pattern = isinstance(steps, pre_tokenizers.Sequence) and isinstance(steps[0], pre_tokenizers.Split)
+    first_step = next(iter(steps), None) if isinstance(steps, pre_tokenizers.Sequence) else None
+    has_pattern = isinstance(first_step, pre_tokenizers.Split)
     if is_tekken and is_old and is_wanted and has_pattern and config.get("model_type") in _MISTRAL_TYPES:
         tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
 

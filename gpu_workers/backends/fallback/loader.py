@@ -120,4 +120,7 @@ def _load_model(files: ModelFiles, settings: Settings, dtype: torch.dtype) -> An
     )
     if report["missing_keys"]:
         raise StartupError(f"The checkpoint has no tensor {min(report['missing_keys'])}.")
+    # Weights that needed no conversion are still mapped, and would change if their file were overwritten.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
     return model
