@@ -209,6 +209,19 @@ def test_it_moves_at_once_when_a_new_kind_of_worker_takes_their_place(mixed):
     assert [each.numerics_change.old for each in mixed.assignments] == ["a"]
 
 
+def test_a_kind_of_worker_that_left_long_ago_is_new_again(mixed):
+    mixed.run(heartbeats=125)
+    start_worker(mixed, "b")
+    mixed.run()
+    log_a_token(mixed, "second", numerics="b")
+    mixed.run()
+    kill_worker(mixed, "worker-b")
+    mixed.assignments.clear()
+    start_worker(mixed, "a")
+    mixed.run()
+    assert [each.numerics_change.old for each in mixed.assignments if each.request_id == "second"] == ["b"]
+
+
 def test_a_request_that_waits_for_its_numerics_can_be_cancelled(mixed):
     mixed.run()
     mixed.store.run(op.End("r"))
