@@ -20,10 +20,12 @@ _MEDIA_PARTS = {
     **dict.fromkeys(["video", "video_url", "input_video"], "Videos"),
     **dict.fromkeys(["file", "input_file", "document"], "Files"),
 }
+# For a better message, in content that is refused either way.
+_MAX_PARTS_SEARCHED = 1000
 
 
 def _check_no_media(parts: list[Any]) -> None:
-    for index, part in enumerate(parts):
+    for index, part in enumerate(parts[:_MAX_PARTS_SEARCHED]):
         part_type = part.get("type") if isinstance(part, dict) else None
         if isinstance(part_type, str) and part_type in _MEDIA_PARTS:
             raise ValueError(
