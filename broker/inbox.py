@@ -76,7 +76,7 @@ def ingest_operation(entry: InboxEntry, settings: Settings, max_model_len: int |
         too_large_error=_TOO_LARGE_EVENT,
     )
     try:
-        request = _parse_entry(entry, requested_id, settings.model)
+        request = _parse_entry(entry, requested_id, settings.model_names)
         request = check_prompt_lengths(request, max_model_len, settings.max_input_tokens)
         request_json = codec.to_json(request)
     except TokenlineError as error:
@@ -89,7 +89,7 @@ def ingest_operation(entry: InboxEntry, settings: Settings, max_model_len: int |
     return replace(ingest, request=request_json, priority=request.priority, timeout=timeout)
 
 
-def _parse_entry(entry: InboxEntry, requested_id: str, model: str) -> Request:
+def _parse_entry(entry: InboxEntry, requested_id: str, model_names: tuple[str, ...]) -> Request:
     if not _VALID_ID.fullmatch(requested_id):
         raise InvalidRequest("`id` must be 1 to 64 letters, digits, hyphens or underscores.", "id")
     if b"request" not in entry.fields:
@@ -100,4 +100,4 @@ def _parse_entry(entry: InboxEntry, requested_id: str, model: str) -> Request:
     digest = hashlib.sha256(f"{entry.id} {requested_id}".encode()).digest()
     seed = int.from_bytes(digest[:8]) >> 1
     body = parse_body(NativeBody, read_json(entry.fields[b"request"]) | {"background": True})
-    return body.to_request(model, seed)
+    return body.to_request(model_names, seed)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from detokenizer.incremental_detokenizer import IncrementalDetokenizer
-from detokenizer.output_parser import MARKERS, OutputParser
+from detokenizer.reply_text import ReplyText
 from detokenizer.vocabulary import Vocabulary
 from tokenline.protocol.events import Event
 from tokenline.protocol.request import Job
@@ -17,16 +17,13 @@ class ChoiceWriter:
         self._sampling = sampling
         self._index = index
         self._vocabulary = vocabulary
-        self._detokenizer = IncrementalDetokenizer(sampling.stop, sampling.include_stop_str_in_output)
+        self._reply = ReplyText(job, vocabulary, call_id_seed=f"{request_id} {index}")
         # With `echo`, the prompt's tokens come first. Stop strings do not apply to them.
         self._prompt_detokenizer = IncrementalDetokenizer()
         self._num_echoed_tokens = 0
         if sampling.echo:
             choices_per_prompt = sampling.best_of or sampling.n
             self._num_echoed_tokens = len(job.prompts[index // choices_per_prompt])
-        self._parser: OutputParser | None = None
-        if job.output_parser:
-            self._parser = OutputParser(job.output_parser, call_id_seed=f"{request_id} {index}")
 
     def replay(self, logged_token: int) -> None:
         """Leaves the same text held back as when the token was written."""
@@ -50,36 +47,14 @@ class ChoiceWriter:
 
     def _detokenize(self, token: int, finish_reason: str | None) -> Event:
         """Moves on by one token, and returns the event's fields that depend on the text so far."""
-        sampling = self._sampling
-        parser = self._parser
         self.position += 1
-        piece = self._vocabulary.piece(token)
-        if finish_reason == "stop" and not sampling.include_stop_str_in_output:
-            piece = b""
-        elif sampling.skip_special_tokens and token in self._vocabulary.special:
-            parser_needs_it = parser is not None and piece in MARKERS
-            if not parser_needs_it:
-                piece = b""
         if self.position <= self._num_echoed_tokens:
-            return self._echo(piece, finish_reason)
+            return self._echo(token, finish_reason)
+        return self._reply.update(token, finish_reason)
 
-        is_last = finish_reason is not None
-        may_stop = self.position - self._num_echoed_tokens > sampling.min_tokens
-        text, stop_string = self._detokenizer.update(piece, is_last, may_stop)
-        text_has_ended = is_last or stop_string is not None
-        fields: Event = parser.update(text, text_has_ended) if parser else {"text": text}
-        if stop_string is not None:
-            finish_reason = "stop"
-            fields["stop_reason"] = stop_string
-        elif finish_reason == "stop" and token in sampling.stop_token_ids:
-            fields["stop_reason"] = token
-        if parser and parser.num_tool_calls and (finish_reason == "stop" or parser.finished):
-            finish_reason = "tool_calls"
-        if finish_reason:
-            fields["finish_reason"] = finish_reason
-        return fields
-
-    def _echo(self, piece: bytes, finish_reason: str | None) -> Event:
+    def _echo(self, token: int, finish_reason: str | None) -> Event:
+        is_skipped = self._sampling.skip_special_tokens and token in self._vocabulary.special
+        piece = b"" if is_skipped else self._vocabulary.piece(token)
         text, _ = self._prompt_detokenizer.update(piece, is_last=self.position == self._num_echoed_tokens)
         fields: Event = {"text": text, "prompt": True}
         if finish_reason:

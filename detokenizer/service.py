@@ -26,8 +26,8 @@ def serve(stage: Stage) -> NoReturn:
 class DetokenizerService:
     def __init__(self, stage: Stage) -> None:
         self._store = Store(stage.settings.required("redis_url"))
-        files = ModelFiles(stage.settings.model)
-        self._processor = OutputProcessor(Vocabulary(files.folder / "tokenizer.json"))
+        files = ModelFiles.of(replace(stage.settings, trust_remote_code=False))
+        self._processor = OutputProcessor(Vocabulary(files.tokenizer_folder / "tokenizer.json"))
         self._status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
         self._link = BrokerLink(stage, lambda: self._status, lambda: self._processor.attempts)
 

@@ -35,7 +35,7 @@ class BrokerClient:
         # Why this gateway's last write to Redis failed, for its heartbeats. Empty if it succeeded.
         self.store_error = ""
         self.heard_at = time.monotonic()
-        self.served_model = ServedModel(stage.settings.model)
+        self.served_model = ServedModel(stage.settings)
         self._max_total_tokens = stage.settings.max_total_tokens
         self._status_without_broker = ClusterStatus(stages=(stage.status(),), missing=("broker",), queued=0)
         self._last_status = self._status_without_broker

@@ -148,7 +148,7 @@ class RequestService:
             request,
             tenant=caller.tenant,
             traceparent=caller.traceparent,
-            model=settings.model,
+            model=settings.model_source,
             files_fingerprint=files_fingerprint,
         )
         idempotency_key = None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenline.errors import StartupError, Unavailable
 from tokenline.protocol.messages import StageStatus
+from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -19,8 +20,9 @@ _MAX_WAIT_SECONDS = 2
 class ServedModel:
     """They do if one was given the same name. Otherwise this host must have the same files."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, settings: Settings) -> None:
+        self.name = settings.model_source
+        self._settings = settings
         self._workers: list[StageStatus] = []
         # Of the last worker that had this name, and of this host's files. Empty if unknown.
         self._namesake_fingerprint = ""
@@ -70,7 +72,7 @@ class ServedModel:
 
     async def _read_off_the_loop(self) -> None:
         try:
-            self._local_fingerprint = await asyncio.to_thread(_local_fingerprint, self.name)
+            self._local_fingerprint = await asyncio.to_thread(_local_fingerprint, self._settings)
         except (StartupError, OSError, ValueError) as error:
             self._local_fingerprint = ""
             self._why_unknown = f"it has no files to compare with theirs ({str(error).rstrip('.')})"
@@ -80,7 +82,7 @@ class ServedModel:
         self._logged_problem = self.problem
 
 
-def _local_fingerprint(name: str) -> str:
+def _local_fingerprint(settings: Settings) -> str:
     """Downloads nothing."""
     # Most gateways never get here, and the hub's client is slow to import.
     from huggingface_hub import try_to_load_from_cache
@@ -88,10 +90,16 @@ def _local_fingerprint(name: str) -> str:
     from tokenline.runtime.fingerprints import tokenizer_fingerprint, weights_fingerprint
     from tokenline.runtime.model_files import ModelFiles
 
-    if not (name.startswith(("/", ".", "~")) or Path(name).is_dir()):
-        config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
+    def local_folder(name: str, file: str, revision: str | None = None) -> str:
+        if name.startswith(("/", ".", "~")) or Path(name).is_dir():
+            return name
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        if not isinstance(cached, str):
             raise StartupError(f"{name} is neither a folder nor in the hub's cache.")
-        name = str(Path(config).parent)
-    files = ModelFiles(name)
+        return str(Path(cached).parent)
+
+    tokenizer = None
+    if settings.tokenizer and settings.tokenizer != settings.model:
+        tokenizer = local_folder(settings.tokenizer, "tokenizer.json")
+    files = ModelFiles(local_folder(settings.model, "config.json", settings.revision), tokenizer=tokenizer)
     return f"{tokenizer_fingerprint(files)}-{weights_fingerprint(files.weights())}"

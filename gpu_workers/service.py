@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
-    files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
+    files = ModelFiles.of(stage.settings)
     try:
         runner = load_model(files, stage.settings, rank_info)
         _watch_progress(stage, runner, rank_info)

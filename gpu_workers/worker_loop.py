@@ -65,7 +65,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
     return stage.status(
         tokenizer_fingerprint=model.tokenizer_fingerprint,
         weights_fingerprint=model.weights_fingerprint,
-        model=stage.settings.model,
+        model=stage.settings.model_source,
         format_1_fingerprint=model.format_1_fingerprint,
         worker=details,
     )

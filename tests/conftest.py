@@ -3,6 +3,7 @@ import pytest
 from tests.support import hashed_models
 from tests.support.clocked_store import ClockedStore
 from tests.support.processes import GatedServer, RedisServer, ToyServer, free_port
+from tests.support.scripted_server import ScriptedServer
 
 
 @pytest.fixture(scope="session")
@@ -49,4 +50,11 @@ def server(tiny_model, tmp_path_factory):
 def toy_server(tmp_path_factory):
     """For tests that leave its processes alone, and need no real model."""
     with ToyServer(tmp_path_factory.mktemp("toy")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def scripted_server(tmp_path_factory):
+    """For tests that leave its processes alone. Call `script` first."""
+    with ScriptedServer(tmp_path_factory.mktemp("scripted"), served_model_name="scripted,alias") as running:
         yield running

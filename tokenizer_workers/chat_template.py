@@ -4,13 +4,13 @@ import inspect
 import json
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
 from tokenline.errors import InvalidRequest, StartupError, UnsupportedParameter
 from tokenline.protocol.request import Chat, OutputParserConfig
+from tokenline.runtime.settings import Settings
 
 Message = dict[str, Any]
 
@@ -26,7 +26,8 @@ _SAMPLE_ROLES = [("user",), ("user", "assistant", "user"), ("system", "user")]
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, model_name: str, template_path: Path | None) -> None:
+    def __init__(self, tokenizer: Any, model_name: str, settings: Settings) -> None:
+        template_path = settings.chat_template
         self._tokenizer = tokenizer
         self._model_name = model_name
         # These steer Transformers itself, or would replace the conversation.
@@ -73,12 +74,9 @@ class ChatRenderer:
             ) from error
         return text
 
-    def output_parser_config(self, chat: Chat, prompt: str, has_grammar: bool) -> OutputParserConfig | None:
+    def output_parser_config(self, chat: Chat, prompt: str) -> OutputParserConfig:
+        """For the reply that the model would write by itself, with no grammar."""
         tool_names = tuple(tool["function"]["name"] for tool in chat.tools)
-        if chat.required_tools:
-            return OutputParserConfig(tool_format="json", tool_names=tool_names, single_call=chat.single_call)
-        if has_grammar:
-            return None
         return OutputParserConfig(
             starts_in_reasoning=prompt.rstrip().endswith("<think>"),
             tool_format=self._tool_format(chat) if chat.tools else None,

@@ -14,7 +14,8 @@ from tokenizer_workers.progress import UNKNOWN_SIZE, OnStep, ignore_step
 from tokenizer_workers.structured_output import constraint_grammar, tool_call_grammar
 from tokenizer_workers.text_encoder import TextEncoder, Tokens, TooManyTokens
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError, UnsupportedParameter
-from tokenline.protocol.request import Chat, Grammar, Job, Request, SamplingParams
+from tokenline.protocol.reply_formats import OutputParserConfig
+from tokenline.protocol.request import TEXT_RULES, Chat, Grammar, Job, Request, SamplingParams
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
@@ -35,7 +36,7 @@ class InputProcessor:
     def __init__(self, files: ModelFiles, settings: Settings) -> None:
         self._settings = settings
         self._tokenizer = loading.load_tokenizer(files, settings.trust_remote_code)
-        self._chat_renderer = ChatRenderer(self._tokenizer, files.name, settings.chat_template)
+        self._chat_renderer = ChatRenderer(self._tokenizer, files.name, settings)
         self._vocab_size = loading.vocab_size(files) or len(self._tokenizer)
         vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self._max_chars_per_token = max(map(len, vocabulary))
@@ -64,7 +65,7 @@ class InputProcessor:
             token_ids: Sequence[int]
             if isinstance(prompt, Chat):
                 text = self._render(prompt, on_step)
-                output_parser = self._chat_renderer.output_parser_config(prompt, text, grammar is not None)
+                output_parser = self._output_parser_config(prompt, text, grammar is not None)
                 token_ids = self._tokenize_prompt(text, request.truncate, max_sequence_tokens, param, on_step)
             elif isinstance(prompt, str):
                 token_ids = self._tokenize_prompt(
@@ -90,6 +91,7 @@ class InputProcessor:
             output_parser=output_parser,
             tenant=request.tenant,
             traceparent=request.traceparent,
+            text_rules=TEXT_RULES,
         )
 
     def tokenize(
@@ -127,6 +129,12 @@ class InputProcessor:
         on_step("tokens", max_characters)
         text: str = self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
         return text
+
+    def _output_parser_config(self, chat: Chat, prompt: str, has_grammar: bool) -> OutputParserConfig | None:
+        if chat.required_tools:
+            tool_names = tuple(tool["function"]["name"] for tool in chat.tools)
+            return OutputParserConfig(tool_format="json", tool_names=tool_names, single_call=chat.single_call)
+        return None if has_grammar else self._chat_renderer.output_parser_config(chat, prompt)
 
     def _usable_eos_token_ids(self, configured: list[int]) -> list[int]:
         candidates = [*configured, self._tokenizer.eos_token_id]

@@ -11,14 +11,16 @@ from tokenline.runtime.tokenizer_files import fix_mistral_regex
 
 def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            files.tokenizer_folder, trust_remote_code=trust_remote_code
+        )
         if _lost_byte_level(tokenizer, files):
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(files.folder)
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(files.tokenizer_folder)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"Cannot load the tokenizer of {files.name}: {reason}") from error
     if isinstance(tokenizer, PreTrainedTokenizerFast):
-        fix_mistral_regex(tokenizer.backend_tokenizer, files.folder)
+        fix_mistral_regex(tokenizer.backend_tokenizer, files.tokenizer_folder)
     tokenizer.chat_template = tokenizer.chat_template or files.processor_chat_template()
     return tokenizer
 

@@ -12,7 +12,7 @@ from tokenline.runtime.stage import Stage
 
 
 def serve(stage: Stage) -> NoReturn:
-    files = ModelFiles(stage.settings.model, stage.settings.trust_remote_code)
+    files = ModelFiles.of(stage.settings)
     runner = TaskRunner(InputProcessor(files, stage.settings), stage.settings.stall_timeout)
     status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
     link = TokenizerLink(stage, lambda: status, runner.held_attempts)

@@ -23,7 +23,7 @@ from gateway.turns import take_turn_if_large
 from tokenline.protocol.events import compact_json
 from tokenline.protocol.token_ids import pack_token_ids, unpack_token_ids
 from tokenline.schemas.chat import Messages, TemplateFields
-from tokenline.schemas.generation import TokenId, check_model
+from tokenline.schemas.generation import ModelNames, TokenId, check_model
 from tokenline.schemas.limits import MAX_PROMPT_TOKENS
 from tokenline.schemas.reading import StrictModel, parse_body
 
@@ -54,7 +54,7 @@ def tokenize_routes(service: RequestService) -> Router:
             set_error_format(http.scope, tgi_error_format)
             return await tokenize_as_tgi(broker, content)
         body = parse_body(TokenizeBody, content)
-        check_model(body.model, service.settings.model)
+        check_model(body.model, service.settings.model_names)
         chat = body.to_chat_if_given(body.messages, has_prompt=body.prompt is not None)
         add_special_tokens = body.add_special_tokens
         if add_special_tokens is None:
@@ -73,7 +73,7 @@ def tokenize_routes(service: RequestService) -> Router:
 
     @router.post("/detokenize", body=DetokenizeBody)
     async def detokenize(http: HttpRequest) -> Response:
-        packed_ids = await _read_packed_ids(http, service.settings.model)
+        packed_ids = await _read_packed_ids(http, service.settings.model_names)
         tenant = current_caller.get().tenant
         text = (await broker.call_tokenizer(packed_ids, tenant=tenant)).text
         parts = (text[part] for part in slices(len(text), _CHARACTERS_PER_PIECE))
@@ -84,7 +84,7 @@ def tokenize_routes(service: RequestService) -> Router:
     return router
 
 
-async def _read_packed_ids(http: HttpRequest, served_model: str) -> bytes:
+async def _read_packed_ids(http: HttpRequest, served_model: ModelNames) -> bytes:
     """Only the packed ids outlive this: a list of them takes ten times the memory."""
     content = await read_json_body(http)
     # Parsing and checking millions of ids are each as much as one turn of the loop should do.

@@ -66,7 +66,7 @@ def health_routes(service: RequestService) -> Router:
         return json_response(
             {
                 "version": release,
-                "model": service.settings.model,
+                "model": service.settings.model_name,
                 "ready": not cluster.missing,
                 "missing": cluster.missing,
                 **_problems(cluster, service),

@@ -137,7 +137,8 @@ def test_tgis_flags_and_variables():
     assert {name: getattr(settings, name) for name in expected} == expected
     assert notices == ["--ngrok is a TGI setting that has no effect here."]
     assert translated(PORT="80", DTYPE="x", HOSTNAME="box")[0] == translated()[0]
-    with pytest.raises(StartupError, match="REVISION"):
-        translated("--model-id=m", REVISION="old")
+    assert translated("--model-id=m", REVISION="old")[0].revision == "old"
+    with pytest.raises(StartupError, match="ROPE_FACTOR"):
+        translated("--model-id=m", ROPE_FACTOR="2")
     with pytest.raises(StartupError, match="disagree"):
         translated("--model-id=m", "--model=n")

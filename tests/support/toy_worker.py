@@ -89,7 +89,7 @@ class HashModel:
 
 def main(stage):
     settings = stage.settings
-    files = ModelFiles(settings.model)
+    files = ModelFiles.of(settings)
     vocab_size = files.config["vocab_size"]
     config = SchedulerConfig(
         num_blocks=blocks_for(settings.kv_cache_tokens or 1 << 20),

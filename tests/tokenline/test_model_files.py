@@ -15,6 +15,8 @@ from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 
 COMMIT = "a" * 40
+# The branch `old` is at this one.
+OLD_COMMIT = "b" * 40
 SMALL_FILES = {"config.json": "{}", "tokenizer.json": "{}", "tokenizer_config.json": "{}"}
 PRINT_WEIGHTS = (
     "from tokenline.runtime.model_files import ModelFiles\n"
@@ -36,7 +38,8 @@ class HubHandler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         hub.num_requests += 1
         hashes = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in hub.files.items()}
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
+        commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
+        name = path.partition(f"/resolve/{commit}/")[2]
         if name:
             body = hub.files[name]
             hub.fetched.add(name)
@@ -44,9 +47,9 @@ class HubHandler(BaseHTTPRequestHandler):
             entries = [{"path": name, "size": len(hub.files[name]), "oid": hashes[name]} for name in hashes]
             body = json.dumps([entry | {"type": "file"} for entry in entries])
         else:
-            body = json.dumps({"id": "owner/model", "sha": COMMIT})
+            body = json.dumps({"id": "owner/model", "sha": commit})
         self.send_response(200)
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashes.get(name, "none"))
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -72,9 +75,9 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def start(hub, **environment):
+def start(hub, code=PRINT_WEIGHTS, **environment):
     """In a process of its own, since the hub's client reads its address as it is imported."""
-    command = [sys.executable, "-c", PRINT_WEIGHTS]
+    command = [sys.executable, "-c", code]
     return subprocess.run(command, env=hub.environment | environment, capture_output=True, text=True)
 
 
@@ -93,6 +96,20 @@ def test_only_the_weights_that_transformers_would_load_are_fetched_and_only_once
     assert {name for name in hub.fetched if not name.endswith(".json")} == set(expected.split())
     hub.num_requests = 0
     assert start(hub).stdout.strip() == expected and hub.num_requests == 0
+
+
+def test_a_revision_and_another_tokenizer_are_fetched_once(hub):
+    hub.files |= {"model.safetensors": "x"}
+    start(hub)
+    code = (
+        "from tokenline.runtime.model_files import ModelFiles\n"
+        "files = ModelFiles('owner/model', revision='old', tokenizer='owner/tokens')\n"
+        "print(files.weights()[0].parent.name, files.tokenizer_folder.parents[1].name)"
+    )
+    expected = [OLD_COMMIT, "models--owner--tokens"]
+    assert start(hub, code).stdout.split() == expected
+    hub.num_requests = 0
+    assert start(hub, code).stdout.split() == expected and hub.num_requests == 0
 
 
 def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub):

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tokenline.cli import batch, client_commands, tgi_flags
+from tokenline.cli import batch, client_commands, tgi_flags, vllm_flags
 from tokenline.errors import TokenlineError
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import URL_VARIABLE, add_flags, read_settings
@@ -19,10 +19,13 @@ Command = Callable[[argparse.Namespace], int]
 
 
 def _serve(flags: argparse.Namespace) -> int:
+    notices = vllm_flags.translate(flags, os.environ) + tgi_flags.translate(flags, os.environ)
+    settings = read_settings(flags)
+    if settings.revision and Path(settings.model).expanduser().is_dir():
+        notices.append("--revision has no effect, since the model is a folder.")
+    # Only now, since the hub's client reads its variables as it is imported.
     from tokenline.supervisor.serve import serve
 
-    notices = tgi_flags.translate(flags, os.environ)
-    settings = read_settings(flags)
     configure_logging("tokenline", settings)
     for notice in notices:
         logging.getLogger(__name__).warning("%s", notice)
@@ -60,6 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Each flag is also a variable: --max-queue is TOKENLINE_MAX_QUEUE.",
     )
     add_flags(serve)
+    vllm_flags.add_flags(serve)
     tgi_flags.add_flags(serve)
     serve.set_defaults(run=_serve)
 
@@ -121,9 +125,24 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse_arguments(arguments: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    if arguments[:1] != ["serve"]:
+        return parser.parse_args(arguments)
+    flags = parser.parse_args(vllm_flags.with_hyphens(arguments))
+    if flags.config:
+        from_file = parser.parse_args(["serve", *vllm_flags.config_arguments(flags.config)])
+        if flags.model_tag:
+            from_file.model = None
+        for name, value in vars(from_file).items():
+            if getattr(flags, name) is None:
+                setattr(flags, name, value)
+    return flags
+
+
 def main() -> NoReturn:
-    flags = build_parser().parse_args()
     try:
+        flags = parse_arguments(sys.argv[1:])
         sys.exit(flags.run(flags))
     except TokenlineError as error:
         sys.exit(f"tokenline: {error}")

@@ -29,6 +29,7 @@ _SAME_NAME = (
     "otlp_endpoint",
     "port",
     "quantize",
+    "revision",
     "speculate",
     "trust_remote_code",
 )
@@ -36,7 +37,6 @@ _SAME_NAME = (
 _REFUSED = [
     "kv_cache_dtype",
     "lora_adapters",
-    "revision",
     "rope_factor",
     "rope_scaling",
     "tokenizer_config_path",

@@ -44,6 +44,12 @@ def error_of(event: Event) -> TokenlineError:
     return ErrorRecord(fields["code"], fields["message"], fields["param"], fields["retryable"]).to_error()
 
 
+def cached_tokens(done: Event) -> int:
+    """How many of the prompt's tokens came from the prefix cache. A log of stored format 1 does not say."""
+    count: int = done["usage"].get("prompt_tokens_details", {}).get("cached_tokens", 0)
+    return count
+
+
 def is_terminal(data: bytes) -> bool:
     """Tells without parsing, since `type` is always written first."""
     return data.startswith((b'{"type":"done"', b'{"type":"error"'))

@@ -6,8 +6,12 @@ These are stored in Redis as JSON, so a renamed field needs an entry in codec.py
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenline.protocol.reply_formats import OutputParserConfig as OutputParserConfig
+
 INTERACTIVE_PRIORITY = 0
 BACKGROUND_PRIORITY = 10
+# The version of the rules by which tokens become text, reasoning and tool calls. It rises when those change.
+TEXT_RULES = 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class SamplingParams:
     length_penalty: float = 1.0
     banned_sequences: tuple[tuple[int, ...], ...] = ()
     stop_sequences: tuple[tuple[int, ...], ...] = ()
+    # Score the prompt's tokens, each with this many alternatives.
+    prompt_logprobs: int | None = None
 
     @property
     def seq_groups_per_prompt(self) -> int:
@@ -69,6 +75,8 @@ class Chat:
     # When there are any, the reply must be a call to one of these.
     required_tools: tuple[str, ...] = ()
     single_call: bool = False
+    # When there are any, only these may be called. The prompt still has every tool.
+    allowed_tools: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ class Constraint:
     schema: dict[str, Any] | None = None
     regex: str | None = None
     choices: tuple[str, ...] = ()
+    # In EBNF (llama.cpp's GBNF) or in Lark's syntax.
+    grammar: str | None = None
 
 
 Prompt = str | tuple[int, ...] | Chat
@@ -116,16 +126,8 @@ class Grammar:
 
     text: str
     eos: int
-
-
-@dataclass(frozen=True)
-class OutputParserConfig:
-    """How to find reasoning and tool calls in a chat reply."""
-
-    starts_in_reasoning: bool = False
-    tool_format: str | None = None
-    tool_names: tuple[str, ...] = ()
-    single_call: bool = False
+    # Allowed wherever `eos` is.
+    other_eos: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class Job:
     output_parser: OutputParserConfig | None = None
     tenant: str = ""
     traceparent: str = ""
+    # A stored job keeps the rules that it began under, since its logged text cannot change.
+    text_rules: int = 1
 
     def fresh_seq_groups(self) -> dict[int, tuple[int, ...]]:
         return dict.fromkeys(range(len(self.prompts) * self.sampling.seq_groups_per_prompt), ())

@@ -34,9 +34,10 @@ def tokenizer_fingerprint(files: ModelFiles) -> str:
     # One host's cache may have a file that is not used, and another's not.
     digest, unused = hashlib.sha256(), files.unused_files()
     for pattern in (pattern for pattern in _TOKENIZER_PATTERNS if pattern not in unused):
-        for path in sorted(filter(Path.is_file, files.folder.glob(pattern))):
+        folder = files.folder_of(pattern)
+        for path in sorted(filter(Path.is_file, folder.glob(pattern))):
             # A template is chosen by its name.
-            digest.update(bytes(path.relative_to(files.folder)))
+            digest.update(bytes(path.relative_to(folder)))
             digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:_HEX_DIGITS]
 
@@ -52,8 +53,8 @@ def format_1_fingerprint(files: ModelFiles, dtype_name: str) -> str:
     """What stored format 1 has for this model. It covers only a sample of the weights."""
     tokenizer, weights = hashlib.sha256(), hashlib.sha256()
     for name in _FORMAT_1_FILES:
-        if (files.folder / name).exists():
-            tokenizer.update((files.folder / name).read_bytes())
+        if (path := files.folder_of(name) / name).exists():
+            tokenizer.update(path.read_bytes())
     for path in files.weights():
         weights.update(str(path.stat().st_size).encode())
         with path.open("rb") as file:

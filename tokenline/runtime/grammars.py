@@ -66,7 +66,7 @@ class Grammars:
         return self._compile(grammar, eos, _TRIAL_LIMITS)
 
     def _tokenizer_json(self) -> str:
-        tokenizer = read_tokenizer(self._files.folder / "tokenizer.json")
+        tokenizer = read_tokenizer(self._files.tokenizer_folder / "tokenizer.json")
         text: str = tokenizer.to_str()
         if max(tokenizer.get_added_tokens_decoder(), default=0) < self._vocab_size:
             return text

@@ -4,27 +4,20 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from huggingface_hub import (
-    errors,
-    hf_hub_download,
-    list_repo_files,
-    snapshot_download,
-    try_to_load_from_cache,
-)
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
 from tokenline.errors import StartupError
+from tokenline.runtime.hub import hub_errors, snapshot
+from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_NOT_FOUND_STATUSES = (401, 403, 404)
-_METADATA_FILES = [
-    "config.json",
-    "generation_config.json",
+# With --tokenizer, these come from there.
+_TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -33,6 +26,11 @@ _METADATA_FILES = [
     "additional_chat_templates/*.jinja",
     "chat_template.json",
     "processor_config.json",
+]
+_METADATA_FILES = [
+    "config.json",
+    "generation_config.json",
+    *_TOKENIZER_FILES,
     "hf_quant_config.json",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
@@ -62,8 +60,13 @@ def read_json(path: Path) -> dict[str, Any]:
 class ModelFiles:
     """The small files are there once this is built; weights are fetched when asked for."""
 
-    def __init__(self, name: str, with_code: bool = False) -> None:
+    def __init__(
+        self, name: str, with_code: bool = False, revision: str | None = None, tokenizer: str | None = None
+    ) -> None:
         self.name = name
+        self._revision = revision
+        has_other_tokenizer = tokenizer is not None and tokenizer != name
+        self._tokenizer_folder = _find_tokenizer(str(tokenizer), with_code) if has_other_tokenizer else None
         self._patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
         local = Path(name).expanduser()
         self._on_hub = not local.is_dir()
@@ -73,10 +76,18 @@ class ModelFiles:
         if self._on_hub:
             self._fetch_metadata()
         for required in ("config.json", "tokenizer.json"):
-            if not (self.folder / required).is_file():
+            if not self._has(required):
                 raise StartupError(f"The model {name} has no {required}.")
         self._config = self.read_json("config.json")
         self._weights: list[Path] = []
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(settings.model, settings.trust_remote_code, settings.revision, settings.tokenizer)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self._tokenizer_folder or self.folder
 
     @property
     def config(self) -> dict[str, Any]:
@@ -85,7 +96,10 @@ class ModelFiles:
         return self._config
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return read_json(self.folder / name)
+        return read_json(self.folder_of(name) / name)
+
+    def folder_of(self, name: str) -> Path:
+        return self.tokenizer_folder if name in _TOKENIZER_FILES else self.folder
 
     def weights(self) -> list[Path]:
         """The files that Transformers would load."""
@@ -114,7 +128,7 @@ class ModelFiles:
             if isinstance(template, str):
                 return template
             if template is not None:
-                raise StartupError(f"`chat_template` in {self.folder / name} must be a string.")
+                raise StartupError(f"`chat_template` in {self.tokenizer_folder / name} must be a string.")
         return None
 
     def _tokenizer_has_chat_template(self) -> bool:
@@ -134,7 +148,7 @@ class ModelFiles:
             )
 
     def _has(self, name: str) -> bool:
-        return (self.folder / name).is_file()
+        return (self.folder_of(name) / name).is_file()
 
     def _checkpoints(self) -> tuple[str, ...]:
         named = self.read_json("config.json").get("transformers_weights")
@@ -205,14 +219,14 @@ class ModelFiles:
         # A whole model in the cache is used as it is: a restart then needs no network, and
         # cannot bring in a newer revision under requests that are half done.
         with self._hub_errors():
-            cached = try_to_load_from_cache(self.name, "config.json")
+            cached = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
         if isinstance(cached, str) and self._patterns == _METADATA_FILES:
             self.folder = Path(cached).parent
             has_tokenizer = self._has("tokenizer.json") and self._has("tokenizer_config.json")
             if has_tokenizer and any(self._whole_checkpoints()):
                 self._complete_metadata()
                 return
-        self.folder = self._snapshot()
+        self.folder = self._snapshot(self._revision)
 
     def _complete_metadata(self) -> None:
         """Whoever filled the cache may have left out small files, as the cache's own listing then shows."""
@@ -237,38 +251,26 @@ class ModelFiles:
             if problems:
                 logger.warning("Using only the files that are in the cache. %s", problems[0])
 
-    def _snapshot(self, revision: str | None = None, local_files_only: bool = False) -> Path:
+    def _snapshot(self, revision: str | None, local_files_only: bool = False) -> Path:
         with self._hub_errors():
-            folder = snapshot_download(
-                self.name,
-                revision=revision,
-                allow_patterns=self._patterns,
-                local_files_only=local_files_only,
-                tqdm_class=_NoProgress,
-            )
-        return Path(folder)
+            return snapshot(self.name, self._patterns, revision, local_files_only)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            cause = error.__cause__ or error
-            response = getattr(error, "response", None) or getattr(cause, "response", None)
-            if isinstance(error, errors.GatedRepoError):
-                problem = "it is gated. Accept its terms on the hub and set HF_TOKEN."
-            elif isinstance(error, errors.RemoteEntryNotFoundError):
-                problem = "the hub lists a file of it that it does not have."
-            elif (
-                isinstance(error, errors.HFValidationError)
-                or getattr(response, "status_code", 0) in _NOT_FOUND_STATUSES
-            ):
-                problem = "no such folder or hub name. Check the spelling, or set HF_TOKEN if it is private."
-            else:
-                problem = (str(cause).strip() or repr(cause)).splitlines()[0]
-            raise StartupError(f"Cannot get the model {self.name}: {problem}") from error
+    def _hub_errors(self) -> AbstractContextManager[None]:
+        return hub_errors(f"the model {self.name}", self._revision)
 
 
-class _NoProgress(tqdm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+def _find_tokenizer(name: str, with_code: bool) -> Path:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if name.startswith(("/", ".", "~")):
+            raise StartupError(f"The tokenizer folder {name} does not exist.")
+        # Transformers may need config.json to tell the tokenizer's class.
+        patterns = ["config.json", *_TOKENIZER_FILES, *(["*.py"] if with_code else [])]
+        with hub_errors(f"the tokenizer {name}"):
+            # As with a model, a restart must not bring in a newer revision.
+            cached = try_to_load_from_cache(name, "tokenizer.json")
+            revision = Path(cached).parent.name if isinstance(cached, str) else None
+            folder = snapshot(name, patterns, revision)
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(f"The tokenizer {name} has no tokenizer.json.")
+    return folder

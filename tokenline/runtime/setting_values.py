@@ -1,9 +1,11 @@
 """Turns a setting's text into its value. A ValueError says what the text should have been."""
 
+import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 
 _UNBOUNDED = 1 << 31
@@ -59,6 +61,31 @@ def one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def name_or_alias(aliases_by_name: Mapping[str, tuple[str, ...]]) -> Callable[[str], str]:
+    names = {alias: name for name, aliases in aliases_by_name.items() for alias in (name, *aliases)}
+    parse_alias = one_of(*sorted(names))
+    return lambda text: names[parse_alias(text)]
+
+
+def names(text: str) -> str:
+    if not all(split_list(text) or [""]):
+        raise ValueError("one or more names, separated by commas")
+    return text
+
+
+def json_object(text: str) -> str:
+    with suppress(ValueError):
+        if isinstance(json.loads(text), dict):
+            return text
+    raise ValueError('a JSON object such as {"enable_thinking": false}')
+
+
+def day(text: str) -> date:
+    with suppress(ValueError):
+        return date.fromisoformat(text)
+    raise ValueError("a date such as 2025-01-31")
 
 
 def starting_with(*schemes: str) -> Callable[[str], str]:

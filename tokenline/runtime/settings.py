@@ -4,16 +4,20 @@ import argparse
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from tokenline.errors import StartupError
+from tokenline.protocol.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenline.runtime import setting_values as values
 from tokenline.runtime.cores import usable_cores
 
 _PREFIX = "TOKENLINE_"
 # Read by the client commands, and so likely to be set in a shell that also starts a server.
 URL_VARIABLE = "TOKENLINE_URL"
+# Their flags take values separated by spaces too, as vLLM's do.
+_LISTS = ("served_model_name", "api_key")
 
 
 def _setting(default: Any, parse: Callable[[str], Any], description: str, secret: bool = False) -> Any:
@@ -23,10 +27,30 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str, secret
 @dataclass(frozen=True)
 class Settings:
     model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
+    served_model_name: str | None = _setting(
+        None, values.names, "names that requests may use; replies have the first (default: --model)"
+    )
+    revision: str | None = _setting(None, str, "the model's branch, tag or commit on the hub")
+    tokenizer: str | None = _setting(None, str, "hub name or folder of the tokenizer (default: the model's)")
     trust_remote_code: bool = _setting(False, values.boolean, "run Python code that comes with the model")
     chat_template: Path | None = _setting(
         None, values.path, "a Jinja file to use in place of the model's template"
     )
+    default_chat_template_kwargs: str | None = _setting(
+        None, values.json_object, "a JSON object of template variables; a request's own win"
+    )
+    template_date: date | None = _setting(
+        None, values.day, "the date that templates see, as 2025-01-31 (default: today)"
+    )
+    tool_call_parser: str | None = _setting(
+        None,
+        values.name_or_alias(TOOL_FORMATS),
+        "the form of the model's tool calls (default: by its template)",
+    )
+    reasoning_parser: str | None = _setting(
+        None, values.name_or_alias(REASONING_FORMATS), "the form of its reasoning (default: by its template)"
+    )
+    strict_fields: bool = _setting(False, values.boolean, "refuse unknown request fields on every route")
     host: str = _setting("127.0.0.1", str, "address to listen on")
     port: int = _setting(8000, values.integer(0, 65535), "HTTP port; 0 takes any free one")
     grpc_port: int | None = _setting(
@@ -134,6 +158,25 @@ class Settings:
     )
 
     @property
+    def model_source(self) -> str:
+        """All that says which files the model is. Stages that agree on it need not compare their files."""
+        revision = f"@{self.revision}" if self.revision else ""
+        has_other_tokenizer = self.tokenizer not in (None, self.model)
+        return (
+            self.model + revision + (f" with the tokenizer {self.tokenizer}" if has_other_tokenizer else "")
+        )
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """Those that a request may use."""
+        return tuple(values.split_list(self.served_model_name)) or (self.model,)
+
+    @property
+    def model_name(self) -> str:
+        """The one in replies."""
+        return self.model_names[0]
+
+    @property
     def threads_per_rank(self) -> int:
         return self.threads or max(1, usable_cores() // (self.workers * self.tensor_parallel))
 
@@ -152,6 +195,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default = "" if setting.default is None else f" (default: {setting.default})"
         # A boolean flag needs no value.
         options: dict[str, Any] = {"nargs": "?", "const": "true"} if setting.type is bool else {}
+        if setting.name in _LISTS:
+            options = {"nargs": "+"}
         parser.add_argument(flag_for(setting.name), help=setting.metadata["help"] + default, **options)
 
 
@@ -163,8 +208,11 @@ def read_settings(flags: argparse.Namespace, environment: Mapping[str, str] = os
             raise StartupError(f"{name} is not a setting. `tokenline serve --help` lists them.")
     parsed = {}
     for setting in fields(Settings):
-        source = flag_for(setting.name)
+        # A flag may have been typed under another server's name for it.
+        source = getattr(flags, "sources", {}).get(setting.name) or flag_for(setting.name)
         given = getattr(flags, setting.name)
+        if isinstance(given, list):
+            given = ",".join(given)
         if given is None:
             source = _variable(setting.name)
             given = environment.get(source) or None

@@ -38,6 +38,9 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
+# The served model's name, or all of its names.
+ModelNames = str | tuple[str, ...]
+
 # Fields that a model's generation_config.json may give a default for.
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -101,10 +104,11 @@ def prompts_of(prompts: list[str | list[int]]) -> tuple[Prompt, ...]:
     return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
 
 
-def check_model(requested: str | None, served: str) -> None:
-    # The names that TGI's two clients send when they are given only a URL.
-    if requested and requested not in (served, "tgi", "dummy"):
-        raise ModelNotFound(f"This server runs {served}, not {requested[:200]}.", "model")
+def check_model(requested: str | None, served: ModelNames) -> None:
+    names = (served,) if isinstance(served, str) else served
+    # The last two are what TGI's clients send when they are given only a URL.
+    if requested and requested not in (*names, "tgi", "dummy"):
+        raise ModelNotFound(f"This server runs {' or '.join(names)}, not {requested[:200]}.", "model")
 
 
 class GenerationBody(ConstraintFields):
@@ -164,7 +168,7 @@ class GenerationBody(ConstraintFields):
 
     def build_request(
         self,
-        served_model: str,
+        served_model: ModelNames,
         random_seed: int,
         *,
         prompts: tuple[Prompt, ...],

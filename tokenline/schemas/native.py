@@ -3,7 +3,7 @@
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
 from tokenline.schemas.chat import ChatFields, Messages
-from tokenline.schemas.generation import Prompts, prompts_of
+from tokenline.schemas.generation import ModelNames, Prompts, prompts_of
 
 
 class NativeBody(ChatFields):
@@ -12,7 +12,7 @@ class NativeBody(ChatFields):
     echo: bool = False
     background: bool = False
 
-    def to_request(self, served_model: str, random_seed: int) -> Request:
+    def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
         chat = self.to_chat_if_given(self.messages, has_prompt=self.prompt is not None)
         if chat and self.echo:
             raise InvalidRequest("`echo` needs `prompt`.", "echo")

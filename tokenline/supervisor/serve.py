@@ -50,7 +50,7 @@ def serve(settings: Settings) -> int:
 class Supervisor:
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self._listener = cleanup.enter_context(listen(settings.host, settings.port))
-        self._files = ModelFiles(settings.model, settings.trust_remote_code)
+        self._files = ModelFiles.of(settings)
         port = self._listener.getsockname()[1]
         data_folder = settings.data_dir or default_data_folder(port)
         lock_data_folder(data_folder, cleanup)

@@ -44,7 +44,7 @@ class InferContext:
 
 class InferenceService:
     def __init__(self, service: RequestService) -> None:
-        self.models = ModelRepository(service.settings.model)
+        self.models = ModelRepository(*service.settings.model_names)
         # By model name.
         self.statistics: defaultdict[str, ModelStatistics] = defaultdict(ModelStatistics)
         self._service = service

@@ -102,9 +102,9 @@ class Model:
 
 
 class ModelRepository:
-    def __init__(self, served_model: str) -> None:
-        short_name = served_model.rstrip("/").rpartition("/")[2]
-        text_names = [served_model, short_name, "ensemble", "tensorrt_llm_bls"]
+    def __init__(self, *served_names: str) -> None:
+        short_names = [name.rstrip("/").rpartition("/")[2] for name in served_names]
+        text_names = [*served_names, *short_names, "ensemble", "tensorrt_llm_bls"]
         self.by_name = {name: Model(name, "ensemble") for name in text_names}
         self.by_name["tensorrt_llm"] = Model("tensorrt_llm", "tensorrt_llm")
         self.by_name["fastertransformer"] = Model("fastertransformer", "fastertransformer")

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from tokenline.protocol.request import Request
 from tokenline.schemas.chat import ChatFields, Messages
-from tokenline.schemas.generation import GenerationBody, Prompts, TopLogprobs, prompts_of
+from tokenline.schemas.generation import GenerationBody, ModelNames, Prompts, TopLogprobs, prompts_of
 from tokenline.schemas.reading import StrictModel
 
 _COMPLETION_MAX_TOKENS = 16
@@ -24,7 +24,7 @@ class StreamFields(GenerationBody):
 class ChatBody(ChatFields, StreamFields):
     messages: Messages
 
-    def to_request(self, served_model: str, random_seed: int) -> Request:
+    def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
         chat = self.to_chat(self.messages)
         return self.build_request(
             served_model, random_seed, prompts=(chat,), top_logprobs=self.num_top_logprobs
@@ -36,7 +36,7 @@ class CompletionBody(StreamFields):
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    def to_request(self, served_model: str, random_seed: int) -> Request:
+    def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
         return self.build_request(
             served_model,
             random_seed,

@@ -18,7 +18,8 @@ from tokenline.schemas.reading import parse_body
 
 def openai_routes(service: RequestService) -> Router:
     router = Router("/v1")
-    model = service.settings.model
+    model = service.settings.model_name
+    model_names = service.settings.model_names
     model_card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "tokenline"}
 
     async def generate(
@@ -26,7 +27,7 @@ def openai_routes(service: RequestService) -> Router:
     ) -> Response:
         content = await read_json_body(http)
         body = parse_body(body_type, content)
-        submission = resumable_submission(http, content, body.to_request(model, random_seed()))
+        submission = resumable_submission(http, content, body.to_request(model_names, random_seed()))
         subscription = await service.submit(submission)
         renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage)
         if not body.stream:
@@ -49,7 +50,7 @@ def openai_routes(service: RequestService) -> Router:
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Response:
-        check_model(name, model)
+        check_model(name, model_names)
         return json_response(model_card)
 
     return router

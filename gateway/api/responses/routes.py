@@ -36,7 +36,7 @@ def _starting_after(http: HttpRequest) -> int:
 
 def responses_routes(service: RequestService) -> Router:
     router = Router("/v1/responses")
-    model = service.settings.model
+    model = service.settings.model_name
 
     async def snapshot_response(response_id: str, spool: Spool) -> Response:
         response = await render_response(service, response_id, spool)
@@ -53,7 +53,8 @@ def responses_routes(service: RequestService) -> Router:
         native = body.to_native(conversation)
         await take_turn_if_large()
         echoed_fields = body.echoed_fields(native) | {"model": model, "created_at": int(time.time())}
-        submission = resumable_submission(http, content, native.to_request(model, random_seed()))
+        request = native.to_request(service.settings.model_names, random_seed())
+        submission = resumable_submission(http, content, request)
         submission = replace(submission, dialect_state=encode_dialect_state(echoed_fields, conversation))
         subscription = await service.submit(submission)
         request_id = subscription.request_id

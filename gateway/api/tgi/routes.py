@@ -67,7 +67,7 @@ def _info(service: RequestService) -> dict[str, Any]:
     max_input_tokens = min(max_model_len - 1, settings.max_input_tokens or max_model_len)
     roles = [stage.role for stage in service.broker.cluster_status.stages]
     return {
-        "model_id": settings.model,
+        "model_id": settings.model_name,
         "model_sha": None,
         "model_pipeline_tag": "text-generation",
         "max_concurrent_requests": settings.max_queue,

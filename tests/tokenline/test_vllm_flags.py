@@ -1,0 +1,136 @@
+"""vLLM's command lines start Tokenline."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.support import hashed_models
+from tests.support.processes import ToyServer
+from tests.support.scripted_server import write_scripted_model
+from tokenline.cli import tgi_flags, vllm_flags
+from tokenline.cli.main import parse_arguments
+from tokenline.errors import StartupError
+from tokenline.runtime.fingerprints import tokenizer_fingerprint
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings, read_settings
+
+
+def translated(command, environment=None):
+    environment = {} if environment is None else environment
+    flags = parse_arguments(["serve", *shlex.split(command)])
+    notices = vllm_flags.translate(flags, environment) + tgi_flags.translate(flags, environment)
+    return read_settings(flags, environment), notices
+
+
+def test_a_recipes_command():
+    settings, notices = translated(
+        "Qwen/Qwen3-8B --served-model-name a b,c --revision v2 --tokenizer other/one --max-model-len 32K "
+        "--tensor-parallel-size 2 --gpu-memory-utilization 0.8 --max_num_seqs=64 --enable-auto-tool-choice "
+        "--tool-call-parser qwen3_coder --reasoning-parser deepseek_r1 --dtype auto --kv-cache-dtype auto "
+        """--api-key k1 k2 --enable-prefix-caching --enforce-eager --allowed-origins '["*"]' -dp 3 -pp 1"""
+    )
+    assert settings == Settings(
+        model="Qwen/Qwen3-8B",
+        served_model_name="a,b,c",
+        revision="v2",
+        tokenizer="other/one",
+        max_total_tokens=32768,
+        tensor_parallel=2,
+        gpu_memory_fraction=0.8,
+        max_batch_size=64,
+        tool_call_parser="qwen3_xml",
+        reasoning_parser="think",
+        api_key="k1,k2",
+        cors_allow_origin="*",
+        workers=3,
+    )
+    assert notices == ["--enforce-eager is a vLLM setting that has no effect here."]
+    assert read_settings(parse_arguments(["serve"]), settings.to_environment()) == settings
+
+
+@pytest.mark.parametrize(("text", "tokens"), [("4096", 4096), ("25.6k", 25600), ("-1", None), ("auto", None)])
+def test_lengths_as_vllm_writes_them(text, tokens):
+    assert translated(f"--max-model-len {text}")[0].max_total_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("m --model n", "MODEL and --model are the same setting"),
+        ("-tp 2 --tensor-parallel 4", "disagree"),
+        ("--max-model-len long", "--max-model-len must be a whole number"),
+        ("--tool-call-parser jamba", "--tool-call-parser must be one of .*hermes"),
+        ("--quantization awq", "--quantization is a vLLM setting that Tokenline cannot honour"),
+        ("--ssl-keyfile key.pem", "--ssl-keyfile"),
+        ("--enable-lora", "--enable-lora"),
+        ("--generation-config vllm", "make it auto"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype"),
+        ("--api-key secret owner/model", "no model is named"),
+        ("--default-chat-template-kwargs [1]", "must be a JSON object"),
+        ("--config absent.yaml", "Cannot read --config absent.yaml"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(command, message):
+    with pytest.raises(StartupError, match=message):
+        translated(command)
+
+
+def test_variables():
+    environment = {"VLLM_API_KEY": "secret"}
+    assert translated("--hf-token t --download-dir /models", environment)[0].api_key == "secret"
+    assert (environment["HF_TOKEN"], environment["HF_HUB_CACHE"]) == ("t", "/models")
+    assert translated("--api-key own", environment)[0].api_key == "own"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_way_to_the_command_line(tmp_path, encoding):
+    lines = [
+        "model: from/file",
+        "port: 1",
+        "max_model_len: 2k",
+        "served-model-name: [a, b]",
+        "trust-remote-code: true",
+        "enforce-eager: false",
+        "default-chat-template-kwargs: {enable_thinking: false}",
+    ]
+    (tmp_path / "c.yaml").write_text("\r\n".join(lines), encoding)
+    settings, notices = translated(f"typed/model --config {tmp_path}/c.yaml --port 2")
+    assert not notices and settings == Settings(
+        model="typed/model",
+        port=2,
+        max_total_tokens=2000,
+        served_model_name="a,b",
+        trust_remote_code=True,
+        default_chat_template_kwargs='{"enable_thinking": false}',
+    )
+
+
+def test_another_tokenizer_is_used_by_every_stage_and_the_names_are_served(tmp_path):
+    other = write_scripted_model(tmp_path / "other", "[{{ messages[0].content }}]", ["<|stop|>"], [], [])
+    content = json.loads((other / "tokenizer.json").read_text())
+    vocab = content["model"]["vocab"]
+    vocab["a"], vocab["A"] = vocab["A"], vocab["a"]
+    (other / "tokenizer.json").write_text(json.dumps(content))
+    with ToyServer(tmp_path, tokenizer=other, served_model_name="first,second") as server:
+
+        def post(route, **body):
+            return server.http.post(route, json=body)
+
+        assert post("/tokenize", messages=[{"role": "user", "content": "a"}]).json()["tokens"] == list(b"[A]")
+        forced = post("/v1/completions", model="second", prompt="x", max_tokens=2, logit_bias={"97": 100})
+        assert (forced.json()["model"], forced.json()["choices"][0]["text"]) == ("first", "AA")
+        constrained = post("/v1/completions", prompt="x", guided_choice=["aA"])
+        assert constrained.json()["choices"][0]["text"] == "aA"
+        assert post("/v2/models/second/generate", text_input="x", max_tokens=1).status_code == 200
+        refused = post("/v1/completions", model=server.model, prompt="x")
+        assert refused.status_code == 404 and "first or second" in refused.text
+
+
+def test_another_tokenizer_makes_another_model(tmp_path):
+    model = str(hashed_models.write_model(tmp_path / "model", "llama"))
+    other = str(write_scripted_model(tmp_path / "other", "", ["<|stop|>"], [], []))
+    fingerprints = [tokenizer_fingerprint(ModelFiles(model, tokenizer=name)) for name in (None, model, other)]
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+    with pytest.raises(StartupError, match=f"The tokenizer {tmp_path} has no tokenizer.json"):
+        ModelFiles(model, tokenizer=str(tmp_path))

@@ -1,0 +1,213 @@
+"""Lets `tokenline serve` start from a vLLM command line."""
+
+import argparse
+import json
+import re
+from collections.abc import MutableMapping
+from contextlib import suppress
+from pathlib import Path
+
+from tokenline.errors import StartupError
+from tokenline.runtime.settings import flag_for
+
+# vLLM's name, and the setting that it means.
+_RENAMED = {
+    "max_model_len": "max_total_tokens",
+    "tensor_parallel_size": "tensor_parallel",
+    "data_parallel_size": "workers",
+    "api_server_count": "gateways",
+    "gpu_memory_utilization": "gpu_memory_fraction",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_batch_tokens",
+    "allowed_origins": "cors_allow_origin",
+    "shutdown_timeout": "drain_timeout",
+}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": "-tp",
+    "data_parallel_size": "-dp",
+    "pipeline_parallel_size": "-pp",
+    "quantization": "-q",
+}
+# The hub's client reads these variables.
+_HUB_VARIABLES = {"hf_token": "HF_TOKEN", "download_dir": "HF_HUB_CACHE"}
+_DTYPES = {"auto": None, "half": "float16"}
+# What Tokenline does anyway.
+_ALWAYS_ON = [
+    "enable_auto_tool_choice",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "enable_prompt_tokens_details",
+    "enable_request_id_headers",
+    "language_model_only",
+]
+# Going on without one of these would change the results, or who can connect. Each has its harmless values.
+_REFUSED = {
+    "code_revision": (),
+    "config_format": ("auto", "hf"),
+    "enable_lora": (),
+    "generation_config": ("auto",),
+    "hf_overrides": (),
+    "load_format": ("auto", "safetensors", "pt"),
+    "logits_processors": (),
+    "logprobs_mode": ("raw_logprobs",),
+    "lora_modules": (),
+    "middleware": (),
+    "override_generation_config": (),
+    "pipeline_parallel_size": ("1",),
+    "quantization": (),
+    "reasoning_parser_plugin": (),
+    "response_role": ("assistant",),
+    "return_tokens_as_token_ids": (),
+    "root_path": (),
+    "runner": ("auto", "generate"),
+    "ssl_certfile": (),
+    "ssl_keyfile": (),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf"),
+    "tokenizer_revision": (),
+    "tool_parser_plugin": (),
+    "uds": (),
+}
+_WITHOUT_EFFECT = [
+    "async_scheduling",
+    "attention_backend",
+    "block_size",
+    "chat_template_content_format",
+    "compilation_config",
+    "cpu_offload_gb",
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "disable_uvicorn_access_log",
+    "distributed_executor_backend",
+    "enable_expert_parallel",
+    "enable_log_requests",
+    "enforce_eager",
+    "guided_decoding_backend",
+    "limit_mm_per_prompt",
+    "max_log_len",
+    "max_logprobs",
+    "no_enable_chunked_prefill",
+    "no_enable_log_requests",
+    "no_enable_prefix_caching",
+    "otlp_traces_endpoint",
+    "scheduling_policy",
+    "seed",
+    "speculative_config",
+    "structured_outputs_config",
+    "swap_space",
+    "uvicorn_log_level",
+]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("vLLM's names")
+    group.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
+    group.add_argument("--config", help="a YAML file of flags; those on the command line win")
+    for name, setting in _RENAMED.items():
+        group.add_argument(*_spellings(name), help=f"the same as {flag_for(setting)}")
+    for name in _ALWAYS_ON:
+        group.add_argument(flag_for(name), action="store_true", help=argparse.SUPPRESS)
+    for name in [*_HUB_VARIABLES, *_REFUSED, *_WITHOUT_EFFECT]:
+        if name.startswith(("enable_", "disable_", "no_", "enforce_", "async_", "return_")):
+            group.add_argument(flag_for(name), action="store_const", const="true", help=argparse.SUPPRESS)
+        elif name in ("lora_modules", "logits_processors"):
+            group.add_argument(flag_for(name), nargs="+", help=argparse.SUPPRESS)
+        else:
+            group.add_argument(*_spellings(name), help=argparse.SUPPRESS)
+
+
+def _spellings(name: str) -> list[str]:
+    return [flag_for(name), _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [flag_for(name)]
+
+
+def with_hyphens(arguments: list[str]) -> list[str]:
+    """vLLM also takes --max_model_len."""
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), text) for text in arguments]
+
+
+def config_arguments(path: str) -> list[str]:
+    """The file's entries as they would be typed."""
+    # Only this needs it, and every command would pay for the import.
+    import yaml
+
+    try:
+        entries = yaml.safe_load(Path(path).read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"Cannot read --config {path}: {error}") from error
+    if not isinstance(entries, dict):
+        raise StartupError(f"--config {path} must map flags to values, as in `port: 8000`.")
+    arguments = []
+    for name, value in entries.items():
+        flag = flag_for(str(name))
+        if value is True:
+            arguments.append(flag)
+        elif isinstance(value, list) and flag != "--allowed-origins":
+            arguments += [flag, *map(str, value)]
+        elif isinstance(value, list | dict):
+            arguments.append(f"{flag}={json.dumps(value, default=str)}")
+        elif value is not None and value is not False:
+            arguments.append(f"{flag}={value}")
+    return arguments
+
+
+def translate(flags: argparse.Namespace, environment: MutableMapping[str, str]) -> list[str]:
+    """Fills in Tokenline's flags, and returns a notice for each vLLM setting that has no effect."""
+    if flags.tokenizer_revision == flags.revision and not flags.tokenizer:
+        flags.tokenizer_revision = None
+    # The same flag is TGI's, which has no value for "as the weights".
+    if flags.kv_cache_dtype == "auto":
+        flags.kv_cache_dtype = None
+    for name, harmless in _REFUSED.items():
+        if getattr(flags, name) not in (None, *harmless):
+            remedy = f"Remove it, or make it {harmless[0]}." if harmless else "Remove it to go on."
+            raise StartupError(f"{flag_for(name)} is a vLLM setting that Tokenline cannot honour. {remedy}")
+    _set(flags, "model", flags.model_tag, "MODEL")
+    for name, setting in _RENAMED.items():
+        _set(flags, setting, _converted(name, getattr(flags, name)), flag_for(name))
+    _check_model_was_not_swallowed(flags, environment)
+    flags.dtype = _DTYPES.get(flags.dtype, flags.dtype)
+    # Passing over this one would leave the server open.
+    if flags.api_key is None and not environment.get("TOKENLINE_API_KEY"):
+        flags.api_key = environment.get("VLLM_API_KEY") or None
+    for name, variable in _HUB_VARIABLES.items():
+        if value := getattr(flags, name):
+            environment[variable] = value
+    return [
+        f"{flag_for(name)} is a vLLM setting that has no effect here."
+        for name in _WITHOUT_EFFECT
+        if getattr(flags, name) is not None
+    ]
+
+
+def _set(flags: argparse.Namespace, setting: str, text: str | None, source: str) -> None:
+    if text is None:
+        return
+    if getattr(flags, setting) not in (None, text):
+        raise StartupError(f"{source} and {flag_for(setting)} are the same setting, and disagree.")
+    setattr(flags, setting, text)
+    flags.sources = getattr(flags, "sources", {}) | {setting: source}
+
+
+def _converted(name: str, text: str | None) -> str | None:
+    if text is None or (name == "max_model_len" and text in ("-1", "auto")):
+        return None
+    if name in ("max_model_len", "max_num_batched_tokens") and re.fullmatch(r"\d{1,9}(\.\d+)?[kKmM]", text):
+        unit = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}[text[-1]]
+        return str(round(float(text[:-1]) * unit))
+    if name == "allowed_origins":
+        with suppress(ValueError, TypeError):
+            return ",".join(json.loads(text))
+    return text
+
+
+def _check_model_was_not_swallowed(flags: argparse.Namespace, environment: MutableMapping[str, str]) -> None:
+    """In `--api-key KEY MODEL`, the model's name would become a second key."""
+    if flags.model or flags.model_id or environment.get("TOKENLINE_MODEL") or environment.get("MODEL_ID"):
+        return
+    for name in ("api_key", "served_model_name"):
+        if len(getattr(flags, name) or ()) > 1:
+            raise StartupError(
+                f"{flag_for(name)} has several values, and no model is named. Put the model first, or "
+                "separate the values with commas."
+            )
