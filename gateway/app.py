@@ -18,6 +18,7 @@ from gateway.http.writing import json_response
 from gateway.middleware.access_log import AccessLogMiddleware
 from gateway.middleware.auth import AuthMiddleware
 from gateway.middleware.drain import DrainMiddleware, HttpDrain
+from gateway.middleware.ignored_fields import IGNORED_HEADER, IgnoredFieldsMiddleware
 from gateway.middleware.throttle import ThrottleMiddleware
 from gateway.monitoring.health import health_routes
 from gateway.monitoring.metrics import metrics_routes
@@ -40,6 +41,7 @@ def create_app(
         (route.method, route.path) for router in routers for route in router.routes if not route.needs_key
     }
     app: ASGIApp = _create_fastapi(routers)
+    app = IgnoredFieldsMiddleware(app, settings.strict_fields)
     app = ThrottleMiddleware(app)
     app = DrainMiddleware(app, drain or HttpDrain())
     app = AuthMiddleware(app, authenticator, public_routes)
@@ -52,7 +54,7 @@ def create_app(
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after"],
+            expose_headers=["x-request-id", "retry-after", IGNORED_HEADER, "x-tokenline-fingerprint"],
         )
     return app
 

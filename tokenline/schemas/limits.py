@@ -18,6 +18,8 @@ MAX_BODY_DEPTH = 200
 
 # Of one object that the API defines, such as the body or a message.
 MAX_FIELDS = 256
+# Different names, in a whole request.
+MAX_IGNORED_FIELDS = 64
 
 # JSON whose form is the client's own: schemas, tools' parameters and template options.
 MAX_FREE_FORM_DEPTH = 64

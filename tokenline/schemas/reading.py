@@ -2,12 +2,14 @@
 
 import re
 from codecs import BOM_UTF8
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
 
 from tokenline.errors import InvalidRequest, RequestTooLarge, UnsupportedParameter
+from tokenline.schemas.field_policy import current_field_policy, near_miss
 from tokenline.schemas.free_form import FreeFormBudget
 from tokenline.schemas.json_text import parse_json
 from tokenline.schemas.limits import MAX_BODY_BYTES as MAX_BODY_BYTES
@@ -95,7 +97,7 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 class StrictModel(BaseModel):
-    """Null means unset, and an unknown field is refused unless its value asks for nothing.
+    """Null means unset. Any other field that is not declared is refused, unless the `FieldPolicy` takes it.
 
     A subclass's name and docstring are public: /openapi.json has them.
     """
@@ -105,6 +107,10 @@ class StrictModel(BaseModel):
     no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
     # Fields that are meant for other systems, and cannot change a result.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
+    # Accepted on other servers' dialects, even with --strict-fields, and named as ignored.
+    hints: ClassVar[frozenset[str]] = frozenset()
+    # Known to change the result, and not implemented. Those in `no_op_values` are too.
+    unsupported_fields: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def __get_pydantic_core_schema__(
@@ -122,12 +128,33 @@ class StrictModel(BaseModel):
         if len(content) > MAX_FIELDS:
             raise ValueError(f"Input has {len(content)} fields, over the limit of {MAX_FIELDS}")
         ignored_fields, no_op_values = cls.ignored_fields, cls.no_op_values
+        declared = _declared_names(cls)
         kept = {}
         for name, value in content.items():
             if value is None or name in ignored_fields or value in no_op_values.get(name, ()):
                 continue
+            if name not in declared and cls._policy_ignores(name):
+                continue
             kept[name] = _int_if_whole(value) if type(value) is float else value
         return kept
+
+    @classmethod
+    def _policy_ignores(cls, name: str) -> bool:
+        policy = current_field_policy.get()
+        if policy is None or name in cls.unsupported_fields or name in cls.no_op_values:
+            return False
+        if name not in cls.hints:
+            if not policy.accepts_unknown or cls.model_config.get("extra") == "allow":
+                return False
+            if name not in policy.ignored and near_miss(name, _declared_names(cls)):
+                return False
+        policy.ignore(name)
+        return True
+
+
+@cache
+def _declared_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
 def _int_if_whole(value: float) -> float:

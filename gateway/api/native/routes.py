@@ -15,6 +15,7 @@ from gateway.http.writing import json_response, long_json_response
 from gateway.request_service import RequestService, random_seed
 from gateway.streaming.sse import parse_event_id
 from tokenline.errors import InvalidRequest
+from tokenline.schemas.field_policy import field_policy
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 from tokenline.store.operations import ENDED_STATES
@@ -45,7 +46,9 @@ def native_routes(service: RequestService) -> Router:
     @router.post("", body=NativeBody, resumable=True)
     async def submit(http: HttpRequest) -> Response:
         content = await read_json_body(http)
-        request = parse_body(NativeBody, content).to_request(service.settings.model, random_seed())
+        with field_policy(None):
+            body = parse_body(NativeBody, content)
+        request = body.to_request(service.settings.model_names, random_seed())
         subscription = await service.submit(resumable_submission(http, content, request))
         return AcceptedResponse(subscription, partial(snapshot_response, subscription.request_id, status=202))
 
