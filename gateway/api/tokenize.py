@@ -5,7 +5,7 @@ TGI has a /tokenize too, told apart only by its body. So this module sits above 
 
 import asyncio
 import sys
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
@@ -32,6 +32,9 @@ _CHARACTERS_PER_PIECE = 1 << 18
 
 
 class TokenizeBody(TemplateFields):
+    no_op_values: ClassVar = {"return_token_strs": (False,)}
+    hints: ClassVar = frozenset({"media_io_kwargs", "mm_processor_kwargs"})
+
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None

@@ -7,11 +7,13 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Chat
 from tokenline.schemas.constraints import check_grammar_size
+from tokenline.schemas.field_policy import HINTS_ANYWHERE, current_field_policy
 from tokenline.schemas.free_form import JsonObject
 from tokenline.schemas.generation import GenerationBody, TopLogprobs
-from tokenline.schemas.limits import MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
+from tokenline.schemas.limits import MAX_DOCUMENTS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 from tokenline.schemas.paused_gc import paused_gc
 from tokenline.schemas.reading import StrictModel
+from tokenline.schemas.tool_choice import ToolChoice, ToolChoiceField
 
 # By the `type` of a content part, in chats and in the Responses API.
 _MEDIA_PARTS = {
@@ -22,6 +24,11 @@ _MEDIA_PARTS = {
 }
 # For a better message, in content that is refused either way.
 _MAX_PARTS_SEARCHED = 1000
+# A part of either type has its text under that name.
+_TEXT_PARTS = ("text", "refusal")
+_PART_HINTS = HINTS_ANYWHERE | {"prompt_cache_breakpoint"}
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _check_no_media(parts: list[Any]) -> None:
@@ -37,11 +44,29 @@ def _check_no_media(parts: list[Any]) -> None:
 def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
+        part_type = part.get("type") if isinstance(part, dict) else None
+        if part_type not in _TEXT_PARTS or not isinstance(part.get(part_type), str):
             _check_no_media(content)
             raise ValueError('Only parts of the form {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+        if len(part) > 2:
+            _ignore_other_fields(part)
+        texts.append(part[part_type])
+    return "\n".join(texts)
+
+
+def _ignore_other_fields(part: dict[str, Any]) -> None:
+    """Parts are too many to make a model of each."""
+    policy = current_field_policy.get()
+    if policy is None:
+        return
+    for name, value in part.items():
+        if value is None or name in ("type", part["type"]):
+            continue
+        if name not in _PART_HINTS and not policy.accepts_unknown:
+            raise ValueError(f"A part's `{name[:200]}` is not supported")
+        policy.ignore(f"messages[].content[].{name}")
 
 
 class CalledFunction(StrictModel):
@@ -61,6 +86,11 @@ class ToolCall(StrictModel):
 
 
 class Function(StrictModel):
+    # Every tool is in the prompt from the start.
+    hints: ClassVar = frozenset({"defer_loading"})
+    # Anthropic's name for `parameters`.
+    unsupported_fields: ClassVar = frozenset({"input_schema"})
+
     name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
     description: str | None = None
     parameters: JsonObject | None = None
@@ -68,29 +98,26 @@ class Function(StrictModel):
 
 
 class Tool(StrictModel):
+    hints: ClassVar = Function.hints
+    # These belong in `function`.
+    unsupported_fields: ClassVar = frozenset({"description", "parameters", "strict"})
+
     type: Literal["function"] = "function"
     function: Function
 
 
-_ToolChoice = Literal["none", "auto", "required"] | dict[str, Any]
-
-
-def _as_tool_choice(value: Any) -> Any:
-    """A function's name comes back in a tuple, where it cannot be taken for a mode."""
-    match value:
-        case "none" | "auto" | "required":
-            return value
-        case {"function": {"name": str(name)}}:
-            return (name,)
-    raise ValueError(
-        'Input should be none, auto, required or {"type": "function", "function": {"name": ...}}'
-    )
-
-
 class ChatMessage(StrictModel):
     # SDKs send these back when a reply is appended to the conversation as it came.
-    no_op_values: ClassVar = {"annotations": ([],), "tool_calls": ([],), "refusal": ("",)}
+    no_op_values: ClassVar = {
+        "annotations": ([],),
+        "tool_calls": ([],),
+        "refusal": ("",),
+        "images": ([],),
+        "prefix": (False,),
+    }
     ignored_fields: ClassVar = frozenset({"parsed"})
+    hints: ClassVar = frozenset({"annotations"})
+    unsupported_fields: ClassVar = frozenset({"audio", "function_call", "tools"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
@@ -100,10 +127,18 @@ class ChatMessage(StrictModel):
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
     reasoning_content: str | None = None
+    # Templates get these two as `reasoning_content` and `content`.
+    reasoning: str | None = Field(None, exclude=True)
+    refusal: str | None = Field(None, exclude=True)
 
     @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.content is None and not self.tool_calls:
+    def _settle_texts(self) -> Self:
+        if self.reasoning and not self.reasoning_content:
+            self.reasoning_content = self.reasoning
+        if self.refusal:
+            self.content = f"{self.content}\n{self.refusal}" if self.content else self.refusal
+        # A reply that ended within its reasoning has no content, and clients send it back so.
+        if self.content is None and self.role != "assistant" and not self.tool_calls:
             raise ValueError("`content` is required")
         return self
 
@@ -131,14 +166,16 @@ _MESSAGE_LIST = TypeAdapter(list[ChatMessage])
 class TemplateFields(StrictModel):
     """All that decides how a conversation is rendered."""
 
+    unsupported_fields: ClassVar = frozenset({"chat_template"})
+
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: Annotated[
-        str | tuple[str], BeforeValidator(_as_tool_choice, json_schema_input_type=_ToolChoice)
-    ] = "auto"
+    tool_choice: ToolChoiceField = ToolChoice("auto")
     parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    documents: Annotated[list[JsonObject], Field(max_length=MAX_DOCUMENTS)] | None = None
 
     def to_chat(self, messages: list[ChatMessage]) -> Chat:
         if self.add_generation_prompt and self.continue_final_message:
@@ -148,17 +185,20 @@ class TemplateFields(StrictModel):
             )
         tools = tuple(tool.model_dump(exclude_none=True) for tool in self.tools)
         check_grammar_size(tools, "tools")
-        names_one_function = isinstance(self.tool_choice, tuple)
+        choice = self.tool_choice
+        available = tuple(tool.function.name for tool in self.tools)
+        choice.check_against(available)
         with paused_gc():
             dumped_messages = _MESSAGE_LIST.dump_python(messages, exclude_none=True)
         return Chat(
             messages=tuple({"content": ""} | message for message in dumped_messages),
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
-            template_options=self.chat_template_kwargs,
-            tools=() if self.tool_choice == "none" else tools,
-            required_tools=self._required_tools(),
-            single_call=names_one_function or not self.parallel_tool_calls,
+            template_options=self._template_options(),
+            tools=() if choice.mode == "none" else tools,
+            required_tools=choice.required_of(available),
+            single_call=choice.mode == "function" or not self.parallel_tool_calls,
+            allowed_tools=() if choice.mode == "function" else choice.names,
         )
 
     def to_chat_if_given(self, messages: list[ChatMessage] | None, has_prompt: bool) -> Chat | None:
@@ -172,15 +212,15 @@ class TemplateFields(StrictModel):
             raise InvalidRequest(f"`{name}` needs `messages`.", name)
         return None
 
-    def _required_tools(self) -> tuple[str, ...]:
-        """The reply must be a call to one of these, if there are any."""
-        if self.tool_choice in ("none", "auto"):
-            return ()
-        available = tuple(tool.function.name for tool in self.tools)
-        required = self.tool_choice if isinstance(self.tool_choice, tuple) else available
-        if not required or not set(required) <= set(available):
-            raise InvalidRequest("`tool_choice` asks for a function that is not in `tools`.", "tool_choice")
-        return required
+    def _template_options(self) -> dict[str, Any]:
+        options = dict(self.chat_template_kwargs)
+        if self.documents is not None:
+            options["documents"] = self.documents
+        if self.reasoning_effort is not None:
+            options["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_effort == "none":
+            options.setdefault("enable_thinking", False)
+        return options
 
 
 class ChatFields(GenerationBody, TemplateFields):

@@ -1,16 +1,14 @@
-"""Decides which fields that Tokenline does not implement are accepted, and keeps their names."""
+"""Whether a request may have fields that Tokenline does not implement, and the names of those that it had."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 
-from tokenline.schemas.limits import MAX_IGNORED_FIELDS
+from tokenline.schemas.limits import MAX_FIELD_NAME_CHARACTERS, MAX_IGNORED_FIELDS
 
-# `temprature` scores 0.95 against `temperature`, and `top_a` 0.8 against `top_p`.
-_NEAR_MISS_SIMILARITY = 0.85
-_MAX_NAME_CHARACTERS = 64
+# Anthropic's clients, and the proxies that serve them, put it on any object.
+HINTS_ANYWHERE = frozenset({"cache_control"})
 
 
 @dataclass
@@ -18,11 +16,14 @@ class FieldPolicy:
     """One HTTP request's, on another server's dialect. With none, as on native routes, all are refused."""
 
     accepts_unknown: bool
-    # In the order in which they came.
+    # Paths such as `messages[].cache_control`, in the order in which they came.
     ignored: dict[str, None] = field(default_factory=dict)
+    # With the kind of object that had each, so that a field of every message is judged once.
+    judged: set[tuple[type, str]] = field(default_factory=set)
 
-    def ignore(self, name: str) -> None:
-        self.ignored[name[:_MAX_NAME_CHARACTERS]] = None
+    def ignore(self, path: str) -> None:
+        """Refuses too many, since each new name is compared with every known one."""
+        self.ignored[path[:MAX_FIELD_NAME_CHARACTERS]] = None
         if len(self.ignored) > MAX_IGNORED_FIELDS:
             raise ValueError(f"The request has more than {MAX_IGNORED_FIELDS} fields that are not known")
 
@@ -39,13 +40,8 @@ def field_policy(policy: FieldPolicy | None) -> Iterator[None]:
         current_field_policy.reset(token)
 
 
-def report_ignored(name: str) -> None:
-    """For a hint that a dialect finds by itself, such as one value of a list."""
-    if policy := current_field_policy.get():
-        policy.ignored[name[:_MAX_NAME_CHARACTERS]] = None
-
-
-def near_miss(name: str, known_names: Collection[str]) -> str | None:
-    """The known name that this is probably a misspelling of."""
-    matches = get_close_matches(name[:_MAX_NAME_CHARACTERS].lower(), known_names, 1, _NEAR_MISS_SIMILARITY)
-    return matches[0] if matches else None
+def report_ignored(path: str) -> None:
+    """For a hint that a dialect finds by itself, such as one value of a list. Too many go unnamed."""
+    policy = current_field_policy.get()
+    if policy and len(policy.ignored) < MAX_IGNORED_FIELDS:
+        policy.ignore(path)

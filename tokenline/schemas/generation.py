@@ -16,6 +16,7 @@ from tokenline.protocol.request import (
     SamplingParams,
 )
 from tokenline.schemas.constraints import ConstraintFields
+from tokenline.schemas.foreign_fields import HINTS, NO_OP_VALUES, NOTES
 from tokenline.schemas.limits import (
     MAX_BAD_WORD_CHARACTERS,
     MAX_BAD_WORDS,
@@ -31,6 +32,8 @@ from tokenline.schemas.limits import MAX_PROMPT_TOKENS as MAX_PROMPT_TOKENS
 from tokenline.schemas.limits import MAX_STOPS as MAX_STOPS
 
 _INT32_MAX = (1 << 31) - 1
+# As `max_tokens`, in llama.cpp and LM Studio.
+REST_OF_CONTEXT = -1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 TokenCount = Annotated[int, Field(ge=1, le=_INT32_MAX)]
@@ -45,8 +48,12 @@ ModelNames = str | tuple[str, ...]
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def _as_stop_list(value: Any) -> Any:
+    """Clients send an empty string for no stop."""
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list) or len(stops) > MAX_STOPS:
+        return stops
+    return [stop for stop in stops if stop != ""]
 
 
 def _as_prompts(value: Any) -> Any:
@@ -114,19 +121,13 @@ def check_model(requested: str | None, served: ModelNames) -> None:
 class GenerationBody(ConstraintFields):
     """The fields that mean the same on every route."""
 
-    no_op_values: ClassVar = {
-        "echo": (False,),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "suffix": ("",),
-    }
-    ignored_fields: ClassVar = frozenset(
-        {"metadata", "prompt_cache_key", "safety_identifier", "service_tier", "store", "user"}
-    )
+    no_op_values: ClassVar = NO_OP_VALUES
+    ignored_fields: ClassVar = NOTES
+    hints: ClassVar = HINTS
 
     model: str | None = None
-    max_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] | None = None
-    max_completion_tokens: TokenCount | None = None
+    max_tokens: Annotated[int, Field(ge=REST_OF_CONTEXT, le=_INT32_MAX)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=REST_OF_CONTEXT, le=_INT32_MAX)] | None = None
     min_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] = 0
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -145,9 +146,9 @@ class GenerationBody(ConstraintFields):
         Field(max_length=MAX_LOGIT_BIASES),
     ] = Field(default_factory=dict)
     stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]],
+        list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
         Field(max_length=MAX_STOPS),
-        BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+        BeforeValidator(_as_stop_list, json_schema_input_type=str | list[str]),
     ] = Field(default_factory=list)
     stop_token_ids: Annotated[list[TokenId], Field(max_length=MAX_STOP_TOKEN_IDS)] = Field(
         default_factory=list
@@ -155,6 +156,7 @@ class GenerationBody(ConstraintFields):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    prompt_logprobs: TopLogprobs | None = None
     best_of: Annotated[int, Field(ge=1, le=MAX_N)] | None = None
     beam_width: Annotated[int, Field(ge=1, le=MAX_BEAMS)] | None = None
     use_beam_search: bool = False
@@ -185,6 +187,10 @@ class GenerationBody(ConstraintFields):
             raise InvalidRequest(f"`n` times the number of prompts is over the limit of {MAX_CHOICES}.", "n")
         if echo and beam_width > 1:
             raise UnsupportedParameter("`echo` cannot be combined with beam search.", "echo")
+        if self.prompt_logprobs is not None and beam_width > 1:
+            raise UnsupportedParameter(
+                "`prompt_logprobs` cannot be combined with beam search.", "prompt_logprobs"
+            )
         max_tokens = self._checked_max_tokens(default_max_tokens, echo)
         default_priority = BACKGROUND_PRIORITY if background else INTERACTIVE_PRIORITY
         return Request(
@@ -201,7 +207,11 @@ class GenerationBody(ConstraintFields):
         )
 
     def _checked_max_tokens(self, default: int | None, echo: bool) -> int | None:
+        if self.max_completion_tokens == 0:
+            raise InvalidRequest("`max_completion_tokens` cannot be 0.", "max_completion_tokens")
         max_tokens = self.max_completion_tokens or self.max_tokens
+        if max_tokens == REST_OF_CONTEXT:
+            return None
         if max_tokens is None:
             return max(default, self.min_tokens) if default else None
         if max_tokens == 0 and not echo:
@@ -235,6 +245,7 @@ class GenerationBody(ConstraintFields):
             skip_special_tokens=self.skip_special_tokens,
             top_logprobs=top_logprobs,
             echo=echo,
+            prompt_logprobs=self.prompt_logprobs,
             best_of=best_of if discards_some_choices else 0,
             beam_width=beam_width,
             length_penalty=self.length_penalty,

@@ -20,6 +20,8 @@ MAX_BODY_DEPTH = 200
 MAX_FIELDS = 256
 # Different names, in a whole request.
 MAX_IGNORED_FIELDS = 64
+# Of an ignored field's path. A longer one is cut where it is reported.
+MAX_FIELD_NAME_CHARACTERS = 64
 
 # JSON whose form is the client's own: schemas, tools' parameters and template options.
 MAX_FREE_FORM_DEPTH = 64
@@ -47,6 +49,7 @@ MAX_MESSAGES = 10_000
 # In all messages together. A call and its result are two messages.
 MAX_TOOL_CALLS = MAX_MESSAGES // 2
 MAX_TOOLS = 512
+MAX_DOCUMENTS = 10_000
 
 # The Responses API. Messages, tool calls and reasoning are each an item.
 MAX_INPUT_ITEMS = 30_000

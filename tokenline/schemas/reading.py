@@ -2,21 +2,28 @@
 
 import re
 from codecs import BOM_UTF8
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
-from pydantic_core import CoreSchema
+from pydantic_core import CoreSchema, PydanticCustomError
 
 from tokenline.errors import InvalidRequest, RequestTooLarge, UnsupportedParameter
-from tokenline.schemas.field_policy import current_field_policy, near_miss
+from tokenline.schemas.field_paths import path_prefixes
+from tokenline.schemas.field_policy import HINTS_ANYWHERE, current_field_policy
 from tokenline.schemas.free_form import FreeFormBudget
 from tokenline.schemas.json_text import parse_json
 from tokenline.schemas.limits import MAX_BODY_BYTES as MAX_BODY_BYTES
-from tokenline.schemas.limits import MAX_BODY_DEPTH, MAX_FIELDS
+from tokenline.schemas.limits import MAX_BODY_DEPTH, MAX_FIELD_NAME_CHARACTERS, MAX_FIELDS
+from tokenline.schemas.near_miss import near_miss, synonym
 from tokenline.schemas.paused_gc import paused_gc
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+
+# Of the body that is being parsed.
+_path_prefixes: ContextVar[dict[type[BaseModel], str]] = ContextVar("path_prefixes")
 
 
 def check_body_size(size: int) -> None:
@@ -41,11 +48,18 @@ def parse_body(
     body_type: type[Parsed], content: dict[str, Any], budget: FreeFormBudget | None = None
 ) -> Parsed:
     """`budget` is for a request that is parsed in several parts."""
+    prefixes_token = _path_prefixes.set(path_prefixes(body_type))
     try:
         with paused_gc():
             return body_type.model_validate(content, context=budget or FreeFormBudget())
     except ValidationError as error:
         first_error = error.errors(include_url=False, include_input=False)[0]
+    finally:
+        _path_prefixes.reset(prefixes_token)
+    if first_error["type"] == "misnamed":
+        param = _field_path((*first_error["loc"], first_error["ctx"]["name"]))
+        meant = first_error["ctx"]["meant"]
+        raise UnsupportedParameter(f"`{param}` is not supported. Did you mean `{meant}`?", param)
     param = _field_path(first_error["loc"])
     if first_error["type"] == "extra_forbidden":
         raise UnsupportedParameter(f"`{param}` is not supported.", param)
@@ -99,13 +113,14 @@ def _stop_at_first_error(schema: Any) -> None:
 class StrictModel(BaseModel):
     """Null means unset. Any other field that is not declared is refused, unless the `FieldPolicy` takes it.
 
-    A subclass's name and docstring are public: /openapi.json has them.
+    A subclass's name and docstring are public: /openapi.json has them. Each of its lists of fields adds to
+    those of its bases.
     """
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
     # Unimplemented fields, with the values at which they would change nothing.
     no_op_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    # Fields that are meant for other systems, and cannot change a result.
+    # Fields that are meant for other systems, and cannot change a result. Every route takes them.
     ignored_fields: ClassVar[frozenset[str]] = frozenset()
     # Accepted on other servers' dialects, even with --strict-fields, and named as ignored.
     hints: ClassVar[frozenset[str]] = frozenset()
@@ -127,34 +142,76 @@ class StrictModel(BaseModel):
             return content
         if len(content) > MAX_FIELDS:
             raise ValueError(f"Input has {len(content)} fields, over the limit of {MAX_FIELDS}")
-        ignored_fields, no_op_values = cls.ignored_fields, cls.no_op_values
-        declared = _declared_names(cls)
+        kinds = _field_kinds(cls)
         kept = {}
+        has_refused_field = False
         for name, value in content.items():
-            if value is None or name in ignored_fields or value in no_op_values.get(name, ()):
+            if value is None or value in kinds.no_op_values.get(name, ()):
                 continue
-            if name not in declared and cls._policy_ignores(name):
-                continue
+            if name not in kinds.declared:
+                # Pydantic refuses the first that is kept, so later ones need no judging.
+                if has_refused_field or cls._ignores(name, kinds):
+                    continue
+                has_refused_field = not kinds.passes_on_extras
             kept[name] = _int_if_whole(value) if type(value) is float else value
         return kept
 
     @classmethod
-    def _policy_ignores(cls, name: str) -> bool:
+    def _ignores(cls, name: str, kinds: "_FieldKinds") -> bool:
+        """For a name that is not declared. Raises if another was meant."""
         policy = current_field_policy.get()
-        if policy is None or name in cls.unsupported_fields or name in cls.no_op_values:
+        is_hint = policy is not None and name in kinds.hints
+        if name in kinds.ignored and not is_hint:
+            return True
+        path = _path_prefixes.get({}).get(cls, "") + name[:MAX_FIELD_NAME_CHARACTERS]
+        if policy and (cls, path) in policy.judged:
+            return True
+        if not is_hint:
+            kinds.check_not_misnamed(name)
+        if policy is None:
             return False
-        if name not in cls.hints:
-            if not policy.accepts_unknown or cls.model_config.get("extra") == "allow":
-                return False
-            if name not in policy.ignored and near_miss(name, _declared_names(cls)):
-                return False
-        policy.ignore(name)
-        return True
+        is_unknown = name not in kinds.unsupported and not kinds.passes_on_extras
+        if is_hint or (is_unknown and policy.accepts_unknown):
+            policy.ignore(path)
+            policy.judged.add((cls, path))
+            return True
+        return False
+
+
+@dataclass(frozen=True)
+class _FieldKinds:
+    """A model's lists of fields, joined with those of its bases."""
+
+    declared: frozenset[str]
+    no_op_values: dict[str, tuple[Any, ...]]
+    ignored: frozenset[str]
+    hints: frozenset[str]
+    unsupported: frozenset[str]
+    # To another model, which judges them.
+    passes_on_extras: bool
+
+    def check_not_misnamed(self, name: str) -> None:
+        meant = None if self.passes_on_extras else synonym(name, self.declared)
+        if meant is None and name not in self.unsupported:
+            meant = near_miss(name, self.declared)
+        if meant:
+            raise PydanticCustomError("misnamed", "Another name was meant", {"name": name, "meant": meant})
 
 
 @cache
-def _declared_names(model: type[BaseModel]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in model.model_fields.items())
+def _field_kinds(model: type[StrictModel]) -> _FieldKinds:
+    bases = [base for base in reversed(model.__mro__) if issubclass(base, StrictModel)]
+    no_op_values = {
+        name: values for base in bases for name, values in vars(base).get("no_op_values", {}).items()
+    }
+    return _FieldKinds(
+        declared=frozenset(field.alias or name for name, field in model.model_fields.items()),
+        no_op_values=no_op_values,
+        ignored=frozenset(name for base in bases for name in base.ignored_fields),
+        hints=HINTS_ANYWHERE.union(*(base.hints for base in bases)),
+        unsupported=frozenset(no_op_values).union(*(base.unsupported_fields for base in bases)),
+        passes_on_extras=model.model_config.get("extra") == "allow",
+    )
 
 
 def _int_if_whole(value: float) -> float:

@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
+from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
-from tokenline.schemas.chat import ChatFields, Messages
+from tokenline.schemas.chat import ChatFields, Messages, TemplateFields
 from tokenline.schemas.generation import GenerationBody, ModelNames, Prompts, TopLogprobs, prompts_of
 from tokenline.schemas.reading import StrictModel
 
@@ -11,20 +12,34 @@ _COMPLETION_MAX_TOKENS = 16
 
 
 class StreamOptions(StrictModel):
-    no_op_values: ClassVar = {"include_obfuscation": (False,), "continuous_usage_stats": (False,)}
+    no_op_values: ClassVar = {"include_obfuscation": (False,)}
+    hints: ClassVar = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class StreamFields(GenerationBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    include_reasoning: bool = True
+
+    def check_streamable(self) -> None:
+        """As in vLLM, whose chunks have no place for the prompt's logprobs."""
+        if self.stream and self.prompt_logprobs:
+            raise InvalidRequest("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
 
 
 class ChatBody(ChatFields, StreamFields):
+    # The template writes the special tokens.
+    no_op_values: ClassVar = {"add_special_tokens": (False,)}
+    unsupported_fields: ClassVar = frozenset({"prompt", "system"})
+
     messages: Messages
 
     def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
+        self.check_streamable()
         chat = self.to_chat(self.messages)
         return self.build_request(
             served_model, random_seed, prompts=(chat,), top_logprobs=self.num_top_logprobs
@@ -32,11 +47,15 @@ class ChatBody(ChatFields, StreamFields):
 
 
 class CompletionBody(StreamFields):
+    no_op_values: ClassVar = {"add_special_tokens": (True,)}
+    unsupported_fields: ClassVar = frozenset({"messages", "top_logprobs", *TemplateFields.model_fields})
+
     prompt: Prompts
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
     def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
+        self.check_streamable()
         return self.build_request(
             served_model,
             random_seed,

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
+from tokenline.schemas.foreign_fields import NO_OP_VALUES
 from tokenline.schemas.free_form import JsonValue
 from tokenline.schemas.generation import GenerationBody, TokenCount, TopLogprobs
 from tokenline.schemas.limits import MAX_STOPS
@@ -35,7 +36,17 @@ class Grammar(StrictModel):
 
 
 class Parameters(StrictModel):
-    no_op_values: ClassVar = {"watermark": (False,)}
+    no_op_values: ClassVar = {
+        "watermark": (False,),
+        "adapter_id": ("",),
+        "min_p": (0,),
+        "presence_penalty": (0,),
+        "ignore_eos": (False,),
+    }
+    # The shared fields that TGI lacks.
+    unsupported_fields: ClassVar = frozenset(
+        {*GenerationBody.model_fields, *NO_OP_VALUES, "min_new_tokens", "num_beams"} - {"model"}
+    )
 
     do_sample: bool = False
     temperature: Annotated[float, Field(gt=0)] = 1.0
@@ -84,6 +95,9 @@ class Parameters(StrictModel):
 
 
 class GenerateBody(StrictModel):
+    # These belong in `parameters`.
+    unsupported_fields: ClassVar = Parameters.unsupported_fields.union(Parameters.model_fields)
+
     inputs: Annotated[str, Field(min_length=1)]
     # TGI samples when the key is absent, and is greedy when it is empty.
     parameters: Parameters = Parameters(do_sample=True)
