@@ -1,6 +1,7 @@
 """Logged events as OpenAI's chunks and full responses."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,10 +16,23 @@ from gateway.http.choices import SpooledChoice, ToolCall
 from gateway.http.errors import openai_error_body
 from gateway.http.long_json import SpooledArray
 from gateway.http.renderers import BodyRenderer, StreamRenderer, parse_json
+from gateway.request_service import RequestService
 from gateway.streaming.failures import failure_of
 from gateway.streaming.sse import SseFrame
+from gateway.streaming.subscription import Subscription
 from tokenline.errors import TokenlineError
 from tokenline.protocol.events import Event, compact_json, is_generated
+from tokenline.protocol.request import SamplingParams
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    """What the request's body says of its reply's form."""
+
+    continuous_usage: bool = False
+    return_token_ids: bool = False
+    include_reasoning: bool = True
+    sampling: SamplingParams = field(default_factory=SamplingParams)
 
 
 class OpenAIRenderer(BodyRenderer, StreamRenderer):
@@ -31,15 +45,27 @@ class OpenAIRenderer(BodyRenderer, StreamRenderer):
     # Whether a chunk's logprobs depend on the tokens before it.
     has_text_offsets: ClassVar[bool] = False
 
-    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
+    def __init__(
+        self, request_id: str, model: str, include_usage: bool, options: ReplyOptions | None = None
+    ) -> None:
         super().__init__()
         self._id = f"{self.id_prefix}-{request_id}"
         self._model = model
         self._include_usage = include_usage
+        self._options = options or ReplyOptions()
         self._accepted: Event = {}
         # For a full response.
         self._choices: dict[int, SpooledChoice] = defaultdict(partial(SpooledChoice, self.spool, _tool_call))
         self._completion_tokens = 0
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether a resumed stream depends on the tokens that its client already has."""
+        has_offsets = self.has_text_offsets and self._options.sampling.top_logprobs is not None
+        return has_offsets or self._options.continuous_usage
+
+    async def prepare(self, service: RequestService, subscription: Subscription) -> None:
+        """Call it once, before the response is made. If it raises, it has closed the subscription."""
 
     def apply(self, event: Event) -> None:
         if event["type"] == "token":
@@ -122,8 +148,10 @@ class ChatRenderer(OpenAIRenderer):
     full_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
-        super().__init__(request_id, model, include_usage)
+    def __init__(
+        self, request_id: str, model: str, include_usage: bool, options: ReplyOptions | None = None
+    ) -> None:
+        super().__init__(request_id, model, include_usage, options)
         # By choice.
         self._logprobs: dict[int, SpooledArray] = {}
 
@@ -167,8 +195,10 @@ class CompletionRenderer(OpenAIRenderer):
     chunk_object = "text_completion"
     has_text_offsets = True
 
-    def __init__(self, request_id: str, model: str, include_usage: bool) -> None:
-        super().__init__(request_id, model, include_usage)
+    def __init__(
+        self, request_id: str, model: str, include_usage: bool, options: ReplyOptions | None = None
+    ) -> None:
+        super().__init__(request_id, model, include_usage, options)
         # Both by choice.
         self._text_offsets: defaultdict[int, int] = defaultdict(int)
         self._logprobs: dict[int, dict[str, SpooledArray]] = {}
