@@ -47,6 +47,8 @@ class SamplingParams:
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     # Score the prompt's tokens, each with this many alternatives.
     prompt_logprobs: int | None = None
+    # Log the prompts' token ids with `accepted`.
+    return_token_ids: bool = False
 
     @property
     def seq_groups_per_prompt(self) -> int:
@@ -131,6 +133,15 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class PromptText:
+    """A prompt as it was written, which its tokens may not decode to."""
+
+    text: str
+    # In characters. Token `i` stands for the text from `boundaries[i]` up to `boundaries[i + 1]`.
+    boundaries: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Job:
     """A request with nothing left open: enough to produce the same tokens on any worker.
 
@@ -146,6 +157,17 @@ class Job:
     traceparent: str = ""
     # A stored job keeps the rules that it began under, since its logged text cannot change.
     text_rules: int = 1
+    # With `echo`: by index, the prompts that were given as text.
+    prompt_texts: dict[int, PromptText] = field(default_factory=dict)
+
+    def scores_prompt(self, seq_group: int) -> bool:
+        """Whether the group reports its prompt's tokens, with their logprobs, before its own."""
+        sampling = self.sampling
+        if sampling.echo or sampling.prompt_logprobs is None or sampling.beam_width > 1:
+            return sampling.echo
+        prompt_index, offset = divmod(seq_group, sampling.seq_groups_per_prompt)
+        # Once for each prompt is enough, unless that group may be dropped or the others have no token to log.
+        return offset == 0 or sampling.best_of > 0 or self.max_tokens[prompt_index] == 0
 
     def fresh_seq_groups(self) -> dict[int, tuple[int, ...]]:
         return dict.fromkeys(range(len(self.prompts) * self.sampling.seq_groups_per_prompt), ())
