@@ -17,6 +17,7 @@ from gateway.http.routing import Router
 from gateway.http.writing import json_response
 from gateway.middleware.access_log import AccessLogMiddleware
 from gateway.middleware.auth import AuthMiddleware
+from gateway.middleware.content_encoding import ContentEncodingMiddleware
 from gateway.middleware.drain import DrainMiddleware, HttpDrain
 from gateway.middleware.ignored_fields import IGNORED_HEADER, IgnoredFieldsMiddleware
 from gateway.middleware.throttle import ThrottleMiddleware
@@ -43,6 +44,7 @@ def create_app(
     app: ASGIApp = _create_fastapi(routers)
     app = IgnoredFieldsMiddleware(app, settings.strict_fields)
     app = ThrottleMiddleware(app)
+    app = ContentEncodingMiddleware(app)
     app = DrainMiddleware(app, drain or HttpDrain())
     app = AuthMiddleware(app, authenticator, public_routes)
     # Probes and scrapes would drown the log.

@@ -1,11 +1,10 @@
 """Limits a request's line and headers, of which uvicorn's parser would keep any amount."""
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
+from gateway.http.upgrades import NoUpgradeProtocol
 from tokenline.schemas.limits import MAX_HEAD_BYTES
 
 
-class HeadLimitProtocol(HttpToolsProtocol):
+class HeadLimitProtocol(NoUpgradeProtocol):
     """For uvicorn's `http` option. A head that ends within the read that passes the limit is still taken."""
 
     # Since the parser last got to the end of a head, or to part of a body. So trailers count too.

@@ -27,7 +27,7 @@ class IgnoredFieldsMiddleware:
 
         async def send_with_header(message: Message) -> None:
             if message["type"] == "http.response.start" and policy.ignored and message["status"] < 400:
-                names = [quote(name, errors="replace") for name in policy.ignored]
+                names = [quote(name, safe="[]", errors="replace") for name in policy.ignored]
                 message["headers"] = [
                     *message["headers"],
                     (IGNORED_HEADER.encode(), ", ".join(names).encode()),

@@ -57,7 +57,6 @@ NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "repetition_detection": (),
     "return_prompt_text": (False,),
-    "return_token_ids": (False,),
     "return_token_offsets": (False,),
     "return_tokens_as_token_ids": (False,),
     "structural_tag": (),

@@ -157,6 +157,7 @@ class GenerationBody(ConstraintFields):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: TopLogprobs | None = None
+    return_token_ids: bool = False
     best_of: Annotated[int, Field(ge=1, le=MAX_N)] | None = None
     beam_width: Annotated[int, Field(ge=1, le=MAX_BEAMS)] | None = None
     use_beam_search: bool = False
@@ -246,6 +247,7 @@ class GenerationBody(ConstraintFields):
             top_logprobs=top_logprobs,
             echo=echo,
             prompt_logprobs=self.prompt_logprobs,
+            return_token_ids=self.return_token_ids,
             best_of=best_of if discards_some_choices else 0,
             beam_width=beam_width,
             length_penalty=self.length_penalty,

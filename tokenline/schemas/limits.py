@@ -9,6 +9,8 @@ MAX_HEAD_BYTES = 64 << 10
 
 # The body. These are checked before it is parsed.
 MAX_BODY_BYTES = 8 << 20
+# A compressed body is within `MAX_BODY_BYTES` both as it is sent and decoded.
+MAX_GZIP_MEMBERS = 1024
 # Strings (keys too), arrays and objects. A message with a tool call has about 20.
 MAX_JSON_NODES = 1 << 18
 # Of any type, numbers included: `MAX_PROMPT_TOKENS`, and room for the rest.

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection
 from difflib import get_close_matches
 from functools import lru_cache
-from os.path import commonprefix
 
 from tokenline.schemas.limits import MAX_FIELD_NAME_CHARACTERS
 
@@ -70,7 +69,8 @@ def _is_one_slip(written: str, known: str) -> bool:
         return False
     if written == known + "s" or _undoubled(written) == _undoubled(known):
         return True
-    start = len(commonprefix([written, known]))
+    shorter = min(len(written), len(known))
+    start = next((index for index in range(shorter) if written[index] != known[index]), shorter)
     written_rest, known_rest = written[start:], known[start:]
     has_swapped_pair = written_rest[:2] == known_rest[:2][::-1] and written_rest[2:] == known_rest[2:]
     has_one_wrong_letter = (

@@ -8,6 +8,7 @@ from pydantic import Field
 from gateway.api.kserve.messages import InferRequest, collect_inputs
 from gateway.api.kserve.models import Model
 from gateway.api.kserve.tensors import Tensor, flatten
+from gateway.api.kserve.unknown_inputs import check_request_parameters
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.schemas.free_form import JsonObject
 from tokenline.schemas.limits import MAX_NAME_CHARACTERS, MAX_TENSOR_DIMS, MAX_TENSORS
@@ -40,6 +41,7 @@ class InferBody(StrictModel):
     def to_infer_request(self, model: Model, binary: memoryview) -> InferRequest:
         """Lets go of `binary` and of its own data, which would otherwise be held until the response."""
         with binary:
+            check_request_parameters(self.parameters)
             inputs = collect_inputs(_input_tensors(self.inputs, binary))
         self.inputs.clear()
         for output in self.outputs:

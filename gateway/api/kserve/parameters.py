@@ -1,6 +1,6 @@
 """Translates the inputs of one row of a batch into a request.
 
-Each `_pop_` function removes the inputs that it understands, so that what is left can be refused.
+Each `_pop_` function removes the inputs that it understands, so that what is left can be judged.
 """
 
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from gateway.api.kserve.models import Model
+from gateway.api.kserve.unknown_inputs import check_unknown_inputs
 from gateway.request_service import random_seed
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.protocol.request import Request
@@ -51,6 +52,13 @@ _SAMPLING_FIELDS = {
 _CHECKED_FOR_JUNK = (_SAMPLING_FIELDS - {"seed"}) | {"end_id"}
 # A decoder-only model has no use for these.
 _IGNORED_INPUTS = {"start_id", "pad_id"}
+# To find the one that a misspelling stands for.
+_KNOWN_INPUTS = frozenset(
+    {*_ALIASES, *_ALIASES.values(), *_SAMPLING_FIELDS}
+    | {"end_id", "input_lengths", "exclude_input_in_output"}
+    | {"stop_words", "bad_words", "stop_words_list", "bad_words_list"}
+    | {"guided_decoding_guide", "guided_decoding_guide_type"}
+)
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ def translate_row(
     stream = bool(inputs.pop("stream", False))
     include_prompt = not inputs.pop("exclude_input_in_output", False)
     return_logprobs = bool(inputs.pop("return_log_probs", False))
-    _refuse_unsupported(inputs)
+    check_unknown_inputs(inputs, _KNOWN_INPUTS)
 
     body = parse_translated(NativeBody, fields, client_names, budget)
     request = body.to_request(served_model, random_seed())
@@ -198,10 +206,3 @@ def _pop_word_list(inputs: dict[str, Any], name: str) -> tuple[tuple[int, ...], 
         if not word or min(word) < 0 or max(word) >= 2**31:
             raise InvalidRequest(f"`{name}` has offsets that do not rise, or ids out of range.", name)
     return words
-
-
-def _refuse_unsupported(inputs: dict[str, Any]) -> None:
-    """An option that we lack matters only if its value asks for something."""
-    if unsupported := [name for name, value in inputs.items() if value not in (0, "")]:
-        name = min(unsupported)[:100]
-        raise UnsupportedParameter(f"`{name}` is not supported.", name)

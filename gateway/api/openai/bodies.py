@@ -22,7 +22,6 @@ class StreamOptions(StrictModel):
 class StreamFields(GenerationBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
     include_reasoning: bool = True
 
     def check_streamable(self) -> None:

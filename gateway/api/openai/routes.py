@@ -1,12 +1,13 @@
 """/v1/chat/completions, /v1/completions and /v1/models."""
 
 import time
+from typing import Any
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.openai.bodies import ChatBody, CompletionBody
-from gateway.api.openai.renderers import ChatRenderer, CompletionRenderer, OpenAIRenderer
+from gateway.api.openai.renderers import ChatRenderer, CompletionRenderer, OpenAIRenderer, ReplyOptions
 from gateway.http.log_responses import FullResponse, SseResponse
 from gateway.http.reading import read_json_body, resumable_submission
 from gateway.http.routing import Router
@@ -20,7 +21,19 @@ def openai_routes(service: RequestService) -> Router:
     router = Router("/v1")
     model = service.settings.model_name
     model_names = service.settings.model_names
-    model_card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "tokenline"}
+    created = int(time.time())
+
+    def model_card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "tokenline",
+            "root": service.settings.model,
+            "parent": None,
+            # None until a worker has loaded the model.
+            "max_model_len": service.broker.max_model_len,
+        }
 
     async def generate(
         http: HttpRequest, body_type: type[ChatBody | CompletionBody], renderer_type: type[OpenAIRenderer]
@@ -29,11 +42,17 @@ def openai_routes(service: RequestService) -> Router:
         body = parse_body(body_type, content)
         submission = resumable_submission(http, content, body.to_request(model_names, random_seed()))
         subscription = await service.submit(submission)
-        renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage)
+        options = ReplyOptions(
+            continuous_usage=body.stream and body.stream_options.continuous_usage_stats,
+            return_token_ids=body.return_token_ids,
+            include_reasoning=body.include_reasoning,
+            sampling=submission.request.sampling,
+        )
+        renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage, options)
+        await renderer.prepare(service, subscription)
         if not body.stream:
             return FullResponse(subscription, renderer)
-        needs_every_token = renderer.has_text_offsets and submission.request.sampling.top_logprobs is not None
-        resubscribe = None if needs_every_token else service.subscribe
+        resubscribe = None if renderer.needs_every_token else service.subscribe
         return SseResponse(subscription, renderer, submission.resume_after, resubscribe=resubscribe)
 
     @router.post("/chat/completions", body=ChatBody, resumable=True)
@@ -46,11 +65,11 @@ def openai_routes(service: RequestService) -> Router:
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card]})
+        return json_response({"object": "list", "data": [model_card(name) for name in model_names]})
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Response:
         check_model(name, model_names)
-        return json_response(model_card)
+        return json_response(model_card(name if name in model_names else model))
 
     return router
