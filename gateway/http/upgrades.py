@@ -4,6 +4,7 @@ Java's client offers `Upgrade: h2c` with every POST, and httptools takes all tha
 the other protocol. So the head is parsed again without the offer, and the body after it.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import httptools
@@ -52,5 +53,7 @@ class _RestartingParser:
                 unparsed = unparsed[upgrade.args[0] :]
             # After `Connection: close`, the old one would parse nothing more.
             self._parser = httptools.HttpRequestParser(self._protocol)
-            self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
+            # As uvicorn sets it, where httptools has it.
+            with suppress(AttributeError):
+                self._parser.set_dangerous_leniencies(lenient_data_after_close=True)
             self._parser.feed_data(head)

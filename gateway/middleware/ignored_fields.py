@@ -6,6 +6,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tokenline.schemas.field_policy import FieldPolicy, field_policy
+from tokenline.schemas.limits import MAX_FIELD_NAME_CHARACTERS
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,10 @@ class IgnoredFieldsMiddleware:
 
         async def send_with_header(message: Message) -> None:
             if message["type"] == "http.response.start" and policy.ignored and message["status"] < 400:
-                names = [quote(name, safe="[]", errors="replace") for name in policy.ignored]
+                names = [
+                    quote(name, safe="[]", errors="replace")[:MAX_FIELD_NAME_CHARACTERS]
+                    for name in policy.ignored
+                ]
                 message["headers"] = [
                     *message["headers"],
                     (IGNORED_HEADER.encode(), ", ".join(names).encode()),

@@ -118,7 +118,7 @@ def test_seeds_belong_to_requests(server):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": CONTEXT_LENGTH - 1}, "max_tokens"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
-        ({"stop": [""]}, "stop[0]"),
+        ({"stop": [1]}, "stop[0]"),
         ({"stop_token_ids": [50257]}, "stop_token_ids"),
         *[(force(key), "logit_bias") for key in (50257, -1, "abc")],
         *[
@@ -127,7 +127,7 @@ def test_seeds_belong_to_requests(server):
         ],
         ({"typical_q": 0.5}, "typical_q"),
         ({"suffix": "end"}, "suffix"),
-        ({"stream_options": {"continuous_usage_stats": True}}, "stream_options.continuous_usage_stats"),
+        ({"stream_options": {"include_usag": True}}, "stream_options.include_usag"),
     ],
 )
 def test_bad_input_gets_400_naming_the_field(server, body, param, stream):

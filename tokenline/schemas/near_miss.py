@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from tokenline.schemas.limits import MAX_FIELD_NAME_CHARACTERS
 
@@ -48,7 +48,7 @@ def near_miss(name: str, known_names: frozenset[str]) -> str | None:
 # A client sends the same names with every request.
 @lru_cache(maxsize=1024)
 def _closest(written: str, known_names: frozenset[str]) -> str | None:
-    names_by_letters = {_letters(name): name for name in sorted(known_names)}
+    names_by_letters = _by_letters(known_names)
     if written in names_by_letters:
         return names_by_letters[written]
     for letters, name in names_by_letters.items():
@@ -57,6 +57,11 @@ def _closest(written: str, known_names: frozenset[str]) -> str | None:
     long_names = [letters for letters in names_by_letters if len(letters) >= _MIN_LETTERS_FOR_SEVERAL_SLIPS]
     matches = get_close_matches(written, long_names, 1, _MIN_SIMILARITY)
     return names_by_letters[matches[0]] if matches else None
+
+
+@cache
+def _by_letters(names: frozenset[str]) -> dict[str, str]:
+    return {_letters(name): name for name in sorted(names)}
 
 
 def _letters(name: str) -> str:

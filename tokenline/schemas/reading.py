@@ -163,7 +163,7 @@ class StrictModel(BaseModel):
         is_hint = policy is not None and name in kinds.hints
         if name in kinds.ignored and not is_hint:
             return True
-        path = _path_prefixes.get({}).get(cls, "") + name[:MAX_FIELD_NAME_CHARACTERS]
+        path = (_path_prefixes.get({}).get(cls, "") + name)[:MAX_FIELD_NAME_CHARACTERS]
         if policy and (cls, path) in policy.judged:
             return True
         if not is_hint:
@@ -193,7 +193,7 @@ class _FieldKinds:
     def check_not_misnamed(self, name: str) -> None:
         meant = None if self.passes_on_extras else synonym(name, self.declared)
         if meant is None and name not in self.unsupported:
-            meant = near_miss(name, self.declared)
+            meant = near_miss(name, self.declared) or near_miss(name, self.unsupported)
         if meant:
             raise PydanticCustomError("misnamed", "Another name was meant", {"name": name, "meant": meant})
 
