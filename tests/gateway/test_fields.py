@@ -281,6 +281,7 @@ def test_strict_and_parallel_tool_calls_reach_the_chat():
         ({"tools": TOOLS, "tool_choice": allowed_tools("auto", "a")}, "tool_choice"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"reasoning_effort": "lots"}, "reasoning_effort"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
         ({"max_tokens": -2}, "max_tokens"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
@@ -296,10 +297,17 @@ def test_a_value_that_cannot_be_honoured_is_refused(fields, param):
 @pytest.mark.parametrize("body_type", [ChatBody, CompletionBody, NativeBody])
 def test_values_that_every_body_takes(body_type):
     prompt = CHAT if body_type is ChatBody else {"prompt": "Hi"}
-    fields = {"stop": ["", "a"], "max_tokens": -1, "prompt_logprobs": 0, "return_token_ids": True}
+    fields = {"stop": ["", "a"], "prompt_logprobs": 0, "return_token_ids": True}
     request, _ = read(prompt | fields, body_type)
-    assert (request.max_tokens, request.sampling.stop) == (None, ("a",))
+    assert request.sampling.stop == ("a",)
     assert (request.sampling.prompt_logprobs, request.sampling.return_token_ids) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])
+def test_minus_one_is_the_rest_of_the_context_only_on_openais_routes(name):
+    assert read(CHAT | {name: -1})[0].max_tokens is None
+    assert read({"prompt": "Hi", name: -1}, CompletionBody)[0].max_tokens is None
+    assert refusal(CHAT | {name: -1}, NativeBody).param == name
 
 
 def test_no_stop_and_no_limit_give_the_whole_reply(scripted_server):

@@ -37,6 +37,7 @@ REST_OF_CONTEXT = -1
 
 TokenId = Annotated[int, Field(ge=0, le=_INT32_MAX)]
 TokenCount = Annotated[int, Field(ge=1, le=_INT32_MAX)]
+TokenCountOrRest = Annotated[int, Field(ge=REST_OF_CONTEXT, le=_INT32_MAX)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -126,8 +127,8 @@ class GenerationBody(ConstraintFields):
     hints: ClassVar = HINTS
 
     model: str | None = None
-    max_tokens: Annotated[int, Field(ge=REST_OF_CONTEXT, le=_INT32_MAX)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=REST_OF_CONTEXT, le=_INT32_MAX)] | None = None
+    max_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] | None = None
+    max_completion_tokens: TokenCount | None = None
     min_tokens: Annotated[int, Field(ge=0, le=_INT32_MAX)] = 0
     n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None

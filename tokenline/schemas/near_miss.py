@@ -26,7 +26,7 @@ _SYNONYMS = (
     ("n", "num_return_sequences"),
     ("truncate_prompt_tokens", "truncate"),
     ("ignore_eos", "ban_eos_token"),
-    ("guided_json", "json_schema"),
+    ("guided_json", "json_schema", "schema"),
     ("guided_regex", "regex"),
     ("guided_grammar", "grammar", "ebnf"),
 )

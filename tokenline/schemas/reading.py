@@ -56,10 +56,11 @@ def parse_body(
         first_error = error.errors(include_url=False, include_input=False)[0]
     finally:
         _path_prefixes.reset(prefixes_token)
-    if first_error["type"] == "misnamed":
+    if first_error["type"] == "refused_name":
         param = _field_path((*first_error["loc"], first_error["ctx"]["name"]))
         meant = first_error["ctx"]["meant"]
-        raise UnsupportedParameter(f"`{param}` is not supported. Did you mean `{meant}`?", param)
+        advice = f" Did you mean `{meant}`?" if meant else ""
+        raise UnsupportedParameter(f"`{param}` is not supported.{advice}", param)
     param = _field_path(first_error["loc"])
     if first_error["type"] == "extra_forbidden":
         raise UnsupportedParameter(f"`{param}` is not supported.", param)
@@ -158,7 +159,7 @@ class StrictModel(BaseModel):
 
     @classmethod
     def _ignores(cls, name: str, kinds: "_FieldKinds") -> bool:
-        """For a name that is not declared. Raises if another was meant."""
+        """For a name that is not declared. May raise its refusal."""
         policy = current_field_policy.get()
         is_hint = policy is not None and name in kinds.hints
         if name in kinds.ignored and not is_hint:
@@ -167,7 +168,7 @@ class StrictModel(BaseModel):
         if policy and (cls, path) in policy.judged:
             return True
         if not is_hint:
-            kinds.check_not_misnamed(name)
+            kinds.check_name(name)
         if policy is None:
             return False
         is_unknown = name not in kinds.unsupported and not kinds.passes_on_extras
@@ -190,12 +191,13 @@ class _FieldKinds:
     # To another model, which judges them.
     passes_on_extras: bool
 
-    def check_not_misnamed(self, name: str) -> None:
+    def check_name(self, name: str) -> None:
+        """Makes the refusals that pydantic cannot: with advice, or of a field that it would pass on."""
         meant = None if self.passes_on_extras else synonym(name, self.declared)
         if meant is None and name not in self.unsupported:
             meant = near_miss(name, self.declared) or near_miss(name, self.unsupported)
-        if meant:
-            raise PydanticCustomError("misnamed", "Another name was meant", {"name": name, "meant": meant})
+        if meant or (self.passes_on_extras and name in self.unsupported):
+            raise PydanticCustomError("refused_name", "Not supported", {"name": name, "meant": meant})
 
 
 @cache

@@ -5,7 +5,14 @@ from typing import ClassVar
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
 from tokenline.schemas.chat import ChatFields, Messages, TemplateFields
-from tokenline.schemas.generation import GenerationBody, ModelNames, Prompts, TopLogprobs, prompts_of
+from tokenline.schemas.generation import (
+    GenerationBody,
+    ModelNames,
+    Prompts,
+    TokenCountOrRest,
+    TopLogprobs,
+    prompts_of,
+)
 from tokenline.schemas.reading import StrictModel
 
 _COMPLETION_MAX_TOKENS = 16
@@ -20,6 +27,8 @@ class StreamOptions(StrictModel):
 
 
 class StreamFields(GenerationBody):
+    max_tokens: TokenCountOrRest | None = None
+    max_completion_tokens: TokenCountOrRest | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     include_reasoning: bool = True
@@ -30,7 +39,7 @@ class StreamFields(GenerationBody):
             raise InvalidRequest("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
 
 
-class ChatBody(ChatFields, StreamFields):
+class ChatBody(StreamFields, ChatFields):
     # The template writes the special tokens.
     no_op_values: ClassVar = {"add_special_tokens": (False,)}
     unsupported_fields: ClassVar = frozenset({"prompt", "system"})
