@@ -11,12 +11,13 @@ from starlette.types import ASGIApp
 
 from gateway.api.registry import DIALECTS
 from gateway.auth import Authenticator
-from gateway.http.errors import error_response, openai_error_body
+from gateway.http.errors import error_response, format_error
 from gateway.http.openapi import openapi_document
 from gateway.http.routing import Router
 from gateway.http.writing import json_response
 from gateway.middleware.access_log import AccessLogMiddleware
 from gateway.middleware.auth import AuthMiddleware
+from gateway.middleware.dialect import DialectMiddleware
 from gateway.middleware.drain import DrainMiddleware, HttpDrain
 from gateway.middleware.ignored_fields import IGNORED_HEADER, IgnoredFieldsMiddleware
 from gateway.middleware.throttle import ThrottleMiddleware
@@ -45,6 +46,7 @@ def create_app(
     app = ThrottleMiddleware(app)
     app = DrainMiddleware(app, drain or HttpDrain())
     app = AuthMiddleware(app, authenticator, public_routes)
+    app = DialectMiddleware(app, routers)
     # Probes and scrapes would drown the log.
     app = AccessLogMiddleware(app, unlogged_routes=public_routes)
     if origins := split_list(settings.cors_allow_origin):
@@ -54,7 +56,13 @@ def create_app(
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "retry-after", IGNORED_HEADER, "x-tokenline-fingerprint"],
+            expose_headers=[
+                "x-request-id",
+                "request-id",
+                "retry-after",
+                IGNORED_HEADER,
+                "x-tokenline-fingerprint",
+            ],
         )
     return app
 
@@ -78,7 +86,8 @@ def _create_fastapi(routers: list[Router]) -> FastAPI:
     async def routing_error(http: HttpRequest, error: HTTPException) -> Response:
         error_type = NotFound if error.status_code == 404 else InvalidRequest
         message = f"{http.method} {http.scope['path'][:200]}: {error.detail}."
-        response = json_response(openai_error_body(error_type(message)), error.status_code)
+        body, _ = format_error(http.scope, error_type(message))
+        response = json_response(body, error.status_code)
         response.headers.update(error.headers or {})
         return response
 

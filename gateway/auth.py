@@ -30,19 +30,24 @@ class Authenticator:
 
     def authenticate(self, headers: Mapping[str, str], traced: bool) -> Span:
         """Checks a call's key and sets `current_caller`. The span is to be ended with the call."""
-        tenant = self._check_key(headers.get("authorization", ""))
+        tenant = self._check_key(headers)
         span = self._tracer.start("request", headers.get("traceparent", "")) if traced else Span()
         current_caller.set(Caller(tenant, span.traceparent))
         return span
 
-    def _check_key(self, authorization: str) -> str:
-        """Gives the key's tenant."""
+    def _check_key(self, headers: Mapping[str, str]) -> str:
+        """Gives the key's tenant. Anthropic's clients may send two keys, of which one is for elsewhere."""
         if not self._tenants:
             return ""
-        scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer":
-            raise Unauthorized("This server needs an API key, sent as `Authorization: Bearer KEY`.")
-        tenant = _tenant_of_key(key.strip())
-        if tenant not in self._tenants:
-            raise Unauthorized("The API key is not one of this server's.")
-        return tenant
+        scheme, _, bearer_key = headers.get("authorization", "").strip().partition(" ")
+        keys = [bearer_key] if scheme.lower() == "bearer" else []
+        if "x-api-key" in headers:
+            keys.append(headers["x-api-key"])
+        if not keys:
+            raise Unauthorized(
+                "This server needs an API key, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
+        for key in keys:
+            if (tenant := _tenant_of_key(key.strip())) in self._tenants:
+                return tenant
+        raise Unauthorized("The API key is not one of this server's.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gateway.api.anthropic.routes import anthropic_routes
 from gateway.api.kserve.routes import kserve_routes
 from gateway.api.native.routes import native_routes
 from gateway.api.openai.routes import openai_routes
@@ -14,6 +15,7 @@ from gateway.request_service import RequestService
 DIALECTS: tuple[Callable[[RequestService], Router], ...] = (
     openai_routes,
     responses_routes,
+    anthropic_routes,
     tgi_routes,
     native_routes,
     tokenize_routes,

@@ -27,7 +27,7 @@ def openai_error_body(error: TokenlineError) -> dict[str, Any]:
 
 
 def openai_error_format(error: TokenlineError) -> tuple[object, int]:
-    """Also that of the native routes, and of any error that comes before a route is chosen."""
+    """Also that of the native routes, and of an error before routing in a call that no dialect claims."""
     return openai_error_body(error), error.status
 
 
@@ -36,9 +36,13 @@ def set_error_format(scope: Scope, error_format: ErrorFormat) -> None:
     scope[_SCOPE_KEY] = error_format
 
 
-def error_response(scope: Scope, error: TokenlineError, request_id: str | None = None) -> Response:
+def format_error(scope: Scope, error: TokenlineError) -> tuple[object, int]:
     error_format: ErrorFormat = scope.get(_SCOPE_KEY, openai_error_format)
-    body, status = error_format(error)
+    return error_format(error)
+
+
+def error_response(scope: Scope, error: TokenlineError, request_id: str | None = None) -> Response:
+    body, status = format_error(scope, error)
     response = json_response(body, status, request_id)
     count_error(error)
     if error.status == 401:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastapi import APIRouter, Depends, Response
 from fastapi import Request as HttpRequest
 from pydantic import BaseModel
+from starlette.types import Scope
 
 from gateway.auth import Authenticator
 from gateway.http.errors import ErrorFormat, set_error_format
@@ -36,11 +37,24 @@ class Route:
 class Router:
     """The routes of one dialect. Their errors have OpenAI's format unless `error_format` is given.
 
+    `claims` tells the dialect's calls before they are routed. Those get its format for any error, such as a
+    wrong key or path, and their id in `request_id_header` too.
+
     A handler's name and docstring are public: they become the route's id and description in /openapi.json.
     """
 
-    def __init__(self, prefix: str = "", error_format: ErrorFormat | None = None) -> None:
+    def __init__(
+        self,
+        prefix: str = "",
+        error_format: ErrorFormat | None = None,
+        *,
+        claims: Callable[[Scope], bool] | None = None,
+        request_id_header: str | None = None,
+    ) -> None:
         self.prefix = prefix
+        self.error_format = error_format
+        self.claims = claims
+        self.request_id_header = request_id_header
         self.routes: list[Route] = []
         dependencies = [_use_error_format(error_format)] if error_format else []
         self.handlers = APIRouter(dependencies=dependencies)

@@ -1,7 +1,7 @@
 """Server-sent events: frames, their ids, and what a dialect provides in order to stream."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokenline.errors import InvalidRequest
@@ -17,10 +17,14 @@ class SseFrame:
     # One line of ASCII.
     data: str
     event: str | None = None
+    # For clients that read a frame line by line, and need its name before its data.
+    event_first: bool = field(default=False, kw_only=True)
 
     def serialize(self) -> str:
         if self.event is None:
             return f"data: {self.data}\n\n"
+        if self.event_first:
+            return f"event: {self.event}\ndata: {self.data}\n\n"
         return f"data: {self.data}\nevent: {self.event}\n\n"
 
 
