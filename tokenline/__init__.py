@@ -1,7 +1,7 @@
 """Tokenline: an LLM inference server whose streams do not break.
 
-The public Python interface is `Client`, `AsyncClient` and the `errors` module. Everything else,
-here and in the stages' packages, is internal.
+The public Python interface is what `__all__` names. Everything else, here and in the stages' packages, is
+internal.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -11,8 +11,9 @@ from tokenline.errors import TokenlineError
 
 if TYPE_CHECKING:
     from tokenline.client.clients import AsyncClient, Client
+    from tokenline.client.transports import AsyncResumingTransport, ResumingTransport
 
-__all__ = ["AsyncClient", "Client", "TokenlineError", "errors"]
+__all__ = ["AsyncClient", "AsyncResumingTransport", "Client", "ResumingTransport", "TokenlineError", "errors"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from tokenline.client import clients
 
         return getattr(clients, name)
+    if name in ("ResumingTransport", "AsyncResumingTransport"):
+        from tokenline.client import transports
+
+        return getattr(transports, name)
     raise AttributeError(f"module 'tokenline' has no attribute {name!r}")

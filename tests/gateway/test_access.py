@@ -6,12 +6,14 @@ import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anthropic
 import openai
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import triton
+from tests.support.anthropic_api import anthropic_sdk
 from tests.support.metrics import wait_for_worker_counters
 from tests.support.openai_api import sdk
 from tests.support.processes import Stages, ToyServer, free_port, tokenline
@@ -101,6 +103,35 @@ def test_clients_send_their_key_and_name_a_refusal(guarded):
         Client(guarded.url).status()
     assert "needs an API key" in tokenline("status", "--url", guarded.url).stderr
     assert tokenline("status", "--url", guarded.url, "--api-key", TWO).returncode == 0
+
+
+def test_x_api_key_is_the_same_key_as_a_bearer_token(guarded):
+    request_id = guarded.http.post("/v1/completions", json=BODY, headers=bearer(ONE)).headers["x-request-id"]
+    path = f"/v1/requests/{request_id}"
+    assert guarded.http.get(path, headers={"x-api-key": ONE}).status_code == 200
+    assert guarded.http.get(path, headers={"x-api-key": TWO}).status_code == 404
+    assert guarded.http.get(path, headers={"x-api-key": "wrong"}).status_code == 401
+    assert guarded.http.get(path, headers={"x-api-key": ONE} | bearer("for elsewhere")).status_code == 200
+    assert guarded.http.get(path, headers={"x-api-key": "for elsewhere"} | bearer(ONE)).status_code == 200
+
+
+def test_anthropics_sdk_sends_its_key_and_reads_a_refusal(guarded):
+    body = {"model": guarded.model, "max_tokens": 2, "messages": [{"role": "user", "content": "Hi"}]}
+    stranger = anthropic_sdk(guarded, "wrong")
+    for call in (partial(stranger.messages.create, **body), stranger.models.list):
+        with pytest.raises(anthropic.AuthenticationError) as raised:
+            call()
+        assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
+            "error",
+            "authentication_error",
+        )
+    messages = anthropic_sdk(guarded, THREE).messages
+    with guarded.steps.held():
+        streams = [messages.create(**body, stream=True) for _ in range(2)]
+        with pytest.raises(anthropic.RateLimitError) as raised:
+            messages.create(**body)
+    assert raised.value.body["error"]["type"] == "rate_limit_error"
+    assert [list(stream)[-1].type for stream in streams] == ["message_stop"] * 2
 
 
 def test_grpc_needs_a_key_but_for_health(guarded):

@@ -24,14 +24,20 @@ class RetryPolicy:
         self._failing_since: float | None = None
         self._next_delay = _FIRST_DELAY_SECONDS
 
-    def delay_after(self, error: Exception) -> float:
-        """The seconds to wait before the next try. Raises when there is to be none."""
+    def next_delay(self) -> float | None:
+        """The seconds to wait after a failure, or None when there is to be no other try."""
         now = time.monotonic()
         if self._failing_since is None:
             self._failing_since = now
-        if now - self._failing_since < self._timeout:
-            delay = self._next_delay
-            self._next_delay = min(_MAX_DELAY_SECONDS, 2 * delay)
+        if now - self._failing_since >= self._timeout:
+            return None
+        delay = self._next_delay
+        self._next_delay = min(_MAX_DELAY_SECONDS, 2 * delay)
+        return delay
+
+    def delay_after(self, error: Exception) -> float:
+        """As `next_delay`, but raises when there is to be no other try."""
+        if (delay := self.next_delay()) is not None:
             return delay
         if isinstance(error, TokenlineError):
             raise error
