@@ -152,7 +152,7 @@ def test_an_sdk_sees_nothing_of_a_restart(recorded, route, is_async):
         cut(first_event_end, b": keep-alive\n", error_frame),
         *(unreachable, status(503), status(502, {}), status(504, {}), status(429)),
         cut(700, httpx2.ReadTimeout("silent")),
-        lambda rest: sse(gzip.compress(rest)[:300], headers=OURS | {"content-encoding": "gzip"}),
+        lambda rest: sse(gzip.compress(rest[:500])[:-9], headers=OURS | {"content-encoding": "gzip"}),
         lambda rest: sse(*(rest[index : index + 1] for index in range(len(rest))), RESET),
     ]
     replay = Replay(whole, *faults)
