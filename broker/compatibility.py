@@ -23,15 +23,17 @@ def check_model(work: Request | ResumeReader, workers: list[StageStatus]) -> Non
 
 
 def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange | None:
-    """None if this worker would go on with the arithmetic that the request's output so far came from."""
+    """None if this worker has the arithmetic that the request was promised, or that its output came from."""
     worker = status.worker
     assert worker is not None
     if work.numerics:
         is_same = work.numerics == worker.numerics
+    elif not work.has_output:
+        is_same = True
     else:
         # Format 1 has only the weights' type to go by.
         is_same = worker.deterministic and work.fingerprint == status.format_1_fingerprint
-    return None if is_same or not work.has_output else NumericsChange(work.numerics or None, worker.numerics)
+    return None if is_same else NumericsChange(work.numerics or None, worker.numerics)
 
 
 def _without_type(format_1_fingerprint: str) -> str:

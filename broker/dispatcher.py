@@ -17,6 +17,7 @@ from broker.inbox import InboxReader
 from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
 from broker.numerics import NumericsAffinity
 from broker.peers import Peer, Peers
+from broker.promises import Promises
 from broker.request_queue import RequestQueue
 from broker.request_state import RequestState
 from broker.resume import ResumeReader, read_record
@@ -56,6 +57,7 @@ class Dispatcher:
         self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
         self._isolation = Isolation(self.peers)
         self._affinity = NumericsAffinity(self.peers, settings)
+        self._promises = Promises(self.peers)
         self._queues: list[RequestQueue | AdmissionQueue | NumericsAffinity] = [
             self._isolation.queue,
             self._affinity,
@@ -87,7 +89,7 @@ class Dispatcher:
                 self.operations.append(store.Describe(request_id))
             case wire.TokenizerCall() if tokenizer := self.peers.least_loaded("tokenizer"):
                 self.outbox.append((tokenizer.identity, message))
-            case wire.Tokenized(attempt, job) if req_state and self._has_same_model(req_state):
+            case wire.Tokenized(attempt, job) if req_state and self._can_accept(req_state):
                 self._accept(req_state, attempt, job)
             case wire.Failed(error=error) if req_state:
                 self._fail(req_state, error)
@@ -434,6 +436,7 @@ class Dispatcher:
             max_sequence_tokens = min(worker.max_sequence_tokens for worker in self.peers.worker_statuses())
             return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id)
         worker = self.peers.by_identity[req_state.assigned_to["worker"]]
+        self._promises.track(req_state.id, worker.numerics)
         if change := numerics_change(work, worker.status):
             logger.warning(
                 "A request goes on with the numerics %s, since no worker has %s; its bits may differ",
@@ -459,20 +462,28 @@ class Dispatcher:
 
     # Ending attempts
 
-    def _has_same_model(self, req_state: RequestState) -> bool:
-        """Whether there are workers, and they have not been replaced since the request was dispatched."""
-        return bool(self.peers.worker_statuses()) and self.peers.fingerprint() == req_state.fingerprint
+    def _can_accept(self, req_state: RequestState) -> bool:
+        """Whether it is at a tokenizer, and there are workers that have not been replaced since."""
+        is_tokenizing = "tokenizer" in req_state.assigned_to
+        return (
+            is_tokenizing
+            and bool(self.peers.worker_statuses())
+            and self.peers.fingerprint() == req_state.fingerprint
+        )
 
     def _accept(self, req_state: RequestState, attempt: str, job: Job) -> None:
+        tokenizer = self.peers.by_identity[req_state.assigned_to["tokenizer"]]
+        promise = self._promises.make(req_state.id, tokenizer.status.template_fingerprint)
         self._drop_attempt(req_state, abort=False)
         accept = store.Accept(
             id=req_state.id,
             attempt=attempt,
             job=codec.to_json(job),
             fingerprint=self.peers.fingerprint(),
-            event=accepted_event(job, req_state.summary.created),
+            event=accepted_event(job, req_state.summary.created, promise.fingerprint),
             prompt_tokens=job.prompt_tokens,
             num_seqs=len(job.fresh_seq_groups()) * job.sampling.beam_width,
+            numerics=promise.numerics,
         )
         self._update_store(req_state, accept)
 
@@ -494,6 +505,7 @@ class Dispatcher:
 
     def _forget(self, req_state: RequestState) -> None:
         self._drop_attempt(req_state)
+        self._promises.forget(req_state.id)
         del self.requests[req_state.id]
         self._count_by_queue_class[req_state.summary.queue_class] -= 1
 

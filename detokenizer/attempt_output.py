@@ -4,17 +4,18 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 from detokenizer.beam_writer import BeamWriter
-from detokenizer.choice_writer import ChoiceWriter, expand_top_logprobs
+from detokenizer.choice_writer import ChoiceWriter
 from detokenizer.event_order import EventOrder
 from detokenizer.logged_prefix import LoggedPrefix
+from detokenizer.logprobs import expand_logprobs
 from detokenizer.vocabulary import Vocabulary
 from tokenline.errors import ModelChanged
 from tokenline.protocol.events import Event, error_event
 from tokenline.protocol.messages import Assignment, BeamStep
 from tokenline.protocol.token_ids import unpack_token_ids
 
-# A row of a StepOutput: its attempt, sequence group, position, id, logprob, top logprobs and finish reason.
-TokenRow = tuple[str, int, int, int, float | None, Sequence[tuple[int, float]], str | None]
+# A row of a StepOutput: attempt, sequence group, position, id, logprob, top logprobs, finish reason and rank.
+TokenRow = tuple[str, int, int, int, float | None, Sequence[tuple[int, float]], str | None, int]
 
 # Event 1 is `accepted`, which the broker logs.
 _FIRST_OUTPUT_EVENT = 2
@@ -37,6 +38,8 @@ class AttemptOutput:
         self.next_event = assignment.next_event
         # None once it has gone to Redis.
         self.origin: tuple[str, str] | None = assignment.fingerprint, assignment.numerics
+        # As the worker last reported it. None once it has gone to Redis.
+        self.cached_tokens: int | None = None
         self._numerics_change = assignment.numerics_change
         self.error: str | None = None
         # No more tokens can be used: one was missed, or the worker has none left.
@@ -47,11 +50,10 @@ class AttemptOutput:
         # Groups that a stop string or a tool call has ended, which the worker cannot see.
         self.groups_to_abort: list[int] = []
         self._vocabulary = vocabulary
-        self._num_top_logprobs = job.sampling.top_logprobs or 0
+        num_top_logprobs = (job.sampling.top_logprobs or 0) + (job.sampling.prompt_logprobs or 0)
+        self._has_logprobs_to_expand = num_top_logprobs > 0 or job.sampling.prompt_logprobs is not None
         self._units_per_event = (
-            1
-            + self._num_top_logprobs // _TOP_LOGPROBS_PER_UNIT
-            + len(job.sampling.stop) // _STOP_STRINGS_PER_UNIT
+            1 + num_top_logprobs // _TOP_LOGPROBS_PER_UNIT + len(job.sampling.stop) // _STOP_STRINGS_PER_UNIT
         )
         # All by sequence group.
         self._choice_writers: dict[int, ChoiceWriter] = {}
@@ -120,9 +122,9 @@ class AttemptOutput:
             # A field and not an event, so that events keep their numbers.
             events[0]["numerics_changed"] = {"from": change.old, "to": change.new}
             self._numerics_change = None
-        if self._num_top_logprobs:
+        if self._has_logprobs_to_expand:
             for event in events:
-                expand_top_logprobs(event, self._vocabulary)
+                expand_logprobs(event, self._vocabulary)
         return events, units
 
     def _write(self, max_units: int) -> int:
@@ -146,11 +148,11 @@ class AttemptOutput:
                 yield
 
     def _write_token(self, row: TokenRow) -> None:
-        _, seq_group, position, token, logprob, top_logprobs, finish_reason = row
+        _, seq_group, position, token, logprob, top_logprobs, finish_reason, rank = row
         writer = self._choice_writers.get(seq_group)
         if writer is None:
             return
-        self._order.push(seq_group, writer.write(token, logprob, top_logprobs, finish_reason), True)
+        self._order.push(seq_group, writer.write(token, logprob, top_logprobs, finish_reason, rank), True)
         if writer.finished:
             del self._choice_writers[seq_group]
             self._finish_group(seq_group, position, worker_continues=finish_reason is None)

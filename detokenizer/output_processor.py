@@ -111,6 +111,7 @@ class OutputProcessor:
             step.logprobs,
             step.top_logprobs,
             step.finish_reasons,
+            step.ranks,
             strict=True,
         )
         changed = {}
@@ -123,6 +124,9 @@ class OutputProcessor:
             if output := self.attempts.get(beam_step.attempt):
                 output.receive(beam_step.seq_group, beam_step.position, beam_step)
                 changed[beam_step.attempt] = output
+        for attempt, count in step.cached_tokens.items():
+            if output := self.attempts.get(attempt):
+                output.cached_tokens = count
         self._dirty.update(changed)
         for attempt, output in changed.items():
             # Again for every step that still comes, since a throttle lapses.
@@ -153,6 +157,7 @@ class OutputProcessor:
         origin = None
         if events:
             origin, output.origin = output.origin, None
+        cached_tokens, output.cached_tokens = output.cached_tokens, None
         # By position, since keywords are slower and this runs for every token.
         return Entry(
             output.request_id,
@@ -165,6 +170,7 @@ class OutputProcessor:
             tokens,
             spooled_bytes,
             origin,
+            cached_tokens,
         )
 
     def _drop(self, attempt: str) -> None:

@@ -22,6 +22,7 @@ from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.config import NeedsFallback
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
+from gpu_workers.platform_fingerprint import platform_fingerprint, rotary_frequencies
 from gpu_workers.weights.checkpoint import Checkpoint
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.file_digests import FileVersion
@@ -82,6 +83,7 @@ def load_weights(
         is_recurrent=bool(cache_spec.state_shapes),
         state_slot_bytes=sizes.state_slot,
         uses_long_rope_factors=architecture.uses_long_rope_factors,
+        rotary_frequencies=rotary_frequencies(architecture),
     )
 
 
@@ -203,6 +205,7 @@ def _make_runner(
         fingerprint=fingerprint,
         format_1_fingerprint=_format_1_fingerprint(files, weights),
         numerics=numerics,
+        platform_fingerprint=platform_fingerprint(weights, tp_group),
         grammars=Grammars(files, weights.vocab_size),
     )
 

@@ -24,6 +24,7 @@ class ModelRunner:
     fingerprint: str
     format_1_fingerprint: str
     numerics: str
+    platform_fingerprint: str
     grammars: Grammars
 
     def make_engine(self) -> Engine:

@@ -79,5 +79,6 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         tokenizer_fingerprint=tokenizer_fingerprint,
         weights_fingerprint=runner.fingerprint,
         format_1_fingerprint=runner.format_1_fingerprint,
+        platform_fingerprint=runner.platform_fingerprint,
     )
     run_worker_loop(stage, Worker(runner.make_engine()), model, on_idle=runner.ping_ranks)

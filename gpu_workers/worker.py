@@ -80,15 +80,21 @@ class Worker:
             tokens[self.detokenizers[token.attempt]].append(token)
         for beam_step in output.beam_steps:
             beam_steps[self.detokenizers[beam_step.attempt]].append(beam_step)
-        for detokenizer in tokens | beam_steps:
-            self.outbox.append((detokenizer, _step_output(tokens[detokenizer], beam_steps[detokenizer])))
+        cached_tokens: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for attempt, count in output.cached_tokens.items():
+            cached_tokens[self.detokenizers[attempt]][attempt] = count
+        for detokenizer in tokens | beam_steps | cached_tokens:
+            step = _step_output(tokens[detokenizer], beam_steps[detokenizer], cached_tokens[detokenizer])
+            self.outbox.append((detokenizer, step))
 
     def _forget_if_ended(self, attempt: str) -> None:
         if attempt not in self.engine.attempts:
             self.detokenizers.pop(attempt, None)
 
 
-def _step_output(tokens: list[OutputToken], beam_steps: list[BeamStep]) -> StepOutput:
+def _step_output(
+    tokens: list[OutputToken], beam_steps: list[BeamStep], cached_tokens: dict[str, int]
+) -> StepOutput:
     return StepOutput(
         attempts=tuple([token.attempt for token in tokens]),
         seq_groups=tuple([token.seq_group for token in tokens]),
@@ -97,5 +103,7 @@ def _step_output(tokens: list[OutputToken], beam_steps: list[BeamStep]) -> StepO
         logprobs=tuple([token.logprob for token in tokens]),
         top_logprobs=tuple([tuple(token.top_logprobs) for token in tokens]),
         finish_reasons=tuple([token.finish_reason for token in tokens]),
+        ranks=tuple([token.rank for token in tokens]),
         beams=tuple(beam_steps),
+        cached_tokens=cached_tokens,
     )

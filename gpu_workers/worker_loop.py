@@ -22,6 +22,7 @@ class ModelInfo:
     tokenizer_fingerprint: str
     weights_fingerprint: str
     format_1_fingerprint: str
+    platform_fingerprint: str = ""
 
 
 def run_worker_loop(
@@ -60,6 +61,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         running=scheduler.num_running,
         waiting=scheduler.num_waiting,
         steps=worker.steps,
+        platform_fingerprint=model.platform_fingerprint,
         **vars(scheduler.stats),
     )
     return stage.status(

@@ -1,12 +1,14 @@
 """The tokenizer's loop: carries messages to the task runner, and its answers back out."""
 
+from dataclasses import replace
+from datetime import date
 from typing import NoReturn
 
 from tokenizer_workers.input_processor import InputProcessor
 from tokenizer_workers.task_runner import TaskRunner
 from tokenizer_workers.tokenizer_link import TokenizerLink
 from tokenline.protocol.messages import Abort, Tokenize, TokenizerCall
-from tokenline.runtime.fingerprints import tokenizer_fingerprint
+from tokenline.runtime.fingerprints import TemplateFingerprint, tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 
@@ -15,7 +17,10 @@ def serve(stage: Stage) -> NoReturn:
     files = ModelFiles.of(stage.settings)
     runner = TaskRunner(InputProcessor(files, stage.settings), stage.settings.stall_timeout)
     status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
-    link = TokenizerLink(stage, lambda: status, runner.held_attempts)
+    template = TemplateFingerprint(files, stage.settings)
+    link = TokenizerLink(
+        stage, lambda: replace(status, template_fingerprint=template.on(date.today())), runner.held_attempts
+    )
     while True:
         for message in link.receive(runner.output_fds()):
             stage.report_progress()

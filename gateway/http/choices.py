@@ -16,6 +16,8 @@ class SpooledChoice:
         self.reasoning = SpooledString(spool)
         self.tool_calls = SpooledItems(spool)
         self.finish_reason: str | None = None
+        # The stop string, or the id of the stop token.
+        self.stop_reason: str | int | None = None
         self.score: float | None = None
         self._format_tool_call = format_tool_call
         self._last_call_index = -1
@@ -23,6 +25,7 @@ class SpooledChoice:
     def add_token(self, token: Event) -> None:
         self.text.append(token["text"])
         self.finish_reason = token.get("finish_reason")
+        self.stop_reason = token.get("stop_reason")
         self.score = token.get("score")
         if "reasoning" in token:
             self.reasoning.append(token["reasoning"])

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.http.accepted import fingerprint_after, fingerprint_header, parse_event
 from gateway.http.errors import error_response
 from gateway.http.long_json import JsonTemplate
 from gateway.http.pacing import Pacer
-from gateway.http.renderers import BodyRenderer, LongFrame, StreamRenderer, parse_json
+from gateway.http.renderers import BodyRenderer, LongFrame, StreamRenderer
 from gateway.http.spool import Spool
 from gateway.http.writing import BodyWriter, long_json_response
 from gateway.streaming.failures import raise_if_failed
@@ -98,6 +99,7 @@ class LogResponse(_InterruptibleResponse):
     def __init__(self, subscription: Subscription, spool: Spool) -> None:
         super().__init__(spool, subscription.request_id)
         self._subscription = subscription
+        self._fingerprint: str | None = None
 
     def _close(self) -> None:
         super()._close()
@@ -108,8 +110,10 @@ class LogResponse(_InterruptibleResponse):
         events: list[NumberedEvent] = []
         while not events:
             events = await self._subscription.next_events()
-        _, first_event = events[0]
-        raise_if_failed(parse_json(first_event))
+        _, data = events[0]
+        first_event = parse_event(data)
+        raise_if_failed(first_event)
+        self._fingerprint = fingerprint_after(first_event)
         return events
 
 
@@ -122,7 +126,9 @@ class AcceptedResponse(LogResponse):
 
     async def _respond(self, send: Send) -> Response:
         await self._wait_until_accepted()
-        return await self._make_response(self._spool)
+        response = await self._make_response(self._spool)
+        response.headers.update(fingerprint_header(self._fingerprint))
+        return response
 
 
 class FullResponse(LogResponse):
@@ -141,6 +147,7 @@ class FullResponse(LogResponse):
         done = await self._apply_events()
         response = await long_json_response(self._renderer.body(), request_id=self._request_id)
         response.headers.update(self._extra_headers(done))
+        response.headers.update(fingerprint_header(self._fingerprint))
         return response
 
     async def _apply_events(self) -> Event:
@@ -149,7 +156,8 @@ class FullResponse(LogResponse):
             events = await self._subscription.next_events()
             pacer = Pacer()
             for _, data in events:
-                event: Event = parse_json(data)
+                event = parse_event(data)
+                self._fingerprint = fingerprint_after(event, self._fingerprint)
                 if event["type"] not in self._first_seen_at:
                     # An event that tells of a failure is the only one of its type.
                     raise_if_failed(event)
@@ -189,7 +197,8 @@ class SseResponse(LogResponse):
         await self._jump_to_unsent_events(events)
         subscription = self._subscription
         headers = [*_STREAM_HEADERS, (b"x-request-id", subscription.request_id.encode())]
-        headers += [(name.encode(), value.encode()) for name, value in self._extra_headers.items()]
+        other_headers = {**self._extra_headers, **fingerprint_header(self._fingerprint)}
+        headers += [(name.encode(), value.encode()) for name, value in other_headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         writer = BodyWriter(send)
         try:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from gateway.http.accepted import parse_event
 from gateway.http.pacing import Pacer
-from gateway.http.renderers import parse_json
 from gateway.request_service import RequestService
 from tokenline.protocol.events import Event
 from tokenline.store.operations import Page
@@ -18,7 +18,7 @@ async def read_snapshot(
     num_applied = 0
     while events := page.events[: first_page.event_count - num_applied]:
         for data in events:
-            apply(parse_json(data))
+            apply(parse_event(data))
             if pacer.spend(len(data)):
                 await pacer.wait_for_turn()
         num_applied += len(events)

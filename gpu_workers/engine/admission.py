@@ -199,7 +199,9 @@ class Admission:
         attempt.sequences_this_turn += 1
         attempt.tokens_this_turn += started.num_uncomputed_tokens
         # The samples of one prompt stay together, since all but the first cost next to nothing to start.
-        starts_another_prefill = attempt.unstarted.prompt is not started.prompt or started.sampling.echo
+        starts_another_prefill = (
+            attempt.unstarted.prompt is not started.prompt or attempt.unstarted.scores_prompt
+        )
         has_filled_a_step = attempt.tokens_this_turn >= self._config.max_num_batched_tokens
         is_over = starts_another_prefill and has_filled_a_step
         if is_over or attempt.sequences_this_turn >= self._config.max_num_seqs * _SHARE_OF_SLOTS_PER_TURN:

@@ -13,6 +13,8 @@ class Attempt:
         self.priority = priority
         self.background = background
         self.throttled = False
+        # Of the prompts that have been prefilled.
+        self.num_cached_tokens = 0
         # Those that have been made and have not finished.
         self.groups: dict[int, SequenceGroup] = {}
         # Ordered sets. A running sequence holds blocks, though it may not have a row in every step.

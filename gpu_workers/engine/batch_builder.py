@@ -52,7 +52,7 @@ def _add_any_chunk(chunk: ScheduledChunk, batch: Batch, sampler_inputs: list[Sam
 
 
 def _scoring_input(sequence: Sequence, row: int, prompt_token: int) -> SamplerInput:
-    num_top_logprobs = sequence.sampling.top_logprobs or 0
+    num_top_logprobs = max(sequence.sampling.top_logprobs or 0, sequence.sampling.prompt_logprobs or 0)
     return SamplerInput(row=row, num_top_logprobs=num_top_logprobs, forced_token=prompt_token)
 
 

@@ -124,6 +124,8 @@ class Engine:
             attempt = self.attempts[sequence.attempt]
             if sequence.attempt not in self.progress:
                 self.progress[sequence.attempt] = attempt.num_unfinished_sequences
+            if sequence.prompt.num_prefilled_tokens < sequence.num_prompt_tokens:
+                _count_cached_tokens(attempt, chunk, output)
             end_row += chunk.num_logits + len(chunk.draft_tokens)
             sampled = sampler_outputs[first_row:end_row]
             if chunk.draft_tokens:
@@ -161,6 +163,14 @@ class Engine:
         self.abort(attempt, seq_group)
         if attempt not in self.attempts:
             output.ended.add(attempt)
+
+
+def _count_cached_tokens(attempt: Attempt, chunk: ScheduledChunk, output: EngineOutput) -> None:
+    prompt = chunk.sequence.prompt
+    prompt.count_chunk(chunk.start, chunk.end)
+    if prompt.num_cached_tokens and prompt.num_prefilled_tokens == prompt.num_tokens:
+        attempt.num_cached_tokens += prompt.num_cached_tokens
+        output.cached_tokens[attempt.name] = attempt.num_cached_tokens
 
 
 def _verify_drafts(sampled: list[SamplerOutput], draft_tokens: tuple[int, ...]) -> list[SamplerOutput]:

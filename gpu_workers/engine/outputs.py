@@ -11,13 +11,15 @@ from tokenline.protocol.messages import BeamStep
 class OutputToken(NamedTuple):
     attempt: str
     seq_group: int
-    # Among the tokens that its sequence reports, which with `echo` begin with the prompt.
+    # Among the tokens that its sequence reports, which begin with the prompt if it scores that.
     position: int
     token_id: int
-    # None for the first token of an echoed prompt.
+    # None for the first token of a scored prompt.
     logprob: float | None
     top_logprobs: TopLogprobs
     finish_reason: str | None
+    # 0 except in a scored prompt.
+    rank: int = 0
 
 
 @dataclass
@@ -26,6 +28,8 @@ class EngineOutput:
     beam_steps: list[BeamStep] = field(default_factory=list)
     # By attempt.
     failures: dict[str, TokenlineError] = field(default_factory=dict)
+    # By attempt, when it has risen: how many of its prompts' tokens came from the prefix cache.
+    cached_tokens: dict[str, int] = field(default_factory=dict)
     # Attempts that finished or failed in this step.
     ended: set[str] = field(default_factory=set)
     ran_model: bool = False

@@ -20,6 +20,9 @@ class Prompt:
         # for each borrower, so a sequence starts, forks and ends at a cost that ignores the prompt.
         self.blocks = array("i")
         self.num_borrowers = 0
+        # How far any of its sequences has come, and how many tokens up to there none of them computed.
+        self.num_prefilled_tokens = 0
+        self.num_cached_tokens = 0
         self._unpacked = token_ids
         # The salt's hash, and then each block's.
         self._hashes = [blake2b(cache_salt.encode(), digest_size=16).digest()]
@@ -27,6 +30,11 @@ class Prompt:
     @cached_property
     def token_ids(self) -> "array[int]":
         return array("i", self._unpacked)
+
+    def count_chunk(self, start: int, end: int) -> None:
+        """Takes chunks in the order in which they ran. What lies before one and no other had was cached."""
+        self.num_cached_tokens += max(0, min(start, self.num_tokens) - self.num_prefilled_tokens)
+        self.num_prefilled_tokens = max(self.num_prefilled_tokens, min(end, self.num_tokens))
 
     def prefix_hash(self, num_blocks: int) -> bytes:
         """Covers the cache salt, and the tokens of this many full blocks."""

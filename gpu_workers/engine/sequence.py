@@ -24,16 +24,18 @@ class Sequence:
         rules: TokenRules,
         rng_stream: int,
         grammar: JobGrammar | None,
+        scores_prompt: bool,
     ) -> None:
-        """`logged_tokens` are what earlier attempts reported. With `echo`, they begin with the prompt."""
+        """`logged_tokens` are what earlier attempts reported. If it scores, they begin with the prompt."""
         self.attempt = attempt
         self.seq_group = seq_group
         self.prompt = prompt
-        self.output_ids = array("i", logged_tokens[prompt.num_tokens :] if sampling.echo else logged_tokens)
+        self.output_ids = array("i", logged_tokens[prompt.num_tokens :] if scores_prompt else logged_tokens)
         self.num_prompt_tokens = prompt.num_tokens
         self.num_tokens = prompt.num_tokens + len(self.output_ids)
-        # With `echo`: prompt tokens that have yet to be reported with their logprobs.
-        self.num_unscored_tokens = max(0, prompt.num_tokens - len(logged_tokens)) if sampling.echo else 0
+        self.scores_prompt = scores_prompt
+        # Prompt tokens that have yet to be reported with their logprobs.
+        self.num_unscored_tokens = max(0, prompt.num_tokens - len(logged_tokens)) if scores_prompt else 0
         self.max_tokens = max_tokens
         self.sampling = sampling
         self.rules = rules

@@ -43,6 +43,7 @@ class SequenceFactory:
             rules=self._rules,
             rng_stream=self._num_repeats * groups_per_prompt + offset,
             grammar=self.grammar,
+            scores_prompt=self.job.scores_prompt(seq_group),
         )
 
     def _move_to_prompt(self, index: int) -> None:

@@ -26,16 +26,17 @@ class SingleSequenceGroup:
 
     def update(self, sequence: Sequence, sampled: list[SamplerOutput], output: EngineOutput) -> None:
         if sequence.num_unscored_tokens == sequence.num_prompt_tokens:
-            # No row predicts a prompt's first token, so it is echoed with no logprob.
-            output.tokens.append(self._advance(sequence, sequence.prompt.token_ids[0], None, []))
+            # No row predicts a prompt's first token, so it is reported with no logprob.
+            output.tokens.append(self._advance(sequence, sequence.prompt.token_ids[0], None, [], 0))
         for one in sampled:
             if not self.finished:
-                output.tokens.append(self._advance(sequence, one.token_id, one.logprob, one.top_logprobs))
+                token = self._advance(sequence, one.token_id, one.logprob, one.top_logprobs, one.rank)
+                output.tokens.append(token)
 
     def _advance(
-        self, sequence: Sequence, token: int, logprob: float | None, top_logprobs: TopLogprobs
+        self, sequence: Sequence, token: int, logprob: float | None, top_logprobs: TopLogprobs, rank: int
     ) -> OutputToken:
-        if sequence.sampling.echo:
+        if sequence.scores_prompt:
             position = sequence.num_tokens - sequence.num_unscored_tokens
         else:
             position = len(sequence.output_ids)
@@ -49,7 +50,7 @@ class SingleSequenceGroup:
                 sequence.append_token(token)
         self.finished = finish_reason is not None
         return OutputToken(
-            sequence.attempt, sequence.seq_group, position, token, logprob, top_logprobs, finish_reason
+            sequence.attempt, sequence.seq_group, position, token, logprob, top_logprobs, finish_reason, rank
         )
 
 

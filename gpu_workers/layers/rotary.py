@@ -108,11 +108,14 @@ class RotaryEmbedding:
         frequencies: torch.Tensor = 1.0 / self.theta**exponents
         return frequencies
 
-    def table(self, num_positions: int) -> torch.Tensor:
+    def frequencies(self, num_positions: int) -> torch.Tensor:
+        """They decide the table, and their last bits can vary with PyTorch's build and the processor."""
         if self.scaling:
-            frequencies = self.scaling.frequencies(self, num_positions).float()
-        else:
-            frequencies = self.plain_frequencies(torch.float32)
+            return self.scaling.frequencies(self, num_positions).float()
+        return self.plain_frequencies(torch.float32)
+
+    def table(self, num_positions: int) -> torch.Tensor:
+        frequencies = self.frequencies(num_positions)
         table = torch.empty(num_positions, 2 * len(frequencies))
         for start in range(0, num_positions, _POSITIONS_PER_PIECE):
             end = min(num_positions, start + _POSITIONS_PER_PIECE)

@@ -35,7 +35,7 @@ class SamplerInput:
     # One bit for each token, set if the grammar allows it next.
     grammar_bitmask: bytes | None = None
     num_top_logprobs: int = 0
-    # To score a prompt: report this token's logprob, and sample nothing.
+    # To score a prompt: report this token's logprob and rank, and sample nothing.
     forced_token: int = NO_TOKEN
     # For beam search: sample nothing, and list this many tokens by their biased and penalised logprobs.
     num_beam_candidates: int = 0
@@ -49,3 +49,5 @@ class SamplerOutput:
     token_id: int
     logprob: float
     top_logprobs: TopLogprobs
+    # Only of a forced token: its place among all tokens, from 1, in the order of `top_logprobs`.
+    rank: int = 0

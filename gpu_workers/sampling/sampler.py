@@ -27,7 +27,8 @@ def sample(logits: torch.Tensor, params: SamplerInput) -> SamplerOutput:
         token = int(processed.argmax())
     top_tokens = _sorted_ids(logits)[: params.num_top_logprobs].tolist() if params.num_top_logprobs else []
     top_logprobs = [(other, float(logprobs[other])) for other in top_tokens]
-    return SamplerOutput(token, float(logprobs[token]), top_logprobs)
+    rank = 0 if params.forced_token == NO_TOKEN else 1 + int((_sorted_ids(logits) == token).nonzero())
+    return SamplerOutput(token, float(logprobs[token]), top_logprobs, rank)
 
 
 def _sorted_ids(logits: torch.Tensor) -> torch.Tensor:

@@ -41,6 +41,7 @@ class Detokenizer:
             logprobs=(logprob,) * size,
             top_logprobs=(top_logprobs,) * size,
             finish_reasons=(None,) * (size - 1) + ("length" if finishes else None,),
+            ranks=(0,) * size,
         )
         self.processor.receive(step)
 

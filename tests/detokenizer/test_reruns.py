@@ -74,6 +74,7 @@ def candidates(logprob_of_first):
         logprobs=(logprob_of_first, logprob_of_first, -1.0, -1.0),
         top_logprobs=((),) * 4,
         finish_reasons=(None, "length") * 2,
+        ranks=(0,) * 4,
     )
 
 

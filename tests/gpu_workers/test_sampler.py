@@ -59,10 +59,19 @@ def test_samples_agree_with_transformers_processors(sample):
             *([transformers.TypicalLogitsWarper(params.typical_p)] if params.typical_p < 1 else []),
         ]:
             scores = processor(torch.tensor([history]), scores)
-        token, logprob, top = astuple(sample(logits, params))
+        token, logprob, top, _ = astuple(sample(logits, params))
         assert token == torch.searchsorted(scores[0].double().softmax(0).cumsum(0), params.uniform)
         assert logprob == pytest.approx(float(logits.log_softmax(0)[token]), abs=1e-5)
         assert [other for other, _ in top] == logits.topk(3).indices.tolist()
+
+
+def test_a_forced_token_has_its_rank_among_all_tokens(sample):
+    torch.manual_seed(0)
+    # Rounded, for ties.
+    logits = (4 * torch.randn(1003)).round()
+    by_rank = logits.argsort(descending=True, stable=True).tolist()
+    for rank in (1, 2, 500, 501, 1003):
+        assert sample(logits, SamplerInput(row=0, forced_token=by_rank[rank - 1])).rank == rank
 
 
 def test_ties_go_to_the_lower_id(sample):

@@ -84,7 +84,8 @@ class HashModel:
         if token == NO_TOKEN:
             token = likely[int(params.uniform * len(likely))]
         top_logprobs = [(other, logprob(other)) for other in ranked[: params.num_top_logprobs]]
-        return SamplerOutput(token, logprob(token), top_logprobs)
+        rank = 1 + (ranked.index(token) if token in ranked else len(ranked))
+        return SamplerOutput(token, logprob(token), top_logprobs, rank)
 
 
 def main(stage):

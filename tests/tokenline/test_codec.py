@@ -22,6 +22,8 @@ STEP = wire.StepOutput(
     logprobs=(-0.1,),
     top_logprobs=(((2, -0.1),),),
     finish_reasons=(None,),
+    ranks=(3,),
+    cached_tokens={"a": 16},
 )
 MESSAGES = [
     wire.Heartbeat(wire.StageStatus("tokenizer", 1, "host"), ("a",), 3),

@@ -23,8 +23,8 @@ def compact_json(value: object) -> str:
         return json.dumps(value, separators=(",", ":"))
 
 
-def accepted_event(job: Job, created_milliseconds: int) -> str:
-    event = {
+def accepted_event(job: Job, created_milliseconds: int, fingerprint: str | None) -> str:
+    event: Event = {
         "type": "accepted",
         "created": created_milliseconds // 1000,
         "seed": job.sampling.seed,
@@ -32,6 +32,11 @@ def accepted_event(job: Job, created_milliseconds: int) -> str:
         "prompt_tokens": job.prompt_tokens,
         "max_tokens": min(job.max_tokens),
     }
+    if fingerprint:
+        event["fingerprint"] = fingerprint
+    if job.sampling.return_token_ids:
+        # Last, so that a gateway can pass them on without parsing them.
+        event["prompt_token_ids"] = job.prompts
     return compact_json(event)
 
 
@@ -45,9 +50,21 @@ def error_of(event: Event) -> TokenlineError:
 
 
 def cached_tokens(done: Event) -> int:
-    """How many of the prompt's tokens came from the prefix cache. A log of stored format 1 does not say."""
+    """How many of the prompt's tokens came from the prefix cache. An older log may not say."""
     count: int = done["usage"].get("prompt_tokens_details", {}).get("cached_tokens", 0)
     return count
+
+
+def usage_so_far(prompt_tokens: int, completion_tokens: int, done: Event | None = None) -> dict[str, Any]:
+    """In the form of `done`'s usage. Only that event knows the cached tokens."""
+    usage: dict[str, Any] = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+    if done and "prompt_tokens_details" in done["usage"]:
+        usage["prompt_tokens_details"] = done["usage"]["prompt_tokens_details"]
+    return usage
 
 
 def is_terminal(data: bytes) -> bool:

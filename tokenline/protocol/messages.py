@@ -9,7 +9,7 @@ from typing import Literal
 from tokenline.errors import ErrorRecord
 from tokenline.protocol.request import Chat, Job, Request
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 HEARTBEAT_SECONDS = 0.25
 # The address of a message that is for the broker itself, not for it to forward.
 BROKER = ""
@@ -45,6 +45,8 @@ class WorkerStatus:
     cached_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    # Of its rotary tables, and of the GPU and the libraries that its back end computes with.
+    platform_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class StageStatus:
     tokenizer_fingerprint: str = ""
     # Of the files, followed by each setting that makes another model of them, as in "-int8".
     weights_fingerprint: str = ""
+    # From a tokenizer: of the settings that change how chats are written and read.
+    template_fingerprint: str = ""
     # From a worker: its --model, and the fingerprint that stored format 1 would have for it.
     model: str = ""
     format_1_fingerprint: str = ""
@@ -203,7 +207,7 @@ class BeamStep:
 
 @dataclass(frozen=True)
 class StepOutput:
-    """One step's output for one detokenizer. All but `beams` are columns, with a row for each token."""
+    """One step's output for one detokenizer. All before `beams` are columns, with a row for each token."""
 
     attempts: tuple[str, ...] = ()
     seq_groups: tuple[int, ...] = ()
@@ -212,7 +216,11 @@ class StepOutput:
     logprobs: tuple[float | None, ...] = ()
     top_logprobs: tuple[tuple[tuple[int, float], ...], ...] = ()
     finish_reasons: tuple[str | None, ...] = ()
+    # 0 except in a scored prompt.
+    ranks: tuple[int, ...] = ()
     beams: tuple[BeamStep, ...] = ()
+    # By attempt, when it has risen: how many of its prompts' tokens came from the prefix cache.
+    cached_tokens: dict[str, int] = field(default_factory=dict)
 
     @property
     def has_equal_columns(self) -> bool:
@@ -224,6 +232,7 @@ class StepOutput:
             == len(self.logprobs)
             == len(self.top_logprobs)
             == len(self.finish_reasons)
+            == len(self.ranks)
         )
 
 

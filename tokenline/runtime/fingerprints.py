@@ -1,13 +1,18 @@
-"""Fingerprints a model's files, so that stages and stored requests can tell whether they have the same."""
+"""Fingerprints of a model's files, its settings and the code, for stages, stored requests and clients."""
 
 import hashlib
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from tokenline.runtime.cores import usable_cores
 from tokenline.runtime.file_digests import file_digest, sampled_pages
 from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings
 
 _HEX_DIGITS = 16
 _MAX_THREADS = 8
@@ -28,17 +33,68 @@ _TOKENIZER_PATTERNS = (
     "chat_template.json",
     "processor_config.json",
 )
+_PACKAGES = ("broker", "detokenizer", "gateway", "gpu_workers", "tokenizer_workers", "tokenline")
+_SOURCE_SUFFIXES = (".py", ".h", ".cpp")
 
 
-def tokenizer_fingerprint(files: ModelFiles) -> str:
+def fingerprint_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:_HEX_DIGITS]
+
+
+@cache
+def release_fingerprint() -> str:
+    """Covers the code, since two commits can have one version number."""
+    root = Path(__file__).parents[2]
+    digest = hashlib.sha256(version("tokenline").encode())
+    for package in _PACKAGES:
+        for path in sorted((root / package).rglob("*")):
+            if path.suffix in _SOURCE_SUFFIXES:
+                digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:_HEX_DIGITS]
+
+
+class TemplateFingerprint:
+    """Of what `tokenizer_fingerprint` leaves out of how a chat becomes a prompt, and a reply is parsed."""
+
+    def __init__(self, files: ModelFiles, settings: Settings) -> None:
+        own_template = settings.chat_template.read_bytes() if settings.chat_template else b""
+        templates = (
+            [own_template] if own_template else [path.read_bytes() for _, path in _tokenizer_files(files)]
+        )
+        self._reads_date = any(b"strftime_now" in template for template in templates)
+        self._pinned_date = settings.template_date
+        self._of_settings = fingerprint_of(
+            [
+                hashlib.sha256(own_template).hexdigest(),
+                json.loads(settings.default_chat_template_kwargs or "{}"),
+                settings.tool_call_parser,
+                settings.reasoning_parser,
+                settings.trust_remote_code,
+            ]
+        )
+
+    def on(self, today: date) -> str:
+        """A template that writes the date makes other prompts every day, unless that is pinned."""
+        template_date = self._pinned_date or (today if self._reads_date else None)
+        return fingerprint_of([self._of_settings, template_date])
+
+
+def _tokenizer_files(files: ModelFiles) -> Iterator[tuple[Path, Path]]:
+    """Each one's name within its folder, and its path."""
     # One host's cache may have a file that is not used, and another's not.
-    digest, unused = hashlib.sha256(), files.unused_files()
+    unused = files.unused_files()
     for pattern in (pattern for pattern in _TOKENIZER_PATTERNS if pattern not in unused):
         folder = files.folder_of(pattern)
         for path in sorted(filter(Path.is_file, folder.glob(pattern))):
-            # A template is chosen by its name.
-            digest.update(bytes(path.relative_to(folder)))
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+            yield path.relative_to(folder), path
+
+
+def tokenizer_fingerprint(files: ModelFiles) -> str:
+    digest = hashlib.sha256()
+    for name, path in _tokenizer_files(files):
+        # A template is chosen by its name.
+        digest.update(bytes(name))
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:_HEX_DIGITS]
 
 

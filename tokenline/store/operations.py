@@ -160,7 +160,7 @@ class Record(NamedTuple):
     event_count: int
     # Differs from `event_count` only if the log was damaged.
     log_length: int
-    # Of the worker that its last output came from. Empty before any, and in format 1.
+    # Of its last output, or before any those that `accepted` promised. Empty with neither, and in format 1.
     numerics: str = ""
 
 
@@ -217,6 +217,8 @@ class Accept(SummaryOperation):
     event: str
     prompt_tokens: int
     num_seqs: int = 1
+    # Those that the event's fingerprint stands for, if it has one.
+    numerics: str = ""
 
 
 @dataclass(frozen=True)
@@ -256,6 +258,8 @@ class Entry:
     waiting_bytes: int = 0
     # With an attempt's first events: its worker's fingerprint and numerics.
     origin: tuple[str, str] | None = None
+    # Of its prompts, if that has risen. It counts only from the request's first run on a worker.
+    cached_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -166,8 +166,8 @@ class GrpcService:
         request = await self._receive(raw)
         infer_context = InferContext(connection=context.peer())
         response = await self._inference.infer(request.checked(), infer_context)
-        context.set_trailing_metadata([("x-request-id", infer_context.request_id_header)])
-        return _to_protobuf(request, response)
+        context.set_trailing_metadata(list(infer_context.headers.items()))
+        return _to_protobuf(request, response, infer_context.fingerprint)
 
     async def _stream_infer(self, requests: AsyncIterator[bytes], context: Any) -> None:
         """Half-closing is no cancel: the call ends once every request on it has."""
@@ -175,9 +175,11 @@ class GrpcService:
         closes_on_error = ("triton_grpc_error", "true") in _metadata_pairs(context)
         write_lock = asyncio.Lock()
 
-        async def write(request: _Received, response: InferResponse, error_message: str = "") -> None:
+        async def write(
+            request: _Received, response: InferResponse, fingerprint: str | None, error_message: str = ""
+        ) -> None:
             message = service_pb2.ModelStreamInferResponse(
-                infer_response=_to_protobuf(request, response), error_message=error_message
+                infer_response=_to_protobuf(request, response, fingerprint), error_message=error_message
             )
             async with write_lock:
                 await context.write(message)
@@ -191,14 +193,14 @@ class GrpcService:
                 responses = self._inference.stream_infer(infer_request, infer_context)
                 async with aclosing(responses):
                     async for response in responses:
-                        await write(request, response)
+                        await write(request, response, infer_context.fingerprint)
             except TokenlineError as error:
                 if closes_on_error:
                     raise
                 count_error(error)
                 # Python's client drops the response that comes with an error, and its id with it.
                 prefix = f"[request id: {request.id}] " if request.id else ""
-                await write(request, InferResponse([], final=True), prefix + error.message)
+                await write(request, InferResponse([], final=True), None, prefix + error.message)
 
         answering: set[asyncio.Task[None]] = set()
 
@@ -238,9 +240,11 @@ def _as_unary_method(name: str, method: MetadataMethod) -> UnaryMethod:
     return unary_method
 
 
-def _to_protobuf(request: _Received, response: InferResponse) -> Any:
+def _to_protobuf(request: _Received, response: InferResponse, fingerprint: str | None) -> Any:
     message = service_pb2.ModelInferResponse(model_name=request.model_name, model_version="1", id=request.id)
     message.parameters["triton_final_response"].bool_param = response.final
+    if fingerprint:
+        message.parameters["tokenline_fingerprint"].string_param = fingerprint
     if response.warnings:
         message.parameters["warning"].string_param = " ".join(response.warnings)
     for tensor in response.outputs:

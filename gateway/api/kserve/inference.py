@@ -17,11 +17,13 @@ from gateway.api.kserve.outputs import ResponseBuilder
 from gateway.api.kserve.packed_outputs import pack
 from gateway.api.kserve.statistics import InferTimer, ModelStatistics
 from gateway.auth import current_caller
+from gateway.http.accepted import fingerprint_after, fingerprint_header
 from gateway.http.renderers import parse_json
 from gateway.http.spool import Spool
 from gateway.request_service import RequestService, Submission
 from gateway.turns import take_turn_if_large
 from tokenline.errors import InvalidRequest, TokenlineError
+from tokenline.protocol.events import Event
 
 # Some clients and proxies refuse a header of over 8 KB, and gRPC does for all of them together.
 _MAX_IDS_IN_HEADER = 128
@@ -36,10 +38,25 @@ class InferContext:
     # One for each row that has been submitted.
     request_ids: list[str] = field(default_factory=list)
     stop_requested: bool = False
+    # How many rows have been accepted, and the fingerprints among them.
+    _num_accepted: int = 0
+    _fingerprints: set[str | None] = field(default_factory=set)
+
+    def observe(self, event: Event) -> None:
+        if event["type"] == "accepted" or "numerics_changed" in event:
+            self._num_accepted += event["type"] == "accepted"
+            self._fingerprints.add(fingerprint_after(event))
 
     @property
-    def request_id_header(self) -> str:
-        return ",".join(self.request_ids[:_MAX_IDS_IN_HEADER])
+    def fingerprint(self) -> str | None:
+        """None unless every row has the same."""
+        is_shared = self._num_accepted == len(self.request_ids) and len(self._fingerprints) == 1
+        return next(iter(self._fingerprints)) if is_shared else None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        request_ids = ",".join(self.request_ids[:_MAX_IDS_IN_HEADER])
+        return {"x-request-id": request_ids} | fingerprint_header(self.fingerprint)
 
 
 class InferenceService:
@@ -115,6 +132,7 @@ class InferenceService:
                     row_index, data = await logs.next_event()
                     event = parse_json(data)
                     timer.observe(event)
+                    context.observe(event)
                     builder.apply(row_index, event)
                     finished = builder.done
                     if builder.is_ahead(row_index):

@@ -136,7 +136,7 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
             context = InferContext(connection=http.client)
             output = await inference.full_output(infer_request, context, spool)
             response = await infer_response(infer_request, output, body.wants_binary)
-            response.headers["x-request-id"] = context.request_id_header
+            response.headers.update(context.headers)
             return response
 
         return DeferredResponse(run_inference)

@@ -4,13 +4,14 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+from gateway.http.accepted import fingerprint_after
 from gateway.http.choices import SpooledChoice
 from gateway.http.long_json import SpooledArray
 from gateway.http.renderers import BodyRenderer, StreamRenderer
 from gateway.http.spool import Spool
 from gateway.streaming.sse import SseFrame
 from tokenline.errors import ErrorRecord, TokenlineError
-from tokenline.protocol.events import Event, error_event, error_of, is_generated
+from tokenline.protocol.events import Event, error_event, error_of, is_generated, usage_so_far
 
 
 class NativeStreamRenderer(StreamRenderer):
@@ -29,24 +30,37 @@ class SnapshotRenderer(BodyRenderer):
 
     def __init__(self, spool: Spool, request_id: str, state: str) -> None:
         super().__init__(spool)
+        self.fingerprint: str | None = None
         self._request_id = request_id
         self._state = state
         self._num_choices = 0
-        # Both by choice.
+        # All by choice.
         self._choices: dict[int, SpooledChoice] = defaultdict(partial(SpooledChoice, spool))
         self._token_ids: dict[int, SpooledArray] = defaultdict(partial(SpooledArray, spool))
+        self._prompt_logprobs: dict[int, SpooledArray] = defaultdict(partial(SpooledArray, spool))
+        # Fields that only some logs give the body.
+        self._extra_fields: dict[str, Any] = {}
+        self._done: Event | None = None
         self._prompt_tokens = 0
         self._completion_tokens = 0
         self._error: ErrorRecord | None = None
 
     def apply(self, event: Event) -> None:
+        self.fingerprint = fingerprint_after(event, self.fingerprint)
         if event["type"] == "token":
             self._choices[event["choice"]].add_token(event)
-            self._token_ids[event["choice"]].append(event["token_id"])
+            if event.get("echoed", True):
+                self._token_ids[event["choice"]].append(event["token_id"])
+            if "prompt_logprobs" in event:
+                self._prompt_logprobs[event["choice"]].append(event["prompt_logprobs"])
             self._completion_tokens += is_generated(event)
         elif event["type"] == "accepted":
             self._num_choices = event["choices"]
             self._prompt_tokens = event["prompt_tokens"]
+            if "prompt_token_ids" in event:
+                self._extra_fields["prompt_token_ids"] = event["prompt_token_ids"]
+        elif event["type"] == "done":
+            self._done = event
         elif event["type"] == "error":
             self._error = error_of(event).to_record()
 
@@ -55,12 +69,10 @@ class SnapshotRenderer(BodyRenderer):
             "id": self._request_id,
             "state": self._state,
             "choices": [self._choice(index) for index in range(self._num_choices)],
-            "usage": {
-                "prompt_tokens": self._prompt_tokens,
-                "completion_tokens": self._completion_tokens,
-                "total_tokens": self._prompt_tokens + self._completion_tokens,
-            },
+            "usage": usage_so_far(self._prompt_tokens, self._completion_tokens, self._done),
             "error": vars(self._error) if self._error else None,
+            "fingerprint": self.fingerprint,
+            **self._extra_fields,
         }
 
     def _choice(self, index: int) -> dict[str, Any]:
@@ -75,6 +87,8 @@ class SnapshotRenderer(BodyRenderer):
         }
         if choice.score is not None:
             fields["score"] = choice.score
+        if index in self._prompt_logprobs:
+            fields["prompt_logprobs"] = self._prompt_logprobs[index]
         if choice.reasoning:
             fields["reasoning"] = choice.reasoning
         if choice.tool_calls:

@@ -6,6 +6,7 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.native.renderer import NativeStreamRenderer, SnapshotRenderer
+from gateway.http.accepted import fingerprint_after, fingerprint_header, parse_event
 from gateway.http.log_responses import AcceptedResponse, DeferredResponse, SseResponse
 from gateway.http.reading import read_json_body, resumable_submission
 from gateway.http.routing import Router
@@ -41,7 +42,9 @@ def native_routes(service: RequestService) -> Router:
         first_page = await service.read_page(request_id)
         renderer = SnapshotRenderer(spool, request_id, first_page.state)
         await read_snapshot(service, request_id, first_page, renderer.apply)
-        return await long_json_response(renderer.body(), status, request_id)
+        response = await long_json_response(renderer.body(), status, request_id)
+        response.headers.update(fingerprint_header(renderer.fingerprint))
+        return response
 
     @router.post("", body=NativeBody, resumable=True)
     async def submit(http: HttpRequest) -> Response:
@@ -64,8 +67,16 @@ def native_routes(service: RequestService) -> Router:
         if renewal.state in ENDED_STATES and after == renewal.event_count:
             # The one answer that stops an EventSource from reconnecting.
             return Response(status_code=204)
+        page = await service.read_page(request_id, count=1)
+        fingerprint = fingerprint_after(parse_event(page.events[0])) if page.events else None
         subscription = await service.subscribe(request_id, after)
-        return SseResponse(subscription, NativeStreamRenderer(), after, wait_until_accepted=False)
+        return SseResponse(
+            subscription,
+            NativeStreamRenderer(),
+            after,
+            wait_until_accepted=False,
+            extra_headers=fingerprint_header(fingerprint),
+        )
 
     @router.post("/{request_id}/cancel")
     async def cancel(request_id: str) -> Response:

@@ -1,4 +1,4 @@
-"""Sampling on the device, with one copy back to the host.
+"""Sampling on the device, with one copy back to the host, and a second in a step that scores a prompt.
 
 One kernel samples a token. Rarer options first edit the logits with PyTorch, in `logits_processing.py`.
 """
@@ -119,9 +119,15 @@ class CudaSampler:
             results[listing_rows, _NUM_RESULTS:] = torch.cat(
                 [tokens[:, :num_top].float(), values[:, :num_top]], 1
             )
-        return [
+        outputs = [
             _to_output(row, params, num_top) for row, params in zip(results.tolist(), inputs, strict=True)
         ]
+        forced_rows = [row for row, params in enumerate(inputs) if params.forced_token != NO_TOKEN]
+        if forced_rows:
+            ranks = _ranks(logits[forced_rows], [inputs[row].forced_token for row in forced_rows])
+            for row, rank in zip(forced_rows, ranks, strict=True):
+                outputs[row].rank = rank
+        return outputs
 
     def _process_logits(
         self, logits: torch.Tensor, inputs: list[SamplerInput], beam_rows: list[int]
@@ -151,6 +157,16 @@ class CudaSampler:
             num_warps=16,
         )
         return results
+
+
+def _ranks(logits: torch.Tensor, token_ids: list[int]) -> list[int]:
+    """Of one token in each row."""
+    tokens = torch.tensor(token_ids, device=logits.device)[:, None]
+    own_logits = logits.gather(1, tokens)
+    has_lower_id = torch.arange(logits.shape[1], device=logits.device) < tokens
+    goes_before = torch.where(has_lower_id, logits >= own_logits, logits > own_logits)
+    ranks: list[int] = (1 + goes_before.sum(1)).tolist()
+    return ranks
 
 
 def _num_listed(params: SamplerInput) -> int:

@@ -93,6 +93,7 @@ function request_operations.Begin(args)
   local format, request, job, fingerprint, event_count, numerics =
     get(id, 'format', 'request', 'job', 'fingerprint', 'events', 'numerics')
   set(id, 'attempt', args.attempt, 'state', job and 'running' or 'queued')
+  if job and event_count == '1' then call('HSETNX', record_key(id), 'first_run', args.attempt) end
   return {format, job and '' or request, job, fingerprint, tonumber(event_count), call('XLEN', log_key(id)),
     numerics or ''}
 end
@@ -119,7 +120,7 @@ function request_operations.Accept(args)
   call('HDEL', record_key(id), 'request')
   set_size(id, bytes)
   append(id, followers, 1, {args.event}, 'job', args.job, 'fingerprint', args.fingerprint,
-    'prompt_tokens', args.prompt_tokens, 'sequences', args.num_seqs, 'attempt', '', 'crashes', 0)
+    'prompt_tokens', args.prompt_tokens, 'sequences', args.num_seqs, 'numerics', args.numerics, 'attempt', '', 'crashes', 0)
   increment('prompt_tokens', args.prompt_tokens)
   return summary(id)
 end
@@ -168,6 +169,8 @@ local function append_entry(entry)
     end
     set_size(id, bytes)
   end
+  -- A later run may find in the cache what an earlier one computed.
+  if entry.cached_tokens and get(id, 'first_run') == attempt then set(id, 'cached_tokens', entry.cached_tokens) end
   if #entry.events > 0 then
     if entry.completion_tokens > 0 then
       if completion_tokens == '0' then

@@ -37,10 +37,11 @@ local function forget_lost(id)
   release_charge(id)
 end
 
-local function done_event(state, prompt_tokens, completion_tokens)
+local function done_event(state, prompt_tokens, completion_tokens, cached_tokens)
   return string.format(
-    '{"type":"done","state":"%s","usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}',
-    state, prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
+    '{"type":"done","state":"%s","usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
+      .. '"prompt_tokens_details":{"cached_tokens":%d}}}',
+    state, prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, cached_tokens or 0)
 end
 
 -- Drops all that only an unfinished request needs, and gives back its room.
@@ -50,7 +51,7 @@ local function shrink_to_result(id, last_event)
   for _, field in ipairs({'request', 'job'}) do
     bytes = bytes - value_bytes(call('HSTRLEN', record_key(id), field))
   end
-  call('HDEL', record_key(id), 'request', 'job', 'followers', 'bytes', 'charged')
+  call('HDEL', record_key(id), 'request', 'job', 'followers', 'bytes', 'charged', 'first_run', 'cached_tokens')
   call('UNLINK', tokens_key(id))
   set_charge(id, account_of(get(id, 'tenant', 'lane')), math.max(bytes, REQUEST_BYTES))
 end
@@ -67,7 +68,7 @@ local function finish(id, state, last_event)
   if ENDED[old_state] then return old_state end
   if old_state == 'paused' then stop_returning(id) end
   local error_code = last_event and (string.match(last_event, '"code":"([%w_]+)"') or 'internal_error')
-  last_event = last_event or done_event(state, prompt_tokens, completion_tokens)
+  last_event = last_event or done_event(state, prompt_tokens, completion_tokens, get(id, 'cached_tokens'))
   append(id, followers, event_count + 1, {last_event}, 'state', state, 'attempt', '', 'used_at', now)
   increment('ended:' .. state)
   if error_code then increment('error:' .. error_code) end

@@ -39,7 +39,7 @@ nb::list sample(ThreadPool& pool, const Matrix& logits, nb::list input_objects, 
   nb::list output_objects;
   for (const SamplerOutput& output : outputs)
     output_objects.append(output_class("token_id"_a = output.token_id, "logprob"_a = output.logprob,
-                                       "top_logprobs"_a = output.top_logprobs));
+                                       "top_logprobs"_a = output.top_logprobs, "rank"_a = output.rank));
   return output_objects;
 }
 

@@ -46,6 +46,7 @@ struct SamplerOutput {
   int token_id = -1;  // Stays -1 if a logit is not finite or every token is banned.
   float logprob = 0;
   TokenValues top_logprobs;
+  int rank = 0;
 };
 
 class Sampler {
@@ -78,6 +79,7 @@ class Sampler {
     if (max_processed == -kInfinity) return {};
     if (params.forced_token >= 0) {
       result.token_id = params.forced_token;
+      result.rank = rank_of(logits, params.forced_token);
     } else if (params.temperature == 0) {
       result.token_id = first_equal(processed, max_processed);
     } else {
@@ -118,6 +120,14 @@ class Sampler {
     while (!any(at(logits, token) == value)) token += kLanes;
     while (logits[token] != value) ++token;
     return token;
+  }
+
+  int rank_of(const float* logits, int token) const {
+    const float logit = logits[token];
+    int rank = 1;
+    for (int other = 0; other < token; ++other) rank += logits[other] >= logit;
+    for (int other = token + 1; other < vocab_size_; ++other) rank += logits[other] > logit;
+    return rank;
   }
 
   template <class Prob>
