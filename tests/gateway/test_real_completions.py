@@ -18,7 +18,8 @@ def gpt2(tmp_path_factory):
 def test_text_is_continued(gpt2):
     reply = complete(gpt2, model=GPT2, prompt="one, two, three,", max_tokens=3, temperature=0)
     assert reply["choices"][0]["text"] == " four, five"
-    assert reply["usage"] == {"prompt_tokens": 6, "completion_tokens": 3, "total_tokens": 9}
+    counts = {"prompt_tokens": 6, "completion_tokens": 3, "total_tokens": 9}
+    assert reply["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
 
 
 # The long prompt takes three steps to prefill.

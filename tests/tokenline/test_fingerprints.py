@@ -1,6 +1,7 @@
 import hashlib
 import os
 import tracemalloc
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,14 @@ from tests.support.waiting import wait_until
 from tokenline.errors import StartupError
 from tokenline.runtime import file_digests
 from tokenline.runtime.file_digests import FileVersion, file_digest
-from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from tokenline.runtime.fingerprints import (
+    TemplateFingerprint,
+    format_1_fingerprint,
+    tokenizer_fingerprint,
+    weights_fingerprint,
+)
 from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings
 
 SIZE = 16 << 20
 # Between the first two pages that are sampled.
@@ -116,3 +123,25 @@ def test_added_tokens_and_named_templates_count_except_in_format_1(tmp_path):
     assert len(seen) == 5 and tokenizer_fingerprint(files) in seen
     # As in tests/release/format_1.json.
     assert format_1_fingerprint(files, "bfloat16") == "4cf7433d556ab5bc-7586271aa35e7d1d-bfloat16"
+
+
+def test_the_template_fingerprint_has_each_setting_and_the_date_that_a_template_reads(tmp_path):
+    files = ModelFiles(str(hashed_models.write_model(tmp_path / "model", "llama")))
+    monday, tuesday = date(2025, 1, 6), date(2025, 1, 7)
+    dated = tmp_path / "dated.jinja"
+    dated.write_text("{{ strftime_now('%A') }}")
+
+    def fingerprint(today=monday, **settings):
+        return TemplateFingerprint(files, Settings(**settings)).on(today)
+
+    different = [
+        fingerprint(),
+        fingerprint(chat_template=dated),
+        fingerprint(tuesday, chat_template=dated),
+        fingerprint(default_chat_template_kwargs='{"enable_thinking": false}'),
+        fingerprint(tool_call_parser="hermes"),
+        fingerprint(reasoning_parser="think"),
+    ]
+    assert len(set(different)) == len(different)
+    assert fingerprint(tuesday, port=1) == fingerprint()
+    assert fingerprint(tuesday, chat_template=dated, template_date=monday) == fingerprint(chat_template=dated)

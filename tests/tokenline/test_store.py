@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.clocked_store import FAILURE, RETENTION, TOKEN
 from tokenline.errors import TokenlineError, Unavailable
+from tokenline.protocol.events import cached_tokens
 from tokenline.protocol.token_ids import pack_token_ids
 from tokenline.store import operations as op
 
@@ -219,3 +220,12 @@ def test_an_error_in_the_script_is_not_taken_for_an_outage(store, caplog):
         store.create()
     assert not isinstance(raised.value, Unavailable) and not raised.value.retryable
     assert "Create failed in Redis" in caplog.text and "WRONGTYPE" in caplog.text
+
+
+@pytest.mark.parametrize(("is_recovered", "expected"), [(False, 2), (True, 0)])
+def test_cached_tokens_count_only_from_a_requests_first_run(store, is_recovered, expected):
+    store.start()
+    attempt = "second" if is_recovered else "first"
+    store.run(op.Begin("r", attempt, "broker"))
+    store.run(op.Append([op.Entry("r", attempt, 2, [TOKEN], 1, "completed", cached_tokens=2)]))
+    assert cached_tokens(json.loads(store.run(op.Read("r", 3, 1)).events[0])) == expected
