@@ -19,12 +19,12 @@ MODES = {
 def test_scoring_a_reply_gives_the_bits_that_it_was_generated_with(server, mode):
     complete(server, prompt=PROMPT, max_tokens=1)
     server.wait_until_idle()
-    drafts_before = server.stages("worker")[0]["accepted_draft_tokens"]
+    drafts_before = server.stages("worker")[0]["right_guesses"]
     options = {"max_tokens": 24, "ignore_eos": True, "logprobs": 3, "return_token_ids": True}
     reply = complete(server, prompt=PROMPT, **options, **MODES[mode])
     assert reply["usage"]["prompt_tokens_details"] == {"cached_tokens": 32}
     if mode == "speculated":
-        wait_until(lambda: server.stages("worker")[0]["accepted_draft_tokens"] > drafts_before)
+        wait_until(lambda: server.stages("worker")[0]["right_guesses"] > drafts_before)
     for choice in reply["choices"]:
         generated = choice["logprobs"]
         token_ids = choice["prompt_token_ids"] + choice["token_ids"]

@@ -4,6 +4,7 @@ format_1.json has the database's `keys`, and for each request what that release 
 """
 
 import json
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,6 +19,15 @@ FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text())
 REQUESTS = FIXTURE["requests"]
 API_KEY = "format-1-key"
 HEADERS = {"authorization": f"Bearer {API_KEY}"}
+# Fields that replies and logs have gained since.
+ADDED_FIELDS = re.compile(
+    r',"(?:stop_reason":null|(?:system_)?fingerprint":"fp_\w+"|text_offset":\d+'
+    r'|prompt_tokens_details":{"cached_tokens":\d+})'
+)
+
+
+def as_in_the_release(text):
+    return ADDED_FIELDS.sub("", text)
 
 
 @contextmanager
@@ -56,11 +66,12 @@ def test_each_request_ends_as_it_did_under_the_release(upgraded, name):
         # The same POST with the same idempotency key attaches to the stored request.
         headers = HEADERS | {"idempotency-key": name}
         response = upgraded.http.post(request["route"], json=request["body"], headers=headers)
-        assert (response.headers["x-request-id"], response.text) == (request["id"], request["reply"])
+        assert response.headers["x-request-id"] == request["id"]
+        assert as_in_the_release(response.text) == request["reply"]
 
     record, log = f"tokenline:request:{request['id']}", f"tokenline:events:{request['id']}"
     wait_until(lambda: upgraded.redis.hget(record, "state") in ("completed", "failed", "cancelled"))
-    assert [entry["data"] for _, entry in upgraded.redis.xrange(log)] == request["log"]
+    assert [as_in_the_release(entry["data"]) for _, entry in upgraded.redis.xrange(log)] == request["log"]
     endings = [entry["id"] for _, entry in upgraded.redis.xrange("tokenline:finished")]
     assert endings.count(request["id"]) == 1
 
@@ -76,6 +87,15 @@ def test_a_stored_response_can_be_continued(upgraded):
     assert again["output"][0]["content"][0]["text"] == expected
 
 
+def with_the_names_of(stored, written):
+    """Leaves out the fields that have been added since, at any depth."""
+    if isinstance(stored, dict):
+        return {name: with_the_names_of(value, written[name]) for name, value in stored.items()}
+    if isinstance(stored, list):
+        return [with_the_names_of(*pair) for pair in zip(stored, written, strict=True)]
+    return written
+
+
 def test_requests_are_still_stored_under_the_same_names():
     from tokenline.protocol import codec
     from tokenline.protocol.request import Job, Request
@@ -86,4 +106,4 @@ def test_requests_are_still_stored_under_the_same_names():
     assert len(stored) > 12
     for kind, text in stored:
         written = json.loads(codec.to_json(codec.from_json(kind, text.encode())))
-        assert {name: written[name] for name in json.loads(text)} == json.loads(text)
+        assert with_the_names_of(json.loads(text), written) == json.loads(text)

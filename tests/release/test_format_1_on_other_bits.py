@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.test_format_1 import API_KEY, serving
+from tests.release.test_format_1 import API_KEY, as_in_the_release, serving
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -28,12 +28,14 @@ def test_it_goes_on_from_its_tokens_and_its_next_event_says_so(upgraded, name):
         headers = {"authorization": f"Bearer {API_KEY}", "idempotency-key": name}
         response = upgraded.http.post(request["route"], json=request["body"], headers=headers)
         assert (
-            response.text.replace(',"numerics_changed":{"from":null,"to":"cpu-portable"}', "")
+            as_in_the_release(response.text).replace(
+                ',"numerics_changed":{"from":null,"to":"cpu-portable"}', ""
+            )
             == request["reply"]
         )
     record, log = f"tokenline:request:{request['id']}", f"tokenline:events:{request['id']}"
     wait_until(lambda: upgraded.redis.hget(record, "state") in ("completed", "failed"))
-    events = [json.loads(entry["data"]) for _, entry in upgraded.redis.xrange(log)]
+    events = [json.loads(as_in_the_release(entry["data"])) for _, entry in upgraded.redis.xrange(log)]
     first_new_event = events[len(FIXTURE["keys"][log]["value"])]
     assert first_new_event.pop("numerics_changed") == {"from": None, "to": "cpu-portable"}
     assert events == list(map(json.loads, request["log"]))

@@ -299,6 +299,8 @@ def random_requests(rng):
     def sampling():
         stops = {"stop": rng.choice([(), ("abb", "🙂")]), "stop_token_ids": rng.choice([(), (0,)])}
         mode = rng.choice([{}, {}, {}, {"echo": True}, {"best_of": 4}, {"beam_width": 3}])
+        if not mode and len(stops["stop"]) == len(stops["stop_token_ids"]):
+            mode = {"prompt_logprobs": 1, "return_token_ids": True}
         return SamplingParams(seed=rng.randrange(99), n=rng.choice([1, 1, 3]), **stops, **mode)
 
     return {
@@ -323,6 +325,15 @@ def huge_requests(rng):
         "huge": Request(prompts, sampling, max_tokens=20, tenant="a"),
         "outgrowing": Request(((LONG_PIECE,) * 60,), SamplingParams(echo=True), max_tokens=1, tenant="b"),
     }
+
+
+def comparable_event(data):
+    """Without the cached tokens, which vary with the schedule."""
+    event = json.loads(data)
+    if event["type"] == "done":
+        details = event["usage"].pop("prompt_tokens_details")
+        assert details["cached_tokens"] <= event["usage"]["prompt_tokens"]
+    return event
 
 
 def play(redis, seed, requests, chaos, is_mixed=False):
@@ -390,8 +401,13 @@ def play(redis, seed, requests, chaos, is_mixed=False):
         assert [number for number, _ in entries] == [f"{n + 1}-0" for n in range(len(entries))], (
             f"seed {seed}"
         )
-        logs[name] = [json.loads(entry["data"]) for _, entry in entries]
-    return world, logs, {name: list(map(json.loads, events)) for name, events in seen.items()}, cancelled
+        logs[name] = [comparable_event(entry["data"]) for _, entry in entries]
+    return (
+        world,
+        logs,
+        {name: list(map(comparable_event, events)) for name, events in seen.items()},
+        cancelled,
+    )
 
 
 @patch("broker.resume.TOKENS_PER_PAGE", TOKENS_PER_PAGE)
@@ -442,7 +458,7 @@ def check(redis, seed):
 @patch("broker.resume.TOKENS_PER_PAGE", TOKENS_PER_PAGE)
 @patch.multiple("detokenizer.output_processor", MAX_UNITS_PER_APPEND=6, _MIN_UNITS_PER_ATTEMPT=2)
 def check_mixed_numerics(redis, seed):
-    """A log tells of each change of numerics, and a search that completes has one worker's tokens."""
+    """A log tells of each move from the numerics that it named. A finished search has one worker's tokens."""
     requests = random_requests(random.Random(seed))
 
     def tokens(log):
@@ -457,17 +473,17 @@ def check_mixed_numerics(redis, seed):
         unbroken.append(play(redis, seed, requests, chaos=0)[1])
     _, logs, _, _ = play(redis, seed, requests, chaos=0.3, is_mixed=True)
     totals = Counter()
+    toy_fingerprint = unbroken[0]["r0"][0]["fingerprint"]
     for name, log in logs.items():
-        numerics = None
+        numerics = "toy" if log[0].get("fingerprint") == toy_fingerprint else "other"
         for event in log:
             if change := event.get("numerics_changed"):
-                assert numerics in (None, change["from"]) and change["from"] != change["to"], f"seed {seed}"
+                assert numerics == change["from"] != change["to"], f"seed {seed}"
                 numerics = change["to"]
                 totals["moves"] += 1
             if event.get("logprob") is not None and requests[name].sampling.beam_width == 1:
                 actual = "other" if event["logprob"] % (1 / 8) else "toy"
-                assert numerics in (None, actual), f"seed {seed}: {name} moved and did not say so"
-                numerics = actual
+                assert numerics == actual, f"seed {seed}: {name} moved and did not say so"
         if log[-1].get("state") == "completed":
             assert tokens(log) in [tokens(each[name]) for each in unbroken], f"seed {seed}: {name} is spliced"
         elif log[-1].get("error", {}).get("code") == "model_changed":
