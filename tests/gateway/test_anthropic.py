@@ -59,6 +59,15 @@ def test_a_reply_has_its_text_and_usage(reply, scripted_server, messages):
     assert message.usage.input_tokens + message.usage.cache_read_input_tokens == counted.input_tokens
 
 
+def test_a_repeated_prompt_is_read_from_the_cache(reply):
+    first, second = (reply("Yes", system="Be brief. " * 20).usage for _ in range(2))
+    assert second.cache_read_input_tokens > 200 > second.input_tokens
+    assert (
+        second.cache_read_input_tokens + second.input_tokens
+        == first.cache_read_input_tokens + first.input_tokens
+    )
+
+
 def test_tools_and_thinking_are_counted(scripted_server, messages):
     fields = {"model": "scripted", "messages": HI, "tools": TOOLS, "thinking": THINKING}
     usage = messages.create(max_tokens=1, **fields).usage
@@ -148,6 +157,11 @@ def test_any_tool_forces_a_call(reply):
     assert message.content[0].input["city"] in ("Oslo", "Rome")
 
 
+def test_a_strict_tool_gets_input_that_fits(reply):
+    message = reply(call("weather", '{"city": "Paris"}'), tools=[TOOLS[0] | {"strict": True}])
+    assert message.content[0].input["city"] in ("Oslo", "Rome")
+
+
 def test_a_call_that_is_cut_keeps_only_its_whole_arguments(reply):
     script = call("weather", '{"city": "Oslo", "path": "/home/someone/scratch"}')
     message = reply(script, tools=TOOLS, max_tokens=script.index("/someone") - len("<tool_call>"))
@@ -195,8 +209,8 @@ def test_what_claude_code_sends_is_served_and_its_hints_are_named(scripted_serve
     assert set(response.headers["x-tokenline-ignored"].split(", ")) >= {
         "cache_control",
         "context_management",
-        "system.x-anthropic-billing-header",
-        "tools.built_in",
+        "system[].x-anthropic-billing-header",
+        "tools[].web_search_20250305",
     }
     assert "billing" not in scripted_server.last_prompt and "web_search" not in scripted_server.last_prompt
 

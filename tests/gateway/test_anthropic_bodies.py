@@ -7,6 +7,7 @@ from gateway.api.anthropic.errors import anthropic_error_body
 from tokenline.errors import ContextLengthExceeded, UnsupportedParameter
 from tokenline.schemas.field_policy import FieldPolicy, field_policy
 from tokenline.schemas.limits import MAX_BODY_BYTES, MAX_INPUT_ITEMS, MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
+from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
 HI = {"role": "user", "content": "Hi"}
@@ -67,7 +68,7 @@ def test_turns_are_merged_and_results_follow_their_calls():
         ({"output_config": {"effort": "low"}}, {"enable_thinking": False, "reasoning_effort": "low"}),
         (
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},
-            {"enable_thinking": True, "reasoning_effort": "high"},
+            {"enable_thinking": True, "reasoning_effort": "max"},
         ),
         ({"chat_template_kwargs": {"enable_thinking": True}}, {"enable_thinking": True}),
     ],
@@ -82,10 +83,16 @@ def test_strictness_and_sampling_fields_reach_the_request():
     assert (request.sampling.temperature, request.sampling.top_k, request.sampling.seed) == (0.5, 3, 7)
 
 
+def test_no_field_of_a_chat_is_taken_for_a_misspelling():
+    for name in NativeBody.model_fields.keys() - MessagesBody.model_fields.keys():
+        with field_policy(FieldPolicy(accepts_unknown=False)):
+            assert parse_body(MessagesBody, BODY | {name: 1}).model_extra == {name: 1}
+
+
 def test_an_unknown_field_is_named_or_with_strict_fields_refused():
     policy = FieldPolicy(accepts_unknown=True)
     request_of(policy, novelty=1, thinking={"type": "enabled", "budget_tokens": 1024})
-    assert set(policy.ignored) == {"novelty", "budget_tokens"}
+    assert set(policy.ignored) == {"novelty", "thinking.budget_tokens"}
     with pytest.raises(UnsupportedParameter, match="novelty"):
         request_of(novelty=1)
 

@@ -61,7 +61,7 @@ _TEXT_OR_BLOCKS = BeforeValidator(_as_blocks, json_schema_input_type=str | list[
 
 
 class TextBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control", "citations"})
+    hints: ClassVar = frozenset({"citations"})
     # The SDK adds this to replies that it has parsed.
     ignored_fields: ClassVar = frozenset({"parsed_output"})
 
@@ -73,7 +73,7 @@ TextContent = Annotated[list[Annotated[TextBlock, _one_of(text=TextBlock)]], _TE
 
 
 class SearchResultBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control", "citations"})
+    hints: ClassVar = frozenset({"citations"})
 
     type: Literal["search_result"]
     title: str
@@ -86,8 +86,6 @@ class SearchResultBlock(StrictModel):
 
 
 class ToolReferenceBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control"})
-
     type: Literal["tool_reference"]
     tool_name: str
 
@@ -98,8 +96,6 @@ class ToolReferenceBlock(StrictModel):
 
 
 class ThinkingBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control"})
-
     type: Literal["thinking"]
     thinking: str
     # Not checked: a client may write any other part of the prompt too.
@@ -107,14 +103,12 @@ class ThinkingBlock(StrictModel):
 
 
 class RedactedThinkingBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control"})
-
     type: Literal["redacted_thinking"]
     data: str
 
 
 class ToolUseBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control", "caller", "toolset_name"})
+    hints: ClassVar = frozenset({"caller", "toolset_name"})
 
     type: Literal["tool_use"]
     id: str
@@ -129,7 +123,7 @@ _ResultPart = Annotated[
 
 
 class ToolResultBlock(StrictModel):
-    hints: ClassVar = frozenset({"cache_control", "toolset_name"})
+    hints: ClassVar = frozenset({"toolset_name"})
 
     type: Literal["tool_result"]
     tool_use_id: str
@@ -152,7 +146,7 @@ Block = Annotated[
 
 
 class InputMessage(StrictModel):
-    hints: ClassVar = frozenset({"cache_control", "output_config"})
+    hints: ClassVar = frozenset({"output_config"})
 
     role: Literal["user", "assistant", "system"]
     # Only a system message may have none.

@@ -11,7 +11,6 @@ from gateway.api.anthropic.tools import ToolDefinition, ToolUseChoice, chat_tool
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.protocol.request import Request
 from tokenline.schemas.constraints import check_grammar_size
-from tokenline.schemas.field_policy import near_miss
 from tokenline.schemas.free_form import JsonObject
 from tokenline.schemas.generation import ModelNames
 from tokenline.schemas.limits import MAX_TOOLS
@@ -24,6 +23,7 @@ _DIALECT_NAMES = {
     "stop": "stop_sequences",
     "max_completion_tokens": "max_tokens",
     "response_format": _FORMAT_PARAM,
+    "enable_thinking": "thinking",
     "reasoning_effort": "output_config.effort",
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
@@ -68,7 +68,6 @@ class CountTokensBody(StrictModel):
     hints: ClassVar = frozenset(
         {
             "billing_policy",
-            "cache_control",
             "context_management",
             "diagnostics",
             "fallback_credit_token",
@@ -111,11 +110,8 @@ class CountTokensBody(StrictModel):
         for name in fields:
             if name in _UNSUPPORTED_NATIVE_FIELDS or name in self.unsupported_fields:
                 raise UnsupportedParameter(f"`{name}` is not supported.", name)
-            own_name = _DIALECT_NAMES.get(name)
-            if own_name is None and name not in NativeBody.model_fields:
-                own_name = near_miss(name, CountTokensBody.model_fields)
-            if own_name:
-                raise UnsupportedParameter(f"`{name[:200]}` is called `{own_name}` here.", name[:200])
+            if name in _DIALECT_NAMES:
+                raise UnsupportedParameter(f"`{name}` is called `{_DIALECT_NAMES[name]}` here.", name)
         return fields
 
     def _translated(self) -> dict[str, Any]:
@@ -133,8 +129,7 @@ class CountTokensBody(StrictModel):
     def _template_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"enable_thinking": self.thinking.type != "disabled"}
         if effort := self.output_config.effort:
-            # Templates know no level above `high`.
-            options["reasoning_effort"] = "high" if effort in ("xhigh", "max") else effort
+            options["reasoning_effort"] = effort
         return options | self.chat_template_kwargs
 
     def _response_format(self) -> dict[str, Any] | None:

@@ -45,7 +45,7 @@ def chat_messages(system: list[TextBlock], messages: list[InputMessage]) -> list
                 "messages",
             )
         if not chat[-1]["content"] and "reasoning_content" in chat.pop():
-            report_ignored("messages.thinking")
+            report_ignored("messages[].content[].thinking")
     if not chat:
         raise InvalidRequest("`messages` has no content.", "messages")
     return chat
@@ -57,7 +57,7 @@ def _visible_messages(
     """The role and content of each that the model is to see."""
     instructions: list[Block] = [block for block in system if not _is_billing_note(block)]
     if len(instructions) < len(system):
-        report_ignored(f"system.{_BILLING_NOTE}")
+        report_ignored(f"system[].{_BILLING_NOTE}")
     if _text_of(instructions):
         yield "system", instructions
     last_user_index = max(
@@ -98,7 +98,7 @@ def _assistant_message(blocks: list[Block]) -> Message:
         message["tool_calls"] = calls
     if any(isinstance(block, RedactedThinkingBlock) for block in blocks):
         # Only Anthropic can read it.
-        report_ignored("messages.redacted_thinking")
+        report_ignored("messages[].content[].redacted_thinking")
     return message
 
 

@@ -14,7 +14,7 @@ class ToolDefinition(StrictModel):
     """A tool of any type but `custom` is one that Anthropic defines. It is left out of the prompt."""
 
     hints: ClassVar = frozenset(
-        {"allowed_callers", "cache_control", "defer_loading", "eager_input_streaming", "input_examples"}
+        {"allowed_callers", "defer_loading", "eager_input_streaming", "input_examples"}
     )
 
     type: str = "custom"
@@ -67,9 +67,7 @@ def chat_tool_fields(tools: list[ToolDefinition], choice: ToolUseChoice) -> dict
                 f"`tool_choice` asks for a tool of type `{tool.type[:60]}`. Only custom tools are supported.",
                 "tool_choice",
             )
-    if built_in_tools:
-        # Under one name, since the client chooses theirs and they go into a header.
-        report_ignored("tools.built_in")
+        report_ignored(f"tools[].{tool.type}")
     modes = {
         "auto": "auto",
         "none": "none",
