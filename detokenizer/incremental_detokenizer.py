@@ -2,22 +2,33 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class IncrementalDetokenizer:
     """Holds back only an unfinished character, and what may be the start of a stop string."""
 
     def __init__(self, stop_strings: Sequence[str] = (), include_stop_str: bool = False) -> None:
-        self._stop_strings = tuple(sorted(stop_strings))
-        self._include_stop_str = include_stop_str
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # The end of the text that may begin a stop string. Already sent, if stop strings are included.
-        self._buffer = ""
+        self._stop_checker = StopChecker(stop_strings, include_stop_str)
 
     def update(self, piece: bytes, is_last: bool, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text that is now certain, and the stop string if one was met."""
-        new_text = self._decoder.decode(piece, is_last)
+        return self._stop_checker.update(self._decoder.decode(piece, is_last), is_last, may_stop)
+
+
+class StopChecker:
+    def __init__(self, stop_strings: Sequence[str], include_stop_str: bool) -> None:
+        self.set_stop_strings(stop_strings)
+        self._include_stop_str = include_stop_str
+        # The end of the text that may begin a stop string. Already sent, if stop strings are included.
+        self._buffer = ""
+
+    def set_stop_strings(self, stop_strings: Iterable[str]) -> None:
+        self._stop_strings = tuple(sorted(stop_strings))
+
+    def update(self, new_text: str, is_last: bool, may_stop: bool) -> tuple[str, str | None]:
+        """Returns the text that is now certain, and the stop string if one was met."""
         if not self._stop_strings:
             return new_text, None
         num_buffered = len(self._buffer)

@@ -34,6 +34,10 @@ class Vocabulary:
         self._decoder_types = _decoder_types(json.loads(decoder.__getstate__()) if decoder else None)
         added = self._tokenizer.get_added_tokens_decoder()
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        # SentencePiece and WordPiece put a space before every word, and decode the first without it.
+        self.strips_first_space = decoder is None or any(
+            decoder.decode([word]) == "a" and decoder.decode([word, word]) == "a a" for word in ("▁a", "a")
+        )
         self._pieces: dict[int, bytes] = {}
         if "ByteLevel" in self._decoder_types:
             # An added token is plain text, unless it is also a token of the model's, such as "Ċ".

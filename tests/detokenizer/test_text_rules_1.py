@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from detokenizer.output_parser import OutputParser
+from detokenizer.text_rules_1.output_parser import OutputParser
 from tokenline.protocol.events import Choice
 from tokenline.protocol.request import OutputParserConfig
 
