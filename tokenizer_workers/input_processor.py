@@ -131,7 +131,7 @@ class InputProcessor:
         return text
 
     def _output_parser_config(self, chat: Chat, prompt: str, has_grammar: bool) -> OutputParserConfig | None:
-        if chat.required_tools:
+        if chat.tools and has_grammar:
             tool_names = tuple(tool["function"]["name"] for tool in chat.tools)
             return OutputParserConfig(tool_format="json", tool_names=tool_names, single_call=chat.single_call)
         return None if has_grammar else self._chat_renderer.output_parser_config(chat, prompt)
@@ -225,16 +225,15 @@ class InputProcessor:
 
     def _grammar(self, request: Request, on_step: OnStep) -> Grammar | None:
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
-        if request.constraint:
-            param = request.constraint.param
-            text = constraint_grammar(request.constraint)
-            if chat and chat.tools:
-                raise UnsupportedParameter(
-                    f"`{param}` leaves no way to call `tools`; give one or the other.", param
-                )
-        elif chat and chat.required_tools:
+        if chat and chat.required_tools:
             param = "tools"
             text = tool_call_grammar(chat)
+        elif request.constraint:
+            param = request.constraint.param
+            if chat and chat.tools:
+                text = tool_call_grammar(chat, request.constraint)
+            else:
+                text = constraint_grammar(request.constraint)
         else:
             return None
         if request.sampling.ignore_eos or request.sampling.min_tokens:

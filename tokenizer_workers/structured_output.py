@@ -27,11 +27,15 @@ def constraint_grammar(constraint: Constraint) -> str:
     return f"start: {_json_rule(constraint.schema or {})}"
 
 
-def tool_call_grammar(chat: Chat) -> str:
-    """One call, or a JSON list of them, to the tools that `tool_choice` allows."""
-    functions = [tool["function"] for tool in chat.tools if tool["function"]["name"] in chat.required_tools]
+def tool_call_grammar(chat: Chat, answer: Constraint | None = None) -> str:
+    """One call, or a JSON list of them, to the tools that `tool_choice` allows. Or else the `answer`."""
+    names = chat.required_tools or chat.allowed_tools
+    functions = [tool["function"] for tool in chat.tools if not names or tool["function"]["name"] in names]
     rules = [
-        "start: call" if chat.single_call else 'start: call | "[" call (", " call)* "]"',
+        f"start: calls | answer\nanswer: %lark {{\n{constraint_grammar(answer)}\n}}"
+        if answer
+        else "start: calls",
+        "calls: call" if chat.single_call else 'calls: call | "[" call (", " call)* "]"',
         "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
     ]
     for index, function in enumerate(functions):
