@@ -6,6 +6,7 @@ llguidance builds its automata as it goes, so a grammar that compiles may still 
 import hashlib
 import mmap
 import random
+import re
 import time
 from collections.abc import Mapping
 
@@ -27,6 +28,15 @@ _MAX_MASK_SECONDS = 0.5
 _MAX_WALKING_SECONDS = 2.0
 _CACHE_SLOTS = 16_384
 _DIGEST_BYTES = 16
+# llguidance's messages that do not name the keyword at fault, or that name its own options.
+_SCHEMA_PROBLEMS = {
+    r"oneOf constraints": "a value might fit two alternatives of a `oneOf`. Use `anyOf`.",
+    r"look-?around": "a `pattern` has a look-around or a word boundary, which is not supported.",
+    r"regex parse error: .*error: (.*)": r"a `pattern` is not valid: \1.",
+    r"min/maxProperties": "`minProperties` and `maxProperties` need all of `properties` to be required.",
+    r"regex for \w+ range": "a `minimum` or `maximum` is out of range.",
+    r"Invalid type: (.*)": r"`type` cannot be \1.",
+}
 
 
 class _NotEnforceable(Exception):
@@ -41,8 +51,9 @@ class GrammarChecker:
         # Digests of grammars that passed, each in the slot that it hashes to. Forked processes share it.
         self._passed = mmap.mmap(-1, _CACHE_SLOTS * _DIGEST_BYTES)
         self._vocabulary_error = ""
+        self.special_tokens: Mapping[str, int] = {}
         try:
-            grammars.load_vocabulary(eos)
+            self.special_tokens = grammars.special_tokens(eos, vocabulary)
         except ValueError as error:
             self._vocabulary_error = f"llguidance cannot read this model's tokenizer: {error}"
 
@@ -57,7 +68,7 @@ class GrammarChecker:
         try:
             self._check(grammar)
         except _NotEnforceable as problem:
-            return " ".join(str(problem).split())[:400]
+            return _in_the_requests_terms(str(problem))[:400]
         slot, digest = _cache_entry(grammar)
         self._passed[slot] = digest
         return None
@@ -110,6 +121,20 @@ def _allowed_tokens(matcher: TrialMatcher) -> "numpy.typing.NDArray[numpy.bool_]
     if time.thread_time() - started_at > _MAX_MASK_SECONDS and not matcher.get_error():
         raise _NotEnforceable(f"it takes more than {_MAX_MASK_SECONDS} s to find which tokens it allows.")
     return numpy.unpackbits(numpy.frombuffer(bitmask, numpy.uint8), bitorder="little").view(numpy.bool_)
+
+
+def _in_the_requests_terms(error: str) -> str:
+    """Leaves out llguidance's quotations of the grammar, which may be one that we wrote."""
+    error = re.sub(r"(?m)^ *(\d+ \|.*|\^+)$", "", error.partition("<state>")[0])
+    error = " ".join(error.split())
+    _, is_about_schema, problem = error.partition("failed to compile JSON schema: ")
+    if not is_about_schema:
+        return re.sub(r"^(?:at )?(\d+)\(\d+\):", r"in line \1,", error)
+    problem = re.split(r" while processing | Enable '", problem)[0]
+    for pattern, explanation in _SCHEMA_PROBLEMS.items():
+        if match := re.search(pattern, problem):
+            return match.expand(explanation)
+    return problem
 
 
 def _cache_entry(grammar: str) -> tuple[slice, bytes]:

@@ -10,11 +10,11 @@ import numpy
 from tokenizer_workers import loading
 from tokenizer_workers.chat_template import ChatRenderer
 from tokenizer_workers.grammar_checker import GrammarChecker
-from tokenizer_workers.progress import UNKNOWN_SIZE, OnStep, ignore_step
-from tokenizer_workers.structured_output import constraint_grammar, tool_call_grammar
+from tokenizer_workers.progress import OnStep, ignore_step
+from tokenizer_workers.structured_output.planner import GrammarPlanner, grammar_param
+from tokenizer_workers.structured_output.reasoning import ReasoningHabit
 from tokenizer_workers.text_encoder import TextEncoder, Tokens, TooManyTokens
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError, UnsupportedParameter
-from tokenline.protocol.reply_formats import OutputParserConfig
 from tokenline.protocol.request import TEXT_RULES, Chat, Grammar, Job, Request, SamplingParams
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
@@ -37,6 +37,7 @@ class InputProcessor:
         self._settings = settings
         self._tokenizer = loading.load_tokenizer(files, settings.trust_remote_code)
         self._chat_renderer = ChatRenderer(self._tokenizer, files.name, settings)
+        self._reasoning_habit = ReasoningHabit(self._tokenizer.chat_template, settings)
         self._vocab_size = loading.vocab_size(files) or len(self._tokenizer)
         vocabulary: dict[str, int] = self._tokenizer.get_vocab()
         self._max_chars_per_token = max(map(len, vocabulary))
@@ -55,7 +56,8 @@ class InputProcessor:
         if self._settings.max_total_tokens:
             max_sequence_tokens = min(max_sequence_tokens, self._settings.max_total_tokens)
         sampling = self._sampling_params(request, on_step)
-        grammar = self._grammar(request, on_step)
+        planner = self._grammar_planner(request, on_step)
+        grammar_text = None
         output_parser = None
         prompts = []
         max_tokens = []
@@ -65,7 +67,11 @@ class InputProcessor:
             token_ids: Sequence[int]
             if isinstance(prompt, Chat):
                 text = self._render(prompt, on_step)
-                output_parser = self._output_parser_config(prompt, text, grammar is not None)
+                output_parser = self._chat_renderer.output_parser_config(prompt, text)
+                if planner:
+                    may_reason = self._reasoning_habit.may_reason(output_parser, prompt, text)
+                    plan = planner.chat_reply(prompt, request.constraint, output_parser, may_reason)
+                    grammar_text, output_parser = plan.grammar, plan.output_parser
                 token_ids = self._tokenize_prompt(text, request.truncate, max_sequence_tokens, param, on_step)
             elif isinstance(prompt, str):
                 token_ids = self._tokenize_prompt(
@@ -83,11 +89,13 @@ class InputProcessor:
                     f"`{param}` is over the limit of {MAX_PROMPT_TOKENS} tokens in all.", param
                 )
             prompts.append(tuple(token_ids))
+        if planner and request.constraint and grammar_text is None:
+            grammar_text = planner.answer(request.constraint)
         return Job(
             prompts=tuple(prompts),
             max_tokens=tuple(max_tokens),
             sampling=sampling,
-            grammar=grammar,
+            grammar=None if grammar_text is None else self._ended_by_any_eos(grammar_text),
             output_parser=output_parser,
             tenant=request.tenant,
             traceparent=request.traceparent,
@@ -129,12 +137,6 @@ class InputProcessor:
         on_step("tokens", max_characters)
         text: str = self._tokenizer.decode(list(token_ids), clean_up_tokenization_spaces=False)
         return text
-
-    def _output_parser_config(self, chat: Chat, prompt: str, has_grammar: bool) -> OutputParserConfig | None:
-        if chat.tools and has_grammar:
-            tool_names = tuple(tool["function"]["name"] for tool in chat.tools)
-            return OutputParserConfig(tool_format="json", tool_names=tool_names, single_call=chat.single_call)
-        return None if has_grammar else self._chat_renderer.output_parser_config(chat, prompt)
 
     def _usable_eos_token_ids(self, configured: list[int]) -> list[int]:
         candidates = [*configured, self._tokenizer.eos_token_id]
@@ -223,29 +225,22 @@ class InputProcessor:
         self._check_token_ids([token for sequence in banned for token in sequence], "bad_words")
         return tuple(sorted(banned))
 
-    def _grammar(self, request: Request, on_step: OnStep) -> Grammar | None:
+    def _grammar_planner(self, request: Request, on_step: OnStep) -> GrammarPlanner | None:
+        """None if the request needs no grammar."""
         chat = request.prompts[0] if isinstance(request.prompts[0], Chat) else None
-        if chat and chat.required_tools:
-            param = "tools"
-            text = tool_call_grammar(chat)
-        elif request.constraint:
-            param = request.constraint.param
-            if chat and chat.tools:
-                text = tool_call_grammar(chat, request.constraint)
-            else:
-                text = constraint_grammar(request.constraint)
-        else:
+        param = grammar_param(request.constraint, chat)
+        if param is None:
             return None
         if request.sampling.ignore_eos or request.sampling.min_tokens:
             name = "ignore_eos" if request.sampling.ignore_eos else "min_tokens"
             raise UnsupportedParameter(f"A grammar decides where the reply ends, so `{name}` cannot.", name)
         if self._grammar_checker is None:
             raise UnsupportedParameter("This model has no EOS token with which to end a grammar.", param)
-        if not self._grammar_checker.has_passed(text):
-            on_step(param, UNKNOWN_SIZE)
-            if problem := self._grammar_checker.find_problem(text):
-                raise InvalidRequest(f"`{param}` cannot be enforced: {problem}", param)
-        return Grammar(text, eos=self._eos_token_ids[-1])
+        return GrammarPlanner(self._grammar_checker, on_step)
+
+    def _ended_by_any_eos(self, grammar: str) -> Grammar:
+        eos = self._eos_token_ids[-1]
+        return Grammar(grammar, eos, other_eos=tuple(sorted(set(self._eos_token_ids) - {eos})))
 
 
 def _token_lengths(vocabulary: dict[str, int], vocab_size: int) -> "array[int]":

@@ -93,8 +93,18 @@ class GrammarState:
             self._num_consumed += len(tokens)
         if self._num_consumed < len(self._output_ids):
             return False
-        bitmask = self._matcher.compute_bitmask()
+        bitmask = allow_other_eos(self._matcher.compute_bitmask(), self._job_grammar.grammar)
         self.error = self._matcher.get_error()
         # Last, since the step loop may use the sequence from this moment on.
         self.bitmask = bitmask
         return True
+
+
+def allow_other_eos(bitmask: bytes, grammar: Grammar) -> bytes:
+    """llguidance is told of one EOS, so that all jobs share its index of the vocabulary."""
+    if not grammar.other_eos or not bitmask[grammar.eos // 8] >> grammar.eos % 8 & 1:
+        return bitmask
+    widened = bytearray(bitmask)
+    for token in grammar.other_eos:
+        widened[token // 8] |= 1 << token % 8
+    return bytes(widened)

@@ -9,7 +9,10 @@ import pytest
 
 from tests.support.hashed_models import EOS, VOCABULARY
 from tokenizer_workers.grammar_checker import MAX_FORCED_BYTES, GrammarChecker
-from tokenizer_workers.structured_output import constraint_grammar, tool_call_grammar
+from tokenizer_workers.progress import ignore_step
+from tokenizer_workers.structured_output.answers import answer_grammar
+from tokenizer_workers.structured_output.planner import GrammarPlanner
+from tokenline.protocol.reply_formats import OutputParserConfig
 from tokenline.protocol.request import Chat, Constraint
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.model_files import ModelFiles
@@ -37,7 +40,7 @@ def any_of(count):
 
 
 def grammar_of(schema):
-    return constraint_grammar(Constraint("guided_json", schema=schema))
+    return answer_grammar(Constraint("guided_json", schema=schema))
 
 
 def test_an_any_of_of_a_thousand_runs(checker, grammars):
@@ -63,9 +66,7 @@ def test_a_limit_that_only_a_later_mask_passes_is_found(checker, grammars, num_b
 
 def test_forced_text_has_a_limit(checker):
     def problem(length):
-        return checker.find_problem(
-            constraint_grammar(Constraint("guided_regex", regex=f"[ab]c{{{length}}}"))
-        )
+        return checker.find_problem(answer_grammar(Constraint("guided_regex", regex=f"[ab]c{{{length}}}")))
 
     assert problem(MAX_FORCED_BYTES) is None
     assert str(MAX_FORCED_BYTES) in problem(MAX_FORCED_BYTES + 1)
@@ -77,11 +78,13 @@ def test_schemas_at_openais_limits_pass(checker):
         for index in range(512)
     )
     names = tuple(tool["function"]["name"] for tool in tools)
+    chat = Chat((), tools=tools, required_tools=names)
+    calls = GrammarPlanner(checker, ignore_step).chat_reply(chat, None, OutputParserConfig(), False)
     for grammar in [
         grammar_of(closed_object({f"p{index}": STRING for index in range(5000)})),
         grammar_of({"enum": [str(random.Random(seed).random()) for seed in range(1000)]}),
         grammar_of({"type": "object"}),
-        tool_call_grammar(Chat((), tools=tools, required_tools=names)),
+        calls.grammar,
     ]:
         assert checker.find_problem(grammar) is None
         assert checker.has_passed(grammar)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 from tokenline.runtime.model_files import ModelFiles
@@ -56,6 +57,19 @@ class Grammars:
             if tokenizer.vocab_size < self._vocab_size:
                 tokenizer = LLTokenizer(tokenizer_json, self._vocab_size, eos)
             self._tokenizers_by_eos[eos] = tokenizer
+
+    def special_tokens(self, eos: int, vocabulary: Mapping[str, int]) -> dict[str, int]:
+        """Those that a grammar must name by id, as llguidance never takes them for text.
+
+        They include added tokens such as `<think>`. Raises as `load_vocabulary` does.
+        """
+        self.load_vocabulary(eos)
+        is_special = self._tokenizers_by_eos[eos].is_special_token
+        return {
+            text: token
+            for text, token in vocabulary.items()
+            if token < self._vocab_size and is_special(token)
+        }
 
     def matcher(self, grammar: str, eos: int) -> Matcher:
         """Never raises for a bad grammar: the matcher then has an error."""

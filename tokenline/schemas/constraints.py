@@ -63,10 +63,16 @@ class ResponseFormat(StrictModel):
 
 
 class StructuredOutputs(StrictModel):
+    # JSON has one fixed spacing anyway, and there is one back end.
+    hints: ClassVar = frozenset({"disable_any_whitespace", "disable_fallback", "backend"})
+    no_op_values: ClassVar = {"disable_additional_properties": (False,)}
+    unsupported_fields: ClassVar = frozenset({"whitespace_pattern", "structural_tag"})
+
     definition: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
+    grammar: str | None = None
 
     def constraints(self) -> list[Constraint]:
         param = "structured_outputs"
@@ -79,6 +85,8 @@ class StructuredOutputs(StrictModel):
             constraints.append(Constraint(param, regex=self.regex))
         if self.choice:
             constraints.append(Constraint(param, choices=tuple(self.choice)))
+        if self.grammar is not None:
+            constraints.append(Constraint(param, grammar=self.grammar))
         return constraints
 
 
@@ -88,6 +96,7 @@ class ConstraintFields(StrictModel):
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
+    guided_grammar: str | None = None
 
     def constraint(self) -> Constraint | None:
         constraints = self._requested_constraints()
@@ -108,4 +117,6 @@ class ConstraintFields(StrictModel):
             constraints.append(Constraint("guided_regex", regex=self.guided_regex))
         if self.guided_choice:
             constraints.append(Constraint("guided_choice", choices=tuple(self.guided_choice)))
+        if self.guided_grammar is not None:
+            constraints.append(Constraint("guided_grammar", grammar=self.guided_grammar))
         return constraints

@@ -1,0 +1,1 @@
+"""Writes what a reply must look like as an llguidance grammar."""

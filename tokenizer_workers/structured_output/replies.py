@@ -1,0 +1,110 @@
+"""The grammar of a whole chat reply: maybe a thought, and then calls or an answer."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenizer_workers.structured_output.lark_builder import (
+    ANY_TEXT,
+    SPACE,
+    LarkBuilder,
+    Terminal,
+    not_starting_with,
+    without,
+)
+from tokenizer_workers.structured_output.reasoning import THOUGHT_MARKERS
+from tokenizer_workers.structured_output.tool_calls import Calls, CallWriter, Tool
+from tokenline.protocol.reply_formats import OutputParserConfig
+
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
+# A grammar of its own, so that its rule names and its `%ignore` stay inside it.
+_ANSWER = "@answer"
+
+
+@dataclass(frozen=True)
+class ReplyForm:
+    """A reply is calls to `tools`, or an `answer` in that grammar, or else text if that is allowed."""
+
+    config: OutputParserConfig
+    tools: Sequence[Tool] = ()
+    answer: str | None = None
+    allows_text: bool = False
+
+
+def reply_grammar(form: ReplyForm, special_tokens: Mapping[str, int]) -> str:
+    """Raises NotWritable if the tool format cannot express a schema."""
+    if form.answer is not None and not form.tools and form.config.reasoning_format is None:
+        return form.answer
+    builder = LarkBuilder(special_tokens)
+    config = form.config
+    writer = None
+    if form.tools and config.tool_format:
+        writer = CallWriter(builder, form.tools, config.tool_format, config.single_call, form.allows_text)
+    if config.reasoning_format == "harmony":
+        start = _harmony_reply(builder, form, writer)
+    else:
+        start = _MarkedReply(builder, form, writer.calls() if writer else Calls({})).expression()
+    if form.answer is None:
+        return builder.text(start)
+    grammars = {"reply": builder.text(start), "answer": form.answer}
+    return json.dumps({"grammars": [{"name": name, "lark_grammar": text} for name, text in grammars.items()]})
+
+
+class _MarkedReply:
+    def __init__(self, builder: LarkBuilder, form: ReplyForm, calls: Calls) -> None:
+        self._builder = builder
+        self._form = form
+        self._calls = calls
+
+    def expression(self) -> str:
+        builder, form = self._builder, self._form
+        if form.config.reasoning_format is None:
+            return self._content([])
+        opening, closing = THOUGHT_MARKERS[form.config.reasoning_format]
+        thought = builder.terminal(without(ANY_TEXT, [closing, *self._calls.after_marker]))
+        # Free text has its own white space.
+        space = "" if form.allows_text else builder.sequence(SPACE)
+        endings = [f"{builder.sequence(thought, closing)} {space} {self._content([])}"]
+        # A call may also end a thought that was never closed.
+        endings += self._marked_calls(thought)
+        if form.allows_text:
+            endings.append(builder.sequence(thought))
+        rest_of_thought = builder.rule(*endings)
+        if form.config.starts_in_reasoning:
+            return rest_of_thought
+        return f"{builder.sequence(SPACE, *opening)} {rest_of_thought} | {self._content([opening[0]])}"
+
+    def _content(self, other_markers: list[str]) -> str:
+        form, calls = self._form, self._calls
+        alternatives = [calls.bare] if calls.bare else []
+        if form.answer is not None:
+            alternatives.append(_ANSWER)
+        if not form.allows_text:
+            return self._builder.rule(*alternatives, *self._marked_calls(""))
+        text = without(ANY_TEXT, [*calls.after_marker, *other_markers])
+        text = self._builder.terminal(not_starting_with(text, [calls.bare_start] if calls.bare_start else []))
+        return self._builder.rule(*alternatives, self._builder.sequence(text), *self._marked_calls(text))
+
+    def _marked_calls(self, text_before: Terminal | str) -> list[str]:
+        return [
+            f"{self._builder.sequence(text_before, marker)} {calls}"
+            for marker, calls in self._calls.after_marker.items()
+        ]
+
+
+def _harmony_reply(builder: LarkBuilder, form: ReplyForm, writer: CallWriter | None) -> str:
+    """`<|call|>` and `<|return|>` are EOS tokens, so the grammar ends just before them."""
+    text = builder.terminal(without(ANY_TEXT, _HARMONY_MARKERS))
+    rest_of_message = builder.sequence(text, "<|end|>", "<|start|>", "assistant")
+    # A comment to the user would be content, which a form has no room for.
+    channels = ["analysis", "commentary"] if form.allows_text else ["analysis"]
+    header = builder.rule(*(builder.sequence("<|channel|>", channel, "<|message|>") for channel in channels))
+    final = builder.sequence("<|channel|>", "final", "<|message|>")
+    endings = [writer.harmony_call()] if writer else []
+    if form.answer is not None:
+        typed_final = builder.sequence("<|channel|>", "final ", "<|constrain|>", "json", "<|message|>")
+        endings.append(f"({final} | {typed_final}) {_ANSWER}")
+    if form.allows_text:
+        endings.append(f"({final} | {header}) {builder.sequence(text)}")
+    opened = rest_of_message if form.config.starts_in_reasoning else ""
+    return f"{opened} ({header} {rest_of_message})* {builder.rule(*endings)}"
