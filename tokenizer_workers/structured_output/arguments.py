@@ -103,6 +103,13 @@ class _TaggedArguments(Arguments):
     # At any of these, a parser would take the value to have ended.
     value_ends: tuple[str, ...]
 
+    def expression(self) -> str:
+        # The parser looks for each value's type among the schema's own `properties`.
+        root = self._schema.root
+        if isinstance(root, dict) and root.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+            raise NotWritable
+        return super().expression()
+
     def _value(self, schema: Schema, *closing: Part) -> str:
         all_cases = self._cases(schema)
         strings = [unquoted_string(case) for case in all_cases if case["type"] == "string"]
@@ -110,6 +117,9 @@ class _TaggedArguments(Arguments):
         end = self._builder.sequence(*closing)
         if not strings:
             return self._any([f"{self._json(schema)} {end}"])
+        if all("enum" in case for case in all_cases if case["type"] == "string"):
+            listed = self._builder.sequence(without(one_of(strings), self.value_ends), *closing)
+            return self._any([listed, *(f"{self._json(case)} {end}" for case in others)])
         # The lexer cannot follow a string and a scalar apart, so they are one terminal.
         scalars = [self._scalar(case) for case in others if case["type"] in _SCALARS]
         containers = [case for case in others if case["type"] not in _SCALARS]
@@ -124,9 +134,9 @@ class _TaggedArguments(Arguments):
 
     def _scalar(self, case: Case) -> Terminal:
         # A string that reads as a number would get past a number's bounds.
-        if len(case) > 1 and case["type"] != "boolean":
+        if len(case) > 1 and case["type"] != "null":
             raise NotWritable
-        return one_of(map(json.dumps, case["enum"])) if "enum" in case else regex(_SCALARS[case["type"]])
+        return regex(_SCALARS[case["type"]])
 
 
 class QwenXmlArguments(_TaggedArguments):

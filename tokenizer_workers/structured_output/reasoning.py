@@ -1,21 +1,37 @@
 """Where a thought begins and ends, and whether a model would begin one by itself."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from tokenline.protocol.reply_formats import OutputParserConfig
 from tokenline.protocol.request import Chat
 from tokenline.runtime.settings import Settings
 
-# Harmony has channels instead.
-THOUGHT_MARKERS = {
-    "think": (("<think>",), "</think>"),
-    "mistral": (("[THINK]",), "[/THINK]"),
-    "gemma4": (("<|channel>", "thought\n"), "<channel|>"),
-    "granite": (("Here is my thought process:",), "Here is my response:"),
+
+@dataclass(frozen=True)
+class Thought:
+    opening: str
+    closings: tuple[str, ...]
+    # Follows the opening.
+    label: str = ""
+
+
+_THINK = Thought("<think>", ("</think>",))
+_GRANITE_CLOSINGS = ("Here is my response:", "Here's my response:")
+# All that each format's parser takes for a thought, with the usual form first. Harmony has channels instead.
+THOUGHTS = {
+    "think": (_THINK,),
+    "mistral": (Thought("[THINK]", ("[/THINK]",)), _THINK),
+    "gemma4": (Thought("<|channel>", ("<channel|>",), label="thought\n"),),
+    "granite": (
+        Thought("Here is my thought process:", _GRANITE_CLOSINGS),
+        Thought("Here's my thought process:", _GRANITE_CLOSINGS),
+        _THINK,
+    ),
 }
 # These models think only when the prompt tells them to, with this text.
-_INVITATIONS = {"gemma4": "<|think|>", "granite": "Here is my thought process:"}
+_INVITATIONS = {"gemma4": ("<|think|>",), "granite": ("Here is my thought process:", "<think>")}
 
 
 class ReasoningHabit:
@@ -28,8 +44,9 @@ class ReasoningHabit:
         self._default_options: dict[str, Any] = json.loads(settings.default_chat_template_kwargs or "{}")
         self._known_formats = {
             name
-            for name, (opening, closing) in THOUGHT_MARKERS.items()
-            if opening[0] in source or closing in source or name == settings.reasoning_parser
+            for name, thoughts in THOUGHTS.items()
+            if name == settings.reasoning_parser
+            or any(thought.opening in source or thought.closings[0] in source for thought in thoughts)
         }
 
     def may_reason(self, config: OutputParserConfig, chat: Chat, prompt: str) -> bool:
@@ -43,4 +60,4 @@ class ReasoningHabit:
             return switch
         if options.get("reasoning_effort") == "none":
             return False
-        return _INVITATIONS.get(config.reasoning_format or "", "") in prompt
+        return any(text in prompt for text in _INVITATIONS.get(config.reasoning_format or "", [""]))

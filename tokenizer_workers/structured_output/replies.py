@@ -12,7 +12,7 @@ from tokenizer_workers.structured_output.lark_builder import (
     not_starting_with,
     without,
 )
-from tokenizer_workers.structured_output.reasoning import THOUGHT_MARKERS
+from tokenizer_workers.structured_output.reasoning import THOUGHTS
 from tokenizer_workers.structured_output.tool_calls import Calls, CallWriter, Tool
 from tokenline.protocol.reply_formats import OutputParserConfig
 
@@ -57,22 +57,34 @@ class _MarkedReply:
         self._calls = calls
 
     def expression(self) -> str:
-        builder, form = self._builder, self._form
-        if form.config.reasoning_format is None:
+        config = self._form.config
+        if config.reasoning_format is None:
             return self._content([])
-        opening, closing = THOUGHT_MARKERS[form.config.reasoning_format]
-        thought = builder.terminal(without(ANY_TEXT, [closing, *self._calls.after_marker]))
-        # Free text has its own white space.
-        space = "" if form.allows_text else builder.sequence(SPACE)
-        endings = [f"{builder.sequence(thought, closing)} {space} {self._content([])}"]
-        # A call may also end a thought that was never closed.
-        endings += self._marked_calls(thought)
-        if form.allows_text:
-            endings.append(builder.sequence(thought))
-        rest_of_thought = builder.rule(*endings)
-        if form.config.starts_in_reasoning:
-            return rest_of_thought
-        return f"{builder.sequence(SPACE, *opening)} {rest_of_thought} | {self._content([opening[0]])}"
+        thoughts = THOUGHTS[config.reasoning_format]
+        # Some models write the opening again though the prompt has it.
+        alternatives = [
+            f"{self._builder.sequence(SPACE, each.opening, each.label)} {self._thought(each.closings)}"
+            for each in thoughts
+        ]
+        if config.starts_in_reasoning:
+            closings = dict.fromkeys(closing for each in thoughts for closing in each.closings)
+            return self._builder.rule(*alternatives, self._thought(list(closings)))
+        return self._builder.rule(*alternatives, self._content([each.opening for each in thoughts]))
+
+    def _thought(self, closings: Sequence[str]) -> str:
+        """From just after its opening to the end of the reply."""
+        builder = self._builder
+        text = builder.terminal(without(ANY_TEXT, [*closings, *self._calls.after_marker]))
+        closed = builder.rule(*(builder.sequence(text, closing) for closing in closings))
+        if self._form.allows_text:
+            ending = builder.rule(f"{closed} {self._content([])}", builder.sequence(text))
+        else:
+            ending = f"{closed} {builder.sequence(SPACE)} {self._content([])}"
+        if not self._calls.after_marker:
+            return ending
+        # Calls within a thought count if the reply ends with them, and are otherwise drafts.
+        calls = builder.rule(*self._marked_calls(text))
+        return f"{calls}* {builder.rule(ending, calls)}"
 
     def _content(self, other_markers: list[str]) -> str:
         form, calls = self._form, self._calls

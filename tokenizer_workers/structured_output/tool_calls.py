@@ -140,7 +140,7 @@ class CallWriter:
         later = self._python_call()
         marked = self._rest_of_list(self._python_call(SPACE, "["), later)
         return Calls(
-            {"<|python_start|>": f"{marked} ({self._builder.sequence('<|python_end|>')})?"},
+            self._after_python_markers(marked),
             bare=self._rest_of_list(self._python_call("[", is_bare=True), later),
             bare_start=regex(r"\s*\[\s*[\w.-]+\s*\("),
         )
@@ -149,10 +149,14 @@ class CallWriter:
         key = one_of(['"parameters"', '"arguments"'])
         later = self._more(self._json_call(regex(r";?[ \n]{0,4}"), key=key))
         return Calls(
-            {"<|python_tag|>": f"{self._json_call(SPACE, key=key)} {later}"},
+            self._after_python_markers(f"{self._json_call(SPACE, key=key)} {later}"),
             bare=f"{self._json_call(key=key, is_bare=True)} {later}",
             bare_start=self._object_naming_a_tool(r"\s*\{"),
         )
+
+    def _after_python_markers(self, calls: str) -> dict[str, str]:
+        closing = self._builder.sequence("<|python_end|>")
+        return {"<|python_tag|>": calls, "<|python_start|>": f"{calls} ({closing})?"}
 
     def _bare_json(self) -> Calls:
         bare = self._json_call(is_bare=True)
