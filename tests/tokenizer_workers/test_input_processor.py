@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import transformers
@@ -9,6 +10,7 @@ from tests.support import hashed_models
 from tests.support.hashed_models import EOS
 from tokenizer_workers.input_processor import InputProcessor
 from tokenline.errors import ContextLengthExceeded, InvalidRequest, StartupError
+from tokenline.protocol.request import Chat, Request, SamplingParams
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 from tokenline.schemas.native import NativeBody
@@ -101,7 +103,7 @@ def with_template(model_folder, tmp_path, template):
 
 @pytest.mark.parametrize(
     ("marker", "expected"),
-    [("<tool_call>", "hermes"), ("[TOOL_CALLS]", "mistral"), ("ipython", "llama3"), ("?", None)],
+    [("<tool_call>", "hermes"), ("[TOOL_CALLS]", "mistral"), ("ipython", "llama3"), ("?", "hermes")],
 )
 def test_the_tool_format_comes_from_the_template(model_folder, tmp_path, marker, expected):
     template = (
@@ -113,12 +115,8 @@ def test_the_tool_format_comes_from_the_template(model_folder, tmp_path, marker,
     body = {"messages": [CALL], "tools": [TOOL], "chat_template_kwargs": {"mood": "calm"}}
     forced = process(processor, **body, tool_choice="required")
     assert processor.detokenize(forced.prompts[0]).startswith("f 7 calm") and forced.grammar
-    if expected is None:
-        with pytest.raises(InvalidRequest, match="works on any model"):
-            process(processor, **body)
-    else:
-        parser_config = process(processor, **body).output_parser
-        assert (parser_config.tool_format, parser_config.starts_in_reasoning) == (expected, True)
+    parser_config = process(processor, **body).output_parser
+    assert (parser_config.tool_format, parser_config.starts_in_reasoning) == (expected, True)
 
 
 def test_a_template_with_no_tools_is_given_them_as_text(processor):
@@ -161,3 +159,49 @@ def test_configured_length_limits_hold(model_folder):
 def test_arguments_that_are_not_sound_json_stay_text(processor):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud800"'}}]}
     assert "ud800" in processor.detokenize(process(processor, messages=[call]).prompts[0])
+
+
+def test_any_eos_may_end_a_grammar(processor):
+    grammar = process(processor, prompt="Hi", guided_regex="a+").grammar
+    assert (grammar.eos, grammar.other_eos) == (EOS, (FULL_STOP,))
+
+
+def test_only_a_strict_tool_that_may_be_called_needs_a_grammar(processor):
+    strict = {"type": "function", "function": {"name": "g", "strict": True}}
+    chat = Chat(({"role": "user", "content": "Hi"},), tools=(TOOL, strict))
+
+    def job(**changes):
+        return processor.process_request(Request((replace(chat, **changes),)), 1000)
+
+    assert job().grammar and job().output_parser.tool_format == "hermes"
+    assert job(tools=(TOOL,)).grammar is job(allowed_tools=("f",)).grammar is None
+
+
+@pytest.mark.parametrize(
+    ("ending", "options", "reasoning_format"),
+    [
+        ("", {}, None),
+        ("<think>", {}, "think"),
+        ("{# </think> #}", {}, "think"),
+        ("{# </think> #}", {"enable_thinking": False}, None),
+        ("<think></think>", {}, None),
+        ("{# [THINK] #}", {}, "mistral"),
+        ("{# <|channel>thought #}", {}, None),
+        ("{# <|channel>thought #}<|think|>", {}, "gemma4"),
+        ("{% if thinking %}Say 'Here is my thought process:'.{% endif %}", {}, None),
+        ("{% if thinking %}Say 'Here is my thought process:'.{% endif %}", {"thinking": True}, "granite"),
+    ],
+)
+def test_a_grammar_leaves_room_for_a_thought_only_if_the_model_would_have_one(
+    model_folder, tmp_path, ending, options, reasoning_format
+):
+    processor = with_template(model_folder, tmp_path, CHAT_TEMPLATE + ending)
+    messages = [{"role": "user", "content": "Hi"}]
+    job = process(processor, messages=messages, guided_choice=["a"], chat_template_kwargs=options)
+    assert job.output_parser.reasoning_format == reasoning_format and job.output_parser.has_constrained_answer
+    assert (job.grammar.text == 'start: "a"') == (reasoning_format is None)
+
+
+def test_prompt_logprobs_pass_through(processor):
+    request = Request(("Hi",), SamplingParams(prompt_logprobs=2))
+    assert processor.process_request(request, 100).sampling.prompt_logprobs == 2

@@ -2,9 +2,11 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from tests.support.grammar_replies import tool
+from tests.support.parsed_replies import parse
 from tokenline.protocol.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenline.protocol.request import Constraint
 
@@ -248,3 +250,28 @@ def test_dozens_of_an_agents_tools_keep_the_models_own_format(vocabulary, tool_f
     schemas = [AGENT_SCHEMA | {"required": [key]} for key in AGENT_SCHEMA["properties"]] * 3
     tools = [tool(f"tool_{index}", schema) for index, schema in enumerate(schemas)]
     assert vocabulary.plan(tools, FORM, tool_format, "think").output_parser.tool_format == tool_format
+
+
+@pytest.mark.parametrize("marker_kind", ["special", "text"])
+@pytest.mark.parametrize("tool_format", TOOL_FORMATS)
+def test_whatever_the_grammar_allows_is_parsed_into_arguments_that_fit(
+    vocabularies, marker_kind, tool_format
+):
+    vocabulary = vocabularies[marker_kind]
+    plan = vocabulary.plan([tool("act", AGENT_SCHEMA)], None, tool_format, single_call=True)
+    assert plan.output_parser.tool_format == tool_format
+    beginning = written(tool_format, ("act", {"at": ""})).partition("act")[0] + "act"
+    if tool_format in ("llama3", "pythonic"):
+        # Up to here it could still be text.
+        beginning += '"' if tool_format == "llama3" else "("
+    validator = jsonschema.Draft202012Validator(
+        AGENT_SCHEMA, format_checker=jsonschema.FormatChecker(["ipv4", "uuid"])
+    )
+    replies = list(
+        filter(None, (vocabulary.random_reply(plan.grammar, beginning, seed) for seed in range(4)))
+    )
+    assert replies
+    for reply in replies:
+        ((name, arguments),) = parse([reply], plan.output_parser).calls
+        assert name == "act"
+        validator.validate(json.loads(arguments))
