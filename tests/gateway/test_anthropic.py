@@ -162,9 +162,9 @@ def test_a_strict_tool_gets_input_that_fits(reply):
     assert message.content[0].input["city"] in ("Oslo", "Rome")
 
 
-def test_a_call_that_is_cut_keeps_only_its_whole_arguments(reply):
-    script = call("weather", '{"city": "Oslo", "path": "/home/someone/scratch"}')
-    message = reply(script, tools=TOOLS, max_tokens=script.index("/someone") - len("<tool_call>"))
+def test_a_long_call_that_is_cut_keeps_only_its_whole_arguments(reply):
+    script = call("weather", json.dumps({"city": "Oslo", "note": "x" * 400}))
+    message = reply(script, tools=TOOLS, max_tokens=400)
     assert (blocks(message), message.stop_reason) == (
         [("tool_use", "weather", {"city": "Oslo"})],
         "max_tokens",

@@ -7,28 +7,21 @@ import threading
 from collections import deque
 from contextlib import suppress
 
+from tests.support.proxy import Proxy
 
-class CuttingProxy:
+
+class CuttingProxy(Proxy):
     """Each reply takes the next of `cuts`: a number of bytes, and whether to reset the connection."""
 
     def __init__(self, target_port):
+        super().__init__(target_port)
         self.cuts = deque()
         self.num_cuts = 0
         self.reply_size = 0
         # The bytes of every request.
         self.requests = bytearray()
-        self._target_port = target_port
         self._cut = None
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-
-    def __enter__(self):
-        threading.Thread(target=self._accept, daemon=True).start()
-        return self
-
-    def __exit__(self, *details):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
+        self.url = f"http://127.0.0.1:{self.port}"
 
     def _accept(self):
         with suppress(OSError):
@@ -37,7 +30,7 @@ class CuttingProxy:
                 threading.Thread(target=self._serve, args=(client,), daemon=True).start()
 
     def _serve(self, client):
-        with client, socket.create_connection(("127.0.0.1", self._target_port)) as server, suppress(OSError):
+        with client, socket.create_connection(("127.0.0.1", self.target_port)) as server, suppress(OSError):
             while True:
                 source = select.select([client, server], [], [])[0][0]
                 data = source.recv(65536)
