@@ -1,114 +1,169 @@
-// The conversation. The tab remembers the request in progress, and after a reload reads its log again.
-import { byId, call, element, events, sleep } from "./api.js";
+// The conversation. The tab remembers the request in progress, and after a reload reads on in its log.
+import { call, followEvents, retrying } from "./api.js";
+import { extendBeams, showBeams } from "./beams.js";
+import { cancel } from "./cancellations.js";
+import { byId, showText } from "./dom.js";
+import { giveBack, takeDraft } from "./draft.js";
+import { beforeLeaving, recall, remember } from "./storage.js";
+import { addQuestion, addReply, keepTurns, restoreScroll, scrollToEnd } from "./turns.js";
 
-const state = JSON.parse(sessionStorage.getItem("chat")) ?? { messages: [], pending: null };
-const save = () => sessionStorage.setItem("chat", JSON.stringify(state));
+const state = recall("chat") ?? { messages: [], pending: null };
+const save = () => remember("chat", state);
+const showProblem = (problem) => showText(byId("problem"), problem);
+let exchange = null;
 
-const tail = (text) => (text.length > 140 ? `…${text.slice(-139)}` : text);
-
-function showProblem(problem) {
-  Object.assign(byId("problem"), { textContent: problem, hidden: !problem });
+// The buttons keep their places, or the second click on Send would land on Stop. `disabled` would drop the focus.
+function showButtons() {
+  byId("send").setAttribute("aria-disabled", Boolean(state.pending));
+  byId("stop").setAttribute("aria-disabled", !state.pending);
 }
 
-function showChat() {
-  byId("turns").replaceChildren(...state.messages.map(({ role, content }) => element("div", `turn ${role}`, content)));
-  byId("send").hidden = Boolean(state.pending);
-  byId("clear").disabled = Boolean(state.pending);
-  byId("stop").hidden = !state.pending?.id;
-}
+const isEmpty = (reply) => !reply.content.trim() && !reply.reasoning.trim();
 
-function showBeams(beams) {
-  byId("search").hidden = beams.length === 0;
-  byId("beams").replaceChildren(
-    ...beams.map((beam) => element("li", "", element("small", "", beam.score.toFixed(2)), beam.text)),
-  );
-}
+// One question's request, from submitting it to the end of its reply.
+class Exchange {
+  #pending;
+  #showReply;
+  #animationFrame = null;
+  #ended = new AbortController();
 
-// Every try carries one key, so even a reload in the middle of a submit makes one request.
-async function submit({ body, key }) {
-  while (true) {
+  constructor(pending) {
+    this.#pending = pending;
+    pending.reply ??= { role: "assistant", content: "", reasoning: "" };
+    pending.beams ??= [];
+    this.#showReply = addReply(pending.reply);
+    this.#render();
+    showButtons();
+  }
+
+  async run() {
+    const pending = this.#pending;
+    const { signal } = this.#ended;
+    const onFailure = (error) => showProblem(`${error.message} Trying again until you press Stop…`);
     try {
-      const response = await call("v1/requests", { method: "POST", body, headers: { "idempotency-key": key } });
-      return (await response.json()).id;
+      pending.id ??= await retrying(() => this.#submit(), { signal, onFailure });
+      if (signal.aborted) return cancel(pending.id);
+      save();
+      const onEvent = (event, number) => this.#apply(event, number);
+      await followEvents(pending.id, pending.after ?? 0, { signal, onEvent, onFailure, onConnected: () => showProblem("") });
     } catch (error) {
-      if (error.final) throw error;
-      showProblem(`${error.message} Trying again…`);
+      // The key's form explains a refused key, and goes when that is put right.
+      if (!signal.aborted) this.#cutShort(`Failed: ${error.message}`, error.status === 401 ? "" : error.message);
     }
-    await sleep(1000);
+  }
+
+  stop() {
+    if (this.#pending.id) cancel(this.#pending.id);
+    this.#cutShort("You stopped this reply.", "");
+  }
+
+  // Every try carries one key, so even a reload in the middle of a submit makes one request.
+  async #submit() {
+    const { body, key } = this.#pending;
+    const response = await call("v1/requests", { method: "POST", body, headers: { "idempotency-key": key } });
+    return (await response.json()).id;
+  }
+
+  #apply(event, number) {
+    const pending = this.#pending;
+    const { reply } = pending;
+    pending.after = number;
+    switch (event.type) {
+      case "accepted":
+        pending.maxTokens = event.max_tokens;
+        break;
+      case "token":
+        reply.content += event.text;
+        reply.reasoning += event.reasoning ?? "";
+        if (event.finish_reason === "length") reply.ending = `Cut off at the limit of ${pending.maxTokens} tokens.`;
+        break;
+      case "beams":
+        pending.beams = extendBeams(pending.beams, event);
+        break;
+      case "error":
+        return this.#cutShort(`Failed: ${event.error.message}`, event.error.message);
+      case "done":
+        if (event.state === "cancelled") return this.#cutShort("Cancelled on the server.", "Cancelled on the server.");
+        if (!reply.content.trim()) reply.ending ??= "The model ended its reply without an answer.";
+        return this.#keepReply();
+    }
+    // Once a frame, since events can come far faster than the page can be laid out.
+    this.#animationFrame ??= requestAnimationFrame(() => this.#render());
+  }
+
+  #render() {
+    this.#animationFrame = null;
+    this.#showReply({ whole: false });
+    showBeams(this.#pending.beams);
+  }
+
+  // A reply that has begun stays, with `ending` under it. Otherwise the question is withdrawn, with `problem`.
+  #cutShort(ending, problem) {
+    const { reply } = this.#pending;
+    reply.ending = ending;
+    if (!isEmpty(reply)) return this.#keepReply();
+    giveBack(state.messages.pop().content);
+    keepTurns(state.messages.length);
+    this.#end(problem);
+  }
+
+  #keepReply() {
+    state.messages.push(this.#pending.reply);
+    this.#showReply({ whole: true });
+    this.#end("");
+  }
+
+  #end(problem) {
+    this.#ended.abort();
+    cancelAnimationFrame(this.#animationFrame);
+    state.pending = exchange = null;
+    save();
+    showBeams([]);
+    showProblem(problem);
+    showButtons();
   }
 }
 
-async function streamReply() {
-  const turns = byId("turns");
-  const reply = element("div", "turn assistant");
-  let beams = [];
-  let text = "";
-  let animationFrame = null;
-  // Once a frame, since events can come far faster than the page can be laid out.
-  function render() {
-    const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 60;
-    animationFrame = null;
-    reply.textContent = text;
-    showBeams(beams);
-    if (atEnd) turns.scrollTop = turns.scrollHeight;
-  }
-  try {
-    showChat();
-    showBeams(beams);
-    state.pending.id ??= await submit(state.pending);
-    save();
-    showChat();
-    turns.append(reply);
-    turns.scrollTop = turns.scrollHeight;
-    for await (const event of events(state.pending.id, showProblem)) {
-      if (event.type === "token") text += event.text;
-      if (event.type === "error") showProblem(event.error.message);
-      if (event.type === "beams") {
-        beams = event.beams.map((beam) => ({ ...beam, text: tail((beams[beam.parent]?.text ?? "") + beam.text) }));
-      }
-      animationFrame ??= requestAnimationFrame(render);
-    }
-  } catch (error) {
-    showProblem(error.message);
-  }
-  const unanswered = text ? null : state.messages.pop();
-  if (unanswered) byId("message").value ||= unanswered.content;
-  else state.messages.push({ role: "assistant", content: text });
-  state.pending = null;
-  save();
-  showChat();
-  turns.scrollTop = turns.scrollHeight;
+function startExchange() {
+  exchange = new Exchange(state.pending);
+  exchange.run();
 }
 
 byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (state.pending) return;
-  state.messages.push({ role: "user", content: byId("message").value });
-  const body = { messages: state.messages, max_tokens: byId("length").valueAsNumber, beam_width: byId("width").valueAsNumber };
-  state.pending = { body: JSON.stringify(body), key: crypto.getRandomValues(new Uint32Array(4)).join("-") };
-  byId("message").value = "";
+  byId("message").focus();
+  const draft = !exchange && takeDraft();
+  if (!draft) return;
+  state.messages.push({ role: "user", content: draft.content });
+  const messages = state.messages.map(({ role, content }) => ({ role, content }));
+  const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  state.pending = { body: JSON.stringify({ messages, ...draft.settings }), key };
   save();
   showProblem("");
-  streamReply();
-});
-
-byId("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("ask").requestSubmit();
+  addQuestion(draft);
+  startExchange();
+  scrollToEnd();
 });
 
 byId("stop").addEventListener("click", () => {
-  call(`v1/requests/${state.pending.id}/cancel`, { method: "POST" }).catch((error) => showProblem(error.message));
+  exchange?.stop();
+  byId("message").focus();
 });
 
 byId("clear").addEventListener("click", () => {
+  exchange?.stop();
   state.messages = [];
   save();
   showProblem("");
-  showChat();
-  showBeams([]);
+  keepTurns(0);
+  byId("message").focus();
 });
 
-if (state.pending) streamReply();
-else showChat();
+for (const message of state.messages) {
+  if (message.role === "user") addQuestion(message);
+  else addReply(message)({ whole: true });
+}
+if (state.pending) startExchange();
+showButtons();
+restoreScroll();
+beforeLeaving(save);

@@ -1,16 +1,20 @@
 """Serves the page's files."""
 
+from collections.abc import Iterator
 from importlib.resources import files
-from mimetypes import guess_type
+from importlib.resources.abc import Traversable
+from pathlib import PurePosixPath
 
 from fastapi import Response
 
 from gateway.http.routing import Router
 
-_ASSETS = ("page.css", "api.js", "chat.js", "stages.js")
+# Not from `mimetypes`, which reads the host's tables: a browser runs no module that has another type.
+_ASSET_TYPES = {".css": "text/css", ".js": "text/javascript", ".txt": "text/plain"}
 _HEADERS = {
     # Should model text ever be taken for HTML, it could still run nothing and load nothing.
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
@@ -18,15 +22,25 @@ _HEADERS = {
 
 def page_routes() -> Router:
     router = Router()
-    _add_file(router, "/", "index.html")
-    for name in _ASSETS:
-        _add_file(router, f"/page/{name}", name)
+    folder = files("gateway.page")
+    _add_file(router, "/", folder / "index.html", "text/html")
+    for path, file in _files_under(folder, PurePosixPath("/page")):
+        if path.suffix in _ASSET_TYPES:
+            _add_file(router, str(path), file, _ASSET_TYPES[path.suffix])
     return router
 
 
-def _add_file(router: Router, path: str, file_name: str) -> None:
-    content = files("gateway.page").joinpath(file_name).read_bytes()
+def _files_under(folder: Traversable, path: PurePosixPath) -> Iterator[tuple[PurePosixPath, Traversable]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _files_under(entry, path / entry.name)
+        else:
+            yield path / entry.name, entry
+
+
+def _add_file(router: Router, path: str, file: Traversable, media_type: str) -> None:
+    content = file.read_bytes()
 
     @router.get(path, needs_key=False, in_openapi=False)
     async def send_file() -> Response:
-        return Response(content, headers=_HEADERS, media_type=guess_type(file_name)[0])
+        return Response(content, headers=_HEADERS, media_type=media_type)

@@ -1,7 +1,11 @@
 // Each stage's health and load, from /v1/status.
-import { byId, call, element, sleep } from "./api.js";
+import { call, sleep } from "./api.js";
+import { byId, element, patch, showText } from "./dom.js";
+import { whileAskingForKey } from "./key.js";
 
 const ORDER = ["gateway", "broker", "tokenizer", "worker", "detokenizer"];
+// A frozen gateway never answers, and must not go on looking ready.
+const TIMEOUT_MILLISECONDS = 10_000;
 
 function row(health, name, process, load) {
   return element("tr", "", element("td", health, name), element("td", "", process), element("td", "", load));
@@ -14,31 +18,36 @@ function load(stage, queued) {
   return `${stage.running} running, ${stage.waiting} waiting, cache ${cache}% (${stage.backend})`;
 }
 
-function showHealth(className, textContent) {
-  Object.assign(byId("health"), { className, textContent });
+function showHealth(className, text) {
+  byId("health").className = className;
+  showText(byId("health"), text);
 }
 
 function showStatus({ model, ready, missing, queued, stages }) {
-  byId("model").textContent = model;
+  showText(byId("model"), model);
   if (ready) showHealth("up", "Ready");
   else showHealth("down", `Waiting for ${missing.join(", ")}`);
   stages.sort((one, other) => ORDER.indexOf(one.role) - ORDER.indexOf(other.role));
-  byId("stages").replaceChildren(
+  patch(byId("stages"), [
     ...stages.map((stage) => {
       const name = stage.role === "worker" ? `worker ${stage.group}.${stage.rank}` : stage.role;
       return row("up", name, `${stage.pid} on ${stage.host}`, load(stage, queued));
     }),
     ...missing.map((role) => row("down", role, "down", "")),
-  );
+  ]);
 }
 
-while (byId("key-form").hidden) {
+while (true) {
   try {
-    const response = await call("v1/status");
+    const response = await call("v1/status", { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
     showStatus(await response.json());
   } catch (error) {
-    showHealth("down", error.final ? "Needs a key" : "Gateway unreachable");
+    showHealth("down", error.status === 401 ? "Needs a key" : "Gateway unreachable");
     byId("stages").replaceChildren();
+    if (error.status === 401) {
+      await whileAskingForKey();
+      continue;
+    }
   }
   await sleep(1000);
 }
