@@ -14,12 +14,18 @@ export async function whileAskingForKey() {
 
 export function keyWasRefused(refusedKey) {
   // An answer may be to a call from before the key was changed.
-  if (refusedKey === key && form.hidden) ask(key && "The server refused that key. Check it and try again.");
+  if (refusedKey !== key) return;
+  if (form.hidden) ask(key && "The server refused that key. Check it and try again.");
+  else if (document.activeElement !== field) focusField();
 }
 
 function ask(problem) {
   form.hidden = false;
   showText(byId("key-problem"), problem);
+  focusField();
+}
+
+function focusField() {
   // Someone who is typing a question must not find the rest of it in this field.
   if (document.activeElement === byId("message") && byId("message").value) return;
   field.focus();
