@@ -1,5 +1,7 @@
 """How a reply ends, and what the page does while the server is away."""
 
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -85,6 +87,15 @@ def test_a_reply_that_the_server_has_forgotten_says_so(chat, site):
     expect(chat.ending).to_contain_text("unknown, or has expired")
     expect(chat.answer).to_have_text("The quick")
     expect(chat.alert).to_have_count(0)
+
+
+def test_a_reply_that_fails_says_why(chat):
+    events = [{"type": "token", "text": "Half"}, {"type": "error", "error": {"message": "Out of time."}}]
+    body = "".join(f"id: x:{number}\ndata: {json.dumps(event)}\n\n" for number, event in enumerate(events, 1))
+    chat.page.route("**/events?*", lambda route: route.fulfill(body=body))
+    chat.converse(tokens=1)
+    expect(chat.answer).to_have_text("Half")
+    expect(chat.ending).to_have_text("Failed: Out of time.")
 
 
 def test_an_empty_reply_says_so(chat, site):
