@@ -34,7 +34,11 @@ class _ReplyTextUnderCurrentRules:
         self._stop_strings = StopStrings(job.sampling)
         self._delta = ReplyDelta(config or OutputParserConfig(), self._stop_strings, call_id_seed)
         self._parser = OutputParser(config, self._delta) if config else None
-        self._strips_space = bool(config and not config.continues_message and vocabulary.strips_first_space)
+        # Text that goes on from the prompt's, or that must match a grammar, keeps the space it begins with.
+        is_new_text = (
+            config is not None and not config.continues_message and not config.has_constrained_answer
+        )
+        self._strips_space = is_new_text and vocabulary.strips_first_space
 
     def update(self, token: int, finish_reason: str | None) -> Event:
         delta = self._delta

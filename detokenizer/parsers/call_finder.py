@@ -69,7 +69,7 @@ class CallFinder:
         """Calls count only if the model stops after them, with the thought open. Others are just drafts."""
         reader = self._reader
         while (yield from reader.copy_until(self._starts, self._delta.add_reasoning)):
-            call = CallWriter(reader, self._config, None, is_marked=False)
+            call = CallWriter(reader, self._config, None, is_marked=True)
             reader.start_recording()
             matched = yield from self._try(self._read_drafts(call))
             text = reader.stop_recording()
@@ -83,7 +83,7 @@ class CallFinder:
 
     def _read_drafts(self, call: CallWriter) -> Reading[None]:
         reader = self._reader
-        while (yield from reader.peek(*self._starts)):
+        while (yield from reader.peek(*self._starts, *self._tools.leading_starts)):
             yield from reader.skip(*self._tools.openers)
             yield from self._tools.read_calls(reader, call)
             yield from self._skip_to_next_call()

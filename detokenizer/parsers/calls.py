@@ -41,7 +41,9 @@ class CallWriter:
         return self._config.tool_parameters.get(self.name or "", {})
 
     def set_name(self, name: str) -> None:
-        if not name or not (self.is_marked or name in self._config.tool_names):
+        # A call to an unknown tool is reported, so that the client can tell the model. A draft is not.
+        may_be_unknown = self.is_marked and self._delta is not None
+        if not name or not (may_be_unknown or name in self._config.tool_names):
             raise Mismatch
         self.name = name
         self.write("")
@@ -87,7 +89,8 @@ class ToolParser:
     # Markers around what `read_calls` reads.
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
-    # Ordinary text with which a call may begin: anywhere, or only before any content.
+    # Ordinary text with which a call may begin: anywhere, or only before any content. The grammar for
+    # strict tools must know every way to begin.
     inline_starts: tuple[str, ...] = ()
     leading_starts: tuple[str, ...] = ()
     # May follow a call.

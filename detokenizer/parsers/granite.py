@@ -19,6 +19,5 @@ TOOLS = ToolParser(
     read_json_calls,
     openers=("<|tool_call|>", "<tool_call>"),
     closers=("</tool_call>",),
-    leading_starts=("[",),
     answer_wrapper=_RESPONSE_TAGS,
 )

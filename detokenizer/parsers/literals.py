@@ -10,7 +10,8 @@ from detokenizer.parsers.calls import json_string_content
 from detokenizer.parsers.reader import Mismatch, Reader, Reading, Write
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
-_CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_CONSTANTS = PYTHON_CONSTANTS | {name: name for name in PYTHON_CONSTANTS.values()}
 _ESCAPES = dict(zip("abfnrtv\\'\"", "\a\b\f\n\r\t\v\\'\"", strict=True)) | {"\n": ""}
 _NUM_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
@@ -79,8 +80,8 @@ def _copy_key(reader: Reader, write: Write, syntax: Syntax, after_key: str) -> R
 
 
 def _scalar(word: str, syntax: Syntax) -> str:
-    if word.lower() in _CONSTANTS:
-        return _CONSTANTS[word.lower()]
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
     number_types: tuple[Callable[[str], float], ...] = (int, float)
     for number_type in number_types:
         try:

@@ -15,5 +15,4 @@ TOOLS = ToolParser(
     openers=("<|tool_call|>",),
     closers=("<|/tool_call|>",),
     inline_starts=("functools[",),
-    leading_starts=("[",),
 )

@@ -7,8 +7,8 @@ from detokenizer.parsers.reader import Mismatch, Reader, Reading
 
 
 def read_python_call(reader: Reader, call: CallWriter) -> Reading[None]:
-    # These models also write JSON, when the prompt asks for it.
-    if (yield from reader.peek("{")):
+    # After their marker, these models also write JSON if the prompt asks for it.
+    if call.is_marked and (yield from reader.peek("{")):
         yield from read_json_call(reader, call)
         return
     name = yield from read_name(reader)
@@ -31,5 +31,5 @@ TOOLS = ToolParser(
     _read_calls,
     openers=("<|python_tag|>", "<|python_start|>"),
     closers=("<|python_end|>",),
-    leading_starts=("[", "{"),
+    leading_starts=("[",),
 )

@@ -69,5 +69,4 @@ TOOLS = ToolParser(
     openers=("<tool_call>",),
     closers=(_CALL_END,),
     inline_starts=(_FUNCTION,),
-    inner_markers=_VALUE_ENDS,
 )

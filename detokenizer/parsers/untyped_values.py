@@ -4,7 +4,7 @@ import json
 from typing import Any, NoReturn
 
 from detokenizer.parsers.calls import CallWriter, json_string_content
-from detokenizer.parsers.literals import PYTHON, copy_literal
+from detokenizer.parsers.literals import PYTHON, PYTHON_CONSTANTS, copy_literal
 from detokenizer.parsers.reader import Mismatch, Reader
 
 _JSON_TYPES: dict[type, str] = {
@@ -75,36 +75,40 @@ class UntypedArguments:
 
 def _as_json(text: str, types: set[str]) -> str | None:
     """None if the text is best taken as a string."""
-    for candidate in (str, _from_python):
-        try:
-            json_text = candidate(text)
-            value = json.loads(json_text, parse_constant=_refuse)
-        except (ValueError, RecursionError, Mismatch):
-            continue
-        json_type = _JSON_TYPES[type(value)]
-        fits = json_type in types or (json_type == "integer" and "number" in types)
-        # With no schema to go by, only JSON is more than a string.
-        is_meant = fits or ("string" not in types and (bool(types) or candidate is str))
-        return json_text if is_meant and json_type != "string" else None
-    return None
+    # Templates print values as Python does, and so their models do.
+    if types:
+        text = PYTHON_CONSTANTS.get(text, text)
+    must_not_be_string = bool(types) and "string" not in types
+    json_type = _json_type(text)
+    if json_type is None:
+        return _from_python(text) if must_not_be_string else None
+    fits = json_type in types or (json_type == "integer" and "number" in types)
+    return text if json_type != "string" and (fits or "string" not in types) else None
+
+
+def _json_type(text: str) -> str | None:
+    try:
+        return _JSON_TYPES[type(json.loads(text, parse_constant=_refuse))]
+    except (ValueError, RecursionError):
+        return None
 
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _from_python(text: str) -> str:
-    """Templates print `True` and `None`, and so their models do."""
+def _from_python(text: str) -> str | None:
     if len(text) > _MAX_PYTHON_LENGTH:
-        raise Mismatch
+        return None
     reader = Reader()
     reader.feed(text)
     reader.end(is_cut=False)
     pieces: list[str] = []
-    next(copy_literal(reader, pieces.append, PYTHON), None)
-    if not reader.model_stopped_here:
-        raise Mismatch
-    return "".join(pieces)
+    try:
+        next(copy_literal(reader, pieces.append, PYTHON), None)
+    except Mismatch:
+        return None
+    return "".join(pieces) if reader.model_stopped_here else None
 
 
 def _allowed_types(parameters: dict[str, Any], key: str) -> set[str]:

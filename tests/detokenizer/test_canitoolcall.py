@@ -45,7 +45,7 @@ def config_for(fixture, family):
 
 
 def judge(fixture, family):
-    """The fixtures' token ids need tokenizers from the hub, so the text is cut here, in more ways than those."""
+    """The fixtures' token ids need tokenizers from the hub, so the text is cut here instead."""
     config = config_for(fixture, family)
     ending = "length" if "truncated" in fixture.tags else "stop"
 

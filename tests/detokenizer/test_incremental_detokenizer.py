@@ -1,14 +1,14 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 from detokenizer.choice_writer import ChoiceWriter
 from detokenizer.incremental_detokenizer import IncrementalDetokenizer
 from detokenizer.vocabulary import Vocabulary
 from tests.support import hashed_models
 from tests.support.small_tokenizers import sentencepiece_tokenizer
-from tokenline.protocol.request import Job, SamplingParams
+from tokenline.protocol.request import TEXT_RULES, Job, OutputParserConfig, SamplingParams
 from tokenline.runtime.model_files import ModelFiles
 
 
@@ -18,8 +18,9 @@ def byte_tokenizer_path(tmp_path_factory):
     return hashed_models.write_model(tmp_path_factory.mktemp("model"), "llama") / "tokenizer.json"
 
 
-def texts(vocabulary, tokens, logged=(), **sampling):
-    writer = ChoiceWriter("id", 0, Job(((1,),), (99,), SamplingParams(**sampling)), vocabulary)
+def texts(vocabulary, tokens, logged=(), config=None, **sampling):
+    job = Job(((1,),), (99,), SamplingParams(**sampling), output_parser=config, text_rules=TEXT_RULES)
+    writer = ChoiceWriter("id", 0, job, vocabulary)
     for token in logged:
         writer.replay(token)
     reasons = [None] * (len(tokens) - 1) + ["length"]
@@ -61,6 +62,32 @@ def test_sentencepiece_words_keep_their_spaces(tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     pieces = texts(Vocabulary(tmp_path / "tokenizer.json"), tokenizer.encode("hello worlding é").ids)
     assert pieces == [" hello", " world", "ing", " ", "", "é"]
+
+
+@pytest.mark.parametrize(
+    ("decoder", "expected"),
+    [
+        (sentencepiece_tokenizer().decoder, "hello world"),
+        (decoders.Metaspace(prepend_scheme="first"), "hello world"),
+        (decoders.Replace("▁", " "), " hello world"),
+    ],
+)
+def test_a_chat_reply_begins_as_its_tokenizer_decodes_it(tmp_path, decoder, expected):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.decoder = decoder
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = Vocabulary(tmp_path / "tokenizer.json")
+    tokens = tokenizer.encode("<s>hello world").ids
+
+    def reply(**options):
+        return "".join(texts(vocabulary, tokens, config=OutputParserConfig(**options)))
+
+    assert reply() == tokenizer.decode(tokens) == expected
+    assert reply(continues_message=True) == reply(has_constrained_answer=True) == " hello world"
+
+
+def test_a_byte_level_chat_reply_keeps_its_first_space(byte_tokenizer_path):
+    assert "".join(texts(Vocabulary(byte_tokenizer_path), b" a", config=OutputParserConfig())) == " a"
 
 
 def test_stop_strings_do_not_depend_on_where_tokens_are_cut():

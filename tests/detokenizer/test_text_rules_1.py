@@ -1,8 +1,13 @@
+"""A job stored under the first text rules goes on with exactly the events that it would have had."""
+
+import hashlib
+import json
 import random
 
 import pytest
 
 from detokenizer.text_rules_1.output_parser import OutputParser
+from tests.support.parsed_replies import Special, reply_events
 from tokenline.protocol.events import Choice
 from tokenline.protocol.request import OutputParserConfig
 
@@ -90,3 +95,47 @@ def test_random_text_parses_the_same_whole_and_by_character():
 def test_the_prompt_may_open_the_reasoning_and_calls_may_be_limited_to_one():
     assert parse(["so</think>yes"], None, starts_in_reasoning=True) == ("so", "yes", [])
     assert parse(['{"name": "g"}; {"name": "g"}'], "llama3", single_call=True) == ("", "", [EMPTY])
+
+
+def test_random_replies_have_the_events_that_they_always_had():
+    """The digest was taken while these were the only rules. It is never recorded again."""
+    rng = random.Random(0)
+    markers = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "<|python_tag|>",
+    ]
+    parts = [
+        *"{}[]f \n",
+        '{"name": "f", "arguments": {"a',
+        '": 1}}',
+        b"\xc3",
+        b"\xa9",
+        Special("<s>"),
+        *markers,
+    ]
+    parts += map(Special, markers)
+    digest = hashlib.sha256()
+    for _ in range(2000):
+        config = OutputParserConfig(
+            starts_in_reasoning=rng.random() < 0.2,
+            tool_format=rng.choice([None, "hermes", "llama3", "mistral", "json"]),
+            tool_names=("f",),
+            single_call=rng.random() < 0.3,
+        )
+        events = reply_events(
+            rng.choices(parts, k=12),
+            rng.choice([None, config, config]),
+            rng.choice(["stop", "length"]),
+            text_rules=1,
+            stop=rng.choice([(), ("f ", "<s>"), ('a"',)]),
+            include_stop_str_in_output=rng.random() < 0.3,
+            skip_special_tokens=rng.random() < 0.7,
+            min_tokens=rng.choice([0, 5]),
+        )
+        digest.update(json.dumps(events).encode())
+    assert digest.hexdigest()[:16] == "a54bb3929a11e970"
