@@ -8,7 +8,7 @@ from typing import Any
 
 from detokenizer.parsers.reader import Mismatch, Reader, Reading
 from detokenizer.reply_delta import ReplyDelta
-from tokenline.protocol.reply_formats import OutputParserConfig
+from tokenline.protocol.reply_formats import JSON_TOOL_FORMAT, OutputParserConfig
 
 # A call is sent once it is whole, so that no client runs one that the model never finished. Past this many
 # characters of arguments, someone is waiting to see them, and they stream.
@@ -32,6 +32,9 @@ class CallWriter:
         self._reader = reader
         self._config = config
         self._delta = delta
+        # A call that a grammar forces is well formed, and clients show it as an answer while it grows.
+        is_forced = config.tool_format == JSON_TOOL_FORMAT and not config.has_constrained_answer
+        self._max_held = 0 if is_forced else MAX_HELD_ARGUMENTS
         self._held: list[str] = []
         self._length = 0
         self._is_streaming = False
@@ -51,13 +54,13 @@ class CallWriter:
     def write(self, arguments: str) -> None:
         self._held.append(arguments)
         self._length += len(arguments)
-        if self._delta and self.name and self._length > MAX_HELD_ARGUMENTS:
+        if self._delta and self.name and self._length > self._max_held:
             self._send(self._delta, self.name)
 
     def end(self) -> None:
         if not self._length:
             self.write("{}")
-        if self.name is None or not (self._length > MAX_HELD_ARGUMENTS or _is_object("".join(self._held))):
+        if self.name is None or not (self._length > self._max_held or _is_object("".join(self._held))):
             raise Mismatch
         if self._delta:
             self._send(self._delta, self.name)

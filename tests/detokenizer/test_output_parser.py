@@ -127,7 +127,12 @@ def test_a_single_call_ends_the_reply(name):
     assert parsed == Parsed(calls=CALLS[:1], finish_reason="tool_calls")
 
 
-@pytest.mark.parametrize("name", REPLIES)
+def test_a_forced_call_streams_at_once():
+    parsed = parse_text(F[: F.index("XT")], config_for("json"), "length")
+    assert parsed == Parsed(calls=[("f", '{"s": "TE')], finish_reason="length")
+
+
+@pytest.mark.parametrize("name", [name for name in REPLIES if name != "json"])
 def test_the_token_limit_leaves_only_whole_calls(name):
     reply = REPLIES[name]
     for end in range(reply.index("TEXT"), len(reply)):
