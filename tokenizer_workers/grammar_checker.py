@@ -103,8 +103,8 @@ class GrammarChecker:
             return
         if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
             raise _NotEnforceable(f"it forces more than {MAX_FORCED_BYTES} bytes in a row.")
-        if forced := matcher.compute_ff_tokens():
-            matcher.consume_tokens(forced)
+        # These may have a marker's token where the grammar wants its text. The mask then decides.
+        if matcher.try_consume_tokens(matcher.compute_ff_tokens()):
             return
         punctuation = [token for token in self._punctuation if is_allowed[token]]
         if punctuation and generator.random() < 0.5:

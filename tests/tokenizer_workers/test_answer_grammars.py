@@ -38,6 +38,27 @@ def test_keywords_that_constrain_nothing_pass(vocabulary, keywords):
         assert not vocabulary.allows(grammar, wrap.format('{"a": "x"}'))
 
 
+def test_the_look_aheads_that_pydantic_and_zod_write_are_enforced(vocabulary):
+    pattern = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([a-z0-9][a-z0-9\-]*\.)+[a-z]{2,}$"
+    email = {"type": "string", "format": "email", "pattern": pattern}
+    for schema, fitting, others in [
+        (email, "a.b@c.de", [".a@c.de", "a..b@c.de", "a@c.d"]),
+        ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50", ["-.", "", "1x"]),
+    ]:
+        grammar = of_schema(vocabulary, schema)
+        assert vocabulary.allows(grammar, json.dumps(fitting))
+        assert not any(vocabulary.allows(grammar, json.dumps(other)) for other in others)
+        assert (
+            vocabulary.plan([tool("f", {"properties": {"a": schema}})], None, "glm").output_parser.tool_format
+            == "glm"
+        )
+
+
+def test_an_answer_may_have_to_spell_a_marker(any_vocabulary):
+    grammar = any_vocabulary.planner.answer(Constraint("guided_choice", choices=("a <think> b",)))
+    assert any_vocabulary.allows(grammar, list(b"a <think> b"))
+
+
 def test_properties_and_values_may_have_the_names_of_keywords(vocabulary):
     value = dict.fromkeys(["title", "format", "not", "x-a", "$ref", "uniqueItems"], False)
     properties = {name: {"const": False} for name in value}

@@ -19,7 +19,7 @@ from tokenline.schemas.reading import parse_body
 FULL_STOP = ord(".")
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must be first') }}{% endif %}"
+    "{% if 'rude' in m.content %}{{ raise_exception('be polite') }}{% endif %}"
     "{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
@@ -72,8 +72,8 @@ def test_the_reply_may_use_exactly_what_is_left(processor):
 
 
 def test_a_template_that_raises_is_the_requests_fault(processor):
-    with pytest.raises(InvalidRequest, match="system must be first"):
-        process(processor, messages=[{"role": "user", "content": "a"}, {"role": "developer", "content": "b"}])
+    with pytest.raises(InvalidRequest, match="be polite"):
+        process(processor, messages=[{"role": "user", "content": "rude"}])
 
 
 def test_the_models_sampling_defaults_fill_only_what_is_unset(model_folder, tmp_path):

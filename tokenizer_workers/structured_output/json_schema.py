@@ -48,6 +48,11 @@ _NESTING_BY_NAME = {"properties", "patternProperties"}
 FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # Some generators bound every number by the largest double.
 _HUGE_NUMBER = 1e308
+# llguidance has no look-ahead, which pydantic writes for a Decimal and zod for an email address.
+_PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+_DECIMAL = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)$"
+_ZOD_EMAIL_START = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+_EMAIL_START = r"^([A-Za-z0-9_'+-]+\.)*[A-Za-z0-9_'+-]*[A-Za-z0-9_+-]@"
 _DEFINITIONS = "#/$defs/"
 
 
@@ -101,6 +106,8 @@ class ReducedSchema:
                 raise NotEnforceable(f"the keyword `{keyword}` is not supported.")
             if keyword == "$ref":
                 value = self._renamed(value)
+            elif keyword == "pattern" and isinstance(value, str):
+                value = _without_known_look_ahead(value)
             elif keyword in _NESTING:
                 value = self._reduce(value)
             elif keyword in _NESTING_BY_NAME and isinstance(value, dict):
@@ -149,6 +156,12 @@ class ReducedSchema:
                 if isinstance(value.get("$anchor"), str):
                     named["#" + value["$anchor"]] = value
         return named
+
+
+def _without_known_look_ahead(pattern: str) -> str:
+    if pattern.startswith(_ZOD_EMAIL_START):
+        return _EMAIL_START + pattern.removeprefix(_ZOD_EMAIL_START)
+    return _DECIMAL if pattern == _PYDANTIC_DECIMAL else pattern
 
 
 def _subschemas(schema: dict[str, Any]) -> Iterator[Schema]:

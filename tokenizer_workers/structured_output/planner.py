@@ -59,7 +59,7 @@ class GrammarPlanner:
         if constraint.grammar is not None:
             self._on_step(constraint.param, UNKNOWN_SIZE)
         try:
-            return self._checked(answer_grammar(constraint), constraint.param)
+            return self._checked_answer(answer_grammar(constraint), constraint.param)
         except NotEnforceable as problem:
             raise _refusal(constraint.param, problem) from None
 
@@ -97,7 +97,7 @@ class GrammarPlanner:
         tool_format = form.config.tool_format or ""
         if tool_format not in ARGUMENT_SYNTAXES:
             return self._plan_as_given(form, param)
-        # This comes first because it has llguidance judge the schemas, which the other syntaxes take as sound.
+        # First, so that llguidance judges the schemas, which the other syntaxes take to be sound.
         as_json = replace(
             form.config, tool_format=_FALLBACK_FORMATS.get(tool_format, JSON_TOOL_FORMAT), tool_parameters={}
         )
@@ -109,6 +109,15 @@ class GrammarPlanner:
 
     def _plan_as_given(self, form: ReplyForm, param: str) -> Plan:
         return Plan(self._checked(reply_grammar(form, self._checker.special_tokens), param), form.config)
+
+    def _checked_answer(self, grammar: str, param: str) -> str:
+        """llguidance tokenizes forced text, and then refuses a marker's token that it found there itself."""
+        try:
+            return self._checked(grammar, param)
+        except NotEnforceable as problem:
+            if "forced bytes" not in str(problem):
+                raise
+        return self._checked(f'{grammar}\n%llguidance {{"no_forcing": true}}', param)
 
     def _checked(self, grammar: str, param: str) -> str:
         if not self._checker.has_passed(grammar):

@@ -35,7 +35,7 @@ _INVITATIONS = {"gemma4": ("<|think|>",), "granite": ("Here is my thought proces
 
 
 class ReasoningHabit:
-    """Any reply is parsed for a thought, but a grammar makes room for one only where the model is used to it."""
+    """Any reply is parsed for a thought, but a grammar makes room only for one that the model is used to."""
 
     def __init__(self, chat_template: str | dict[str, str] | None, settings: Settings) -> None:
         if settings.chat_template:
