@@ -128,7 +128,7 @@ def test_a_strict_call_must_fit(any_vocabulary, tool_format, form):
         assert any_vocabulary.allows(plan.grammar, as_content(tool_format, text)) == (not form)
 
 
-@pytest.mark.parametrize("tool_format", TOOL_FORMATS.keys() - {"harmony", "llama3"})
+@pytest.mark.parametrize("tool_format", sorted(TOOL_FORMATS.keys() - {"harmony", "llama3"}))
 def test_allowed_tools_and_a_single_call_hold(vocabulary, tool_format):
     plan = vocabulary.plan(TOOLS, None, tool_format, allowed_tools=("now",), single_call=True)
     assert plan.output_parser.tool_names == ("now",) and plan.output_parser.single_call
@@ -245,6 +245,7 @@ AGENT_SCHEMA = closed(
 ) | {"$defs": {"Node": NODE, "Colour": {"type": "string", "enum": ["red", "redder"]}}, "title": "Arguments"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool_format", ["hermes", "qwen3_xml", "glm", "gemma4", "pythonic"])
 def test_dozens_of_an_agents_tools_keep_the_models_own_format(vocabulary, tool_format):
     schemas = [AGENT_SCHEMA | {"required": [key]} for key in AGENT_SCHEMA["properties"]] * 3
