@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizer_workers.chat_template import calls, tool_text, turns
 from tokenizer_workers.chat_template.template import TemplateInput
-from tokenizer_workers.chat_template.traits import THINKING_PART, Message, Tool, ToolsPlace, Traits
+from tokenizer_workers.chat_template.traits import THINKING_PART, Message, Position, Tool, ToolsPlace, Traits
 from tokenline.protocol.request import Chat
 
 # The one that a model which knows no format is most likely to have seen.
@@ -28,7 +28,8 @@ def adapt(chat: Chat, traits: Traits, variables: dict[str, Any]) -> TemplateInpu
     if traits.needs_alternation:
         messages = turns.alternate(messages, chat.continue_final_message)
     if not traits.writes_text_beside_calls:
-        messages = calls.with_text_before_calls(messages)
+        move_text = turns.gather_answers if traits.takes_one_answer else calls.with_text_before_calls
+        messages = move_text(messages)
     if traits.tools_place is not ToolsPlace.TOOLS:
         tools = []
     return TemplateInput(
@@ -48,6 +49,9 @@ def ever_stricter(traits: Traits) -> Iterator[Traits]:
     """What to assume, in turn, of a template that refuses a conversation. Each step changes it more."""
     yield traits
     if traits.refuses_some_turns:
+        system = traits.system_positions & {Position.FIRST}
+        developer = traits.developer_positions & {Position.FIRST}
+        yield (traits := replace(traits, system_positions=system, developer_positions=developer))
         yield (traits := replace(traits, needs_alternation=True))
     yield (traits := replace(traits, needs_complete_tools=True))
     yield (traits := replace(traits, tools_place=ToolsPlace.TEXT))

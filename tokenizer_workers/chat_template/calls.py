@@ -92,7 +92,7 @@ def with_reasoning_in_text(message: Message) -> Message:
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's ids have nine characters. Others are hashed, so that a growing conversation keeps its prefix."""
+    """Mistral's ids have nine characters. Others are hashed, so that a growing chat keeps its prefix."""
     ids = _ShortIds(messages)
     shortened = []
     for turn, (message, results) in enumerate(_exchanges(messages)):

@@ -1,4 +1,4 @@
-"""Learns a template's traits by rendering sample conversations, and seeing what is refused or goes missing."""
+"""Learns a template's traits by rendering sample chats, and seeing what is refused or goes missing."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,6 @@ _ODD_ORDERS = (
     ("user", "user"),
     ("user", "assistant", "assistant", "user"),
     ("assistant", "user"),
-    ("system",),
 )
 
 Change = dict[str, Any]
@@ -72,33 +71,23 @@ class _Prober:
         self._assume(**max(changes, key=num_written))
 
     def learn_instructions(self) -> None:
-        def positions(role: str) -> frozenset[Position]:
-            orders = {
-                Position.FIRST: (role, "user"),
-                Position.LEADING: ("system", role, "user"),
-                Position.LATER: ("system", "user", "assistant", role, "user"),
-            }
-            return frozenset(
-                position
-                for position, order in orders.items()
-                if self._keeps_all(_conversation(order), developer_positions=frozenset(Position))
-            )
-
         if not self._keeps_all(_conversation(("user", "assistant", "user"))):
             return
-        system = positions("system")
+        system = self._positions("system")
         # Many templates write any role as it comes, and their models have never seen this one.
-        developer = positions("developer") if "developer" in self._template.source else frozenset()
+        developer = self._positions("developer") if "developer" in self._template.source else frozenset()
         self._assume(system_positions=system, developer_positions=developer)
         answered = _conversation(("system", "user", "assistant"))
         self._choose(answered, [answered.messages[0]["content"]], [{"system_needs_final_user": True}])
+        alone = _conversation(("system",))
+        self._choose(alone, _texts(alone), [{"system_needs_user": True}])
 
     def learn_turns(self) -> None:
         empty_answer = Chat((_QUESTION, {"role": "assistant", "content": ""}, _QUESTION))
         for chat in [*map(_conversation, _ODD_ORDERS), empty_answer]:
             if self._render(chat) is None:
                 self._assume(refuses_some_turns=True)
-            elif len(chat.messages) > 1:
+            else:
                 self._choose(chat, _texts(chat), [{"needs_alternation": True}])
 
     def learn_tools(self, tool_format: str | None) -> None:
@@ -132,6 +121,24 @@ class _Prober:
         if not any(self._choose(chat, [_THOUGHT], keys) for chat in chats):
             self._choose(chats[1], [f"[THINK]{_THOUGHT}"], [{"reasoning_key": THINKING_PART}])
 
+    def _positions(self, role: str) -> frozenset[Position]:
+        """Those where it never drops such a message, and does not always refuse one."""
+        orders = {
+            Position.FIRST: [(role, "user")],
+            Position.LEADING: [("system", role, "user")],
+            Position.LATER: [("system", "user", "assistant", role, "user"), ("system", "user", role)],
+        }
+        anywhere = {"system_positions": frozenset(Position), "developer_positions": frozenset(Position)}
+        positions = set()
+        for position in Position:
+            chats = list(map(_conversation, orders[position]))
+            taken = [chat for chat in chats if self._render(chat, **anywhere) is not None]
+            if taken and all(self._keeps_all(chat, **anywhere) for chat in taken):
+                positions.add(position)
+                if taken != chats:
+                    self._assume(refuses_some_turns=True)
+        return frozenset(positions if Position.FIRST in positions else ())
+
     def _learn_calls(self) -> None:
         """The mildest changes under which both a call and its result are written."""
         call_forms: list[Change] = [{}, {"arguments_as_string": True}, {"writes_calls": False}]
@@ -158,9 +165,9 @@ class _Prober:
         self._choose(_tool_loop(2), [*_VALUES, *_RESULTS], [{"writes_parallel_calls": False}])
         loop = _tool_loop(content=_REMARK)
         if not self._writes(loop, [_REMARK]):
-            # A turn of its own is no use where the answer that follows is then out of order.
             answered = replace(loop, messages=(*loop.messages, {"role": "assistant", "content": "Done"}))
-            self._choose(answered, [_REMARK], [{"writes_text_beside_calls": False}])
+            moved = {"writes_text_beside_calls": False}
+            self._choose(answered, [_REMARK], [moved, moved | {"takes_one_answer": True}])
         with_both = _tool_loop(content=_REMARK, reasoning_content=_THOUGHT)
         if any(self._render(with_both, reasoning_key=key) is None for key in ("reasoning", "thinking")):
             self._assume(writes_reasoning_and_text_beside_calls=False)

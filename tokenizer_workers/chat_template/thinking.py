@@ -27,8 +27,10 @@ class ThinkingControls:
         if isinstance(switch, bool):
             variables = (self.when_on if switch else self.when_off) | variables
         effort = variables.get("reasoning_effort")
-        if effort not in _EFFORTS or effort in self.efforts or not self.efforts:
+        if effort not in _EFFORTS or effort in self.efforts:
             return variables
+        if not self.efforts:
+            return {name: value for name, value in variables.items() if name != "reasoning_effort"}
         return variables | {"reasoning_effort": self._nearest(effort)}
 
     def _nearest(self, effort: str) -> str:

@@ -1,4 +1,4 @@
-"""Tools, calls and results as text, for a template that would drop them. Calls are in the form that we parse."""
+"""Tools, calls and results as text, in the form that we parse, for a template that would drop them."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence

@@ -41,7 +41,8 @@ class Traits:
 
     system_positions: frozenset[Position] = frozenset(Position)
     developer_positions: frozenset[Position] = frozenset()
-    # It writes the system message only into a user's turn that ends the conversation.
+    # It writes the system message into a user's turn; for the second, only one that ends the conversation.
+    system_needs_user: bool = False
     system_needs_final_user: bool = False
     # It raises at some orders of turns. Which ones varies, so turns are only rearranged after it has.
     refuses_some_turns: bool = False
@@ -57,6 +58,8 @@ class Traits:
     writes_calls: bool = True
     writes_parallel_calls: bool = True
     writes_text_beside_calls: bool = True
+    # Between two of the user's messages, only one of the assistant's may be without calls.
+    takes_one_answer: bool = False
     writes_reasoning_and_text_beside_calls: bool = True
     arguments_as_string: bool = False
     needs_short_ids: bool = False

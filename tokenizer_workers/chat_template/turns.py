@@ -15,7 +15,7 @@ def join_texts(texts: Iterable[str]) -> str:
 
 
 def place_instructions(messages: list[Message], traits: Traits) -> list[Message]:
-    """Leaves them where they are if the template writes them all there. If not, they become one, at the start."""
+    """They stay put if the template writes each where it is. If not, they become one, at the start."""
     placed = []
     position = Position.FIRST
     for message in messages:
@@ -40,7 +40,7 @@ def fold_system_message(messages: list[Message], traits: Traits) -> list[Message
     if system["role"] != "system":
         return messages
     users = [index for index, message in enumerate(rest) if message["role"] == "user"]
-    if Position.FIRST not in traits.system_positions:
+    if Position.FIRST not in traits.system_positions or (traits.system_needs_user and not users):
         target = users[:1]
     elif traits.system_needs_final_user and messages[-1]["role"] != "user":
         target = users[-1:]
@@ -72,9 +72,29 @@ def alternate(messages: list[Message], continue_final_message: bool) -> list[Mes
             if user_is_next and not message["content"] and not is_continued:
                 message = message | {"content": _FILLER}
         turns.append(message)
-    if all(turn["role"] in _INSTRUCTION_ROLES for turn in turns):
-        turns.append({"role": "user", "content": _FILLER})
     return turns
+
+
+def gather_answers(messages: list[Message]) -> list[Message]:
+    """What the assistant said beside its calls joins its answer, or until it has one, comes before them."""
+    gathered = []
+    for _, group in groupby(messages, lambda message: message["role"] in ("assistant", "tool")):
+        run = list(group)
+        if not any(message.get("tool_calls") and message["content"].strip() for message in run):
+            gathered += run
+            continue
+        said = [message["content"] for message in run if message["role"] == "assistant"]
+        text = join_texts(filter(str.strip, said))
+        tool_use = [
+            message if message["role"] == "tool" else message | {"content": ""}
+            for message in run
+            if message["role"] == "tool" or message.get("tool_calls")
+        ]
+        if run[-1]["role"] == "tool" or run[-1].get("tool_calls"):
+            gathered += [{"role": "assistant", "content": text}, *tool_use]
+        else:
+            gathered += [*tool_use, run[-1] | {"content": text}]
+    return gathered
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:
