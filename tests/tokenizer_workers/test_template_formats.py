@@ -137,6 +137,12 @@ def test_a_continued_reply_may_be_in_reasoning_that_the_template_opened():
     assert not continuing(renderer, "So</think>").starts_in_reasoning
 
 
+def test_tags_around_the_response_too_are_granites():
+    renderer = make_renderer(template(before="Use <think> and <response>"))
+    assert config(renderer, QUESTION).reasoning_format == "granite"
+    assert continuing(renderer, "<think>So").starts_in_reasoning
+
+
 def test_a_prompt_that_closes_the_thought_leaves_no_reasoning():
     assert config(make_renderer(template(after="<think></think>\n")), QUESTION).reasoning_format is None
 

@@ -63,6 +63,8 @@ def find_reasoning_format(source: str, tool_format: str | None, added_tokens: Co
         return tool_format
     if "<|channel|>" in source:
         return "harmony"
+    if "<think>" in source and "<response>" in source:
+        return "granite"
     for name, (opening, _) in _REASONING_MARKERS.items():
         if opening in source:
             return name
@@ -71,11 +73,10 @@ def find_reasoning_format(source: str, tool_format: str | None, added_tokens: Co
 
 def starts_in_reasoning(reasoning_format: str, chat: Chat, prompt: str) -> bool:
     """Only the assistant's own turn counts, since any other message may mention a marker."""
-    opening, closing = _REASONING_MARKERS[reasoning_format]
     begun = _begun_reply(chat)
-    if opening in begun or closing in begun:
-        return begun.rfind(opening) > begun.rfind(closing)
-    return prompt.rstrip().removesuffix(begun).rstrip().endswith(opening)
+    # Granite 3.3 has the usual tags, and 3.2 its sentences.
+    names = ("granite", "think") if reasoning_format == "granite" else (reasoning_format,)
+    return any(_is_open(*_REASONING_MARKERS[name], begun, prompt) for name in names)
 
 
 def is_past_reasoning(reasoning_format: str, chat: Chat, prompt: str) -> bool:
@@ -93,3 +94,9 @@ def _begun_reply(chat: Chat) -> str:
     return (
         str(final["content"]).strip() if chat.continue_final_message and final["role"] == "assistant" else ""
     )
+
+
+def _is_open(opening: str, closing: str, begun: str, prompt: str) -> bool:
+    if opening in begun or closing in begun:
+        return begun.rfind(opening) > begun.rfind(closing)
+    return prompt.rstrip().removesuffix(begun).rstrip().endswith(opening)
