@@ -114,7 +114,7 @@ class _ShortIds:
     def __init__(self, messages: list[Message]) -> None:
         given = {call.get("id") for message in messages for call in message.get("tool_calls", ())}
         given.update(message.get("tool_call_id") for message in messages)
-        self._short = {id_: id_ for id_ in given if id_ and len(id_) == _SHORT_ID_LENGTH}
+        self._short: dict[str, str] = {id_: id_ for id_ in given if id_ and len(id_) == _SHORT_ID_LENGTH}
         self._taken = set(self._short)
 
     def get(self, call_id: str) -> str:

@@ -123,7 +123,7 @@ class _Prober:
 
     def _positions(self, role: str) -> frozenset[Position]:
         """Those where it never drops such a message, and does not always refuse one."""
-        orders = {
+        orders: dict[Position, list[Sequence[str]]] = {
             Position.FIRST: [(role, "user")],
             Position.LEADING: [("system", role, "user")],
             Position.LATER: [("system", "user", "assistant", role, "user"), ("system", "user", role)],
