@@ -92,7 +92,7 @@ def with_reasoning_in_text(message: Message) -> Message:
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's ids have nine characters. Others are hashed, so that a growing conversation keeps its prefix."""
+    """Mistral's ids have nine characters. Others are hashed, so that a growing chat keeps its prefix."""
     ids = _ShortIds(messages)
     shortened = []
     for turn, (message, results) in enumerate(_exchanges(messages)):
@@ -114,7 +114,7 @@ class _ShortIds:
     def __init__(self, messages: list[Message]) -> None:
         given = {call.get("id") for message in messages for call in message.get("tool_calls", ())}
         given.update(message.get("tool_call_id") for message in messages)
-        self._short = {id_: id_ for id_ in given if id_ and len(id_) == _SHORT_ID_LENGTH}
+        self._short: dict[str, str] = {id_: id_ for id_ in given if id_ and len(id_) == _SHORT_ID_LENGTH}
         self._taken = set(self._short)
 
     def get(self, call_id: str) -> str:
