@@ -31,14 +31,13 @@ class _TokenIds(LongValue):
 
 def parse_event(data: bytes) -> Event:
     """Any event. Prompts can have millions of ids, so each prompt's stay unparsed, as a long value."""
-    event: Event
     if not data.startswith(_ACCEPTED_START) or _PROMPTS_START not in data:
-        event = parse_json(data)
+        event: Event = parse_json(data)
         return event
     other_fields, _, prompts = data.removesuffix(_PROMPTS_END).partition(_PROMPTS_START)
-    event = parse_json(other_fields + b"}")
-    event["prompt_token_ids"] = [_TokenIds(items) for items in prompts.split(b"],[")]
-    return event
+    accepted: Event = parse_json(other_fields + b"}")
+    accepted["prompt_token_ids"] = [_TokenIds(items) for items in prompts.split(b"],[")]
+    return accepted
 
 
 def fingerprint_after(event: Event, before: str | None = None) -> str | None:
