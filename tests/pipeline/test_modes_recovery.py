@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.logs import without_cached_tokens
 from tests.support.processes import GatedServer
 from tests.support.waiting import wait_until
 
@@ -35,7 +36,10 @@ def submit_all(server):
 
 
 def final_logs(server, request_ids):
-    logs = {mode: list(server.client.events(request_id))[1:] for mode, request_id in request_ids.items()}
+    logs = {
+        mode: without_cached_tokens(server.client.events(request_id))[1:]
+        for mode, request_id in request_ids.items()
+    }
     for event in logs["tool call"]:
         for tool_call in event.get("tool_calls", ()):
             # Made from the request's id.

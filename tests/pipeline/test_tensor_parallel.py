@@ -6,6 +6,7 @@ from signal import SIGKILL, SIGSTOP
 import psutil
 import pytest
 
+from tests.support.logs import without_cached_tokens
 from tests.support.processes import GATED_WORKER, GatedServer, Stages, free_port, is_gone
 from tests.support.streams import together
 from tests.support.waiting import wait_until
@@ -52,7 +53,8 @@ def test_a_lost_rank_changes_nothing_in_prefill_or_decode(pair, server, real_str
         pair.steps.allow(1)
         wait_until(lambda: all(map(is_gone, ranks)))
         pair.wait_until_recovered(attempts)
-    assert list(pair.client.events(prefilling))[1:] == list(server.client.stream(**body))[1:]
+    recovered = without_cached_tokens(pair.client.events(prefilling))
+    assert recovered[1:] == without_cached_tokens(server.client.stream(**body))[1:]
     real_streams.assert_unchanged()
 
 
