@@ -73,10 +73,10 @@ def test_random_cancels_never_split_the_ranks(pair, server):
             # None has had the steps to finish, so the worker has dropped exactly these.
             pair.wait_for_sequences(len(survivors))
 
-    unbroken_logs = together(lambda body: list(server.client.stream(**body)), bodies)
+    unbroken_logs = together(lambda body: without_cached_tokens(server.client.stream(**body)), bodies)
     tokens_before_cancel = []
     for request_id, unbroken in zip(request_ids, unbroken_logs, strict=True):
-        _, *tokens, done = pair.client.events(request_id)
+        _, *tokens, done = without_cached_tokens(pair.client.events(request_id))
         if request_id in survivors:
             assert [*tokens, done] == unbroken[1:]
         else:
