@@ -68,14 +68,14 @@ def test_workers_that_may_not_give_the_same_bits_promise_nothing(store, change):
     assert fingerprint_with(store, other=worker_with(**change)) is None
 
 
-def test_a_mixed_fleet_shares_a_burst_and_runs_each_request_on_what_it_named(cluster):
-    start_worker(cluster, "a")
+def test_a_mixed_fleet_shares_a_burst_by_capacity_and_runs_each_request_on_what_it_named(cluster):
+    cluster.statuses["worker-larger"] = worker_with(numerics="a", max_batch_size=8)
     tokenize(cluster, *"123456")
     cluster.run()
     pairs = Counter(
         (logged_fingerprint(cluster, each.request_id), each.numerics) for each in cluster.assignments
     )
-    assert list(pairs.values()) == [3, 3] and len(dict(pairs.keys())) == 2
+    assert sorted(pairs.values()) == [2, 4] and len(dict(pairs.keys())) == 2
 
 
 def test_a_request_that_loses_its_numerics_before_any_output_says_so(cluster):
