@@ -1,15 +1,18 @@
 """The body of POST /v1/responses, translated to a chat."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from gateway.api.responses.items import Message, with_items
+from gateway.api.responses.items import Item, Message, with_items
+from gateway.api.responses.tools import chat_tool_choice, chat_tools
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.schemas.chat import ChatMessage
+from tokenline.schemas.field_policy import near_miss, report_ignored
 from tokenline.schemas.free_form import JsonObject, JsonValue
 from tokenline.schemas.limits import (
     MAX_CONVERSATION_CHARACTERS,
+    MAX_IGNORED_FIELDS,
     MAX_INPUT_ITEMS,
     MAX_METADATA_ENTRIES,
     MAX_TOOLS,
@@ -18,27 +21,66 @@ from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import StrictModel, parse_translated
 
 # By the native name of each field.
-_DIALECT_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
-# These would give more than the one output that a response has, or another kind.
-_UNSUPPORTED_NATIVE_FIELDS = {"n", "prompt", "messages", "echo", "logprobs", "top_logprobs"}
+_DIALECT_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
+_ECHOED_FIELDS = {
+    "instructions",
+    "previous_response_id",
+    "max_output_tokens",
+    "tools",
+    "tool_choice",
+    "text",
+    "metadata",
+    "store",
+}
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class Text(StrictModel):
-    no_op_values: ClassVar = {"verbosity": ("medium",)}
+    hints: ClassVar = frozenset({"verbosity"})
 
     format: JsonObject = Field(default_factory=lambda: {"type": "text"})
+
+
+class Reasoning(StrictModel):
+    # The reasoning itself is returned, and the template decides which earlier turns keep theirs.
+    hints: ClassVar = frozenset({"summary", "generate_summary", "context", "mode", "experimental"})
+
+    effort: str | None = None
+
+
+class ResponseStreamOptions(StrictModel):
+    hints: ClassVar = frozenset({"include_obfuscation"})
 
 
 class ResponseBody(StrictModel):
     """Fields that mean the same as in a chat are left for the chat's body to check."""
 
     model_config = ConfigDict(extra="allow")
-    no_op_values: ClassVar = {
-        "include": ([],),
-        "truncation": ("disabled",),
-        "reasoning": ({},),
-        "top_logprobs": (0,),
-    }
+    no_op_values: ClassVar = {"top_logprobs": (0,), "context_management": ([],)}
+    hints: ClassVar = frozenset(
+        {
+            "access_programs",
+            "background_options",
+            "client_metadata",
+            "image",
+            "include_obfuscation",
+            # It counts only the calls to built-in tools, and there are none.
+            "max_tool_calls",
+            "prompt_cache_options",
+            "prompt_cache_retention",
+            "storage_routing",
+        }
+    )
+    unsupported_fields: ClassVar = frozenset(
+        {"context_management", "conversation", "moderation", "prompt"}
+        # Native fields that would give more than the one output that a response has, or another kind.
+        | {"n", "messages", "echo", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"}
+    )
 
     input: Any
     instructions: str | None = None
@@ -50,23 +92,28 @@ class ResponseBody(StrictModel):
     metadata: Annotated[dict[str, str], Field(max_length=MAX_METADATA_ENTRIES)] = Field(default_factory=dict)
     store: bool = True
     stream: bool = False
+    stream_options: ResponseStreamOptions = ResponseStreamOptions()
+    reasoning: Reasoning = Reasoning()
+    include: Annotated[list[str], Field(max_length=MAX_IGNORED_FIELDS)] = Field(default_factory=list)
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     def conversation(self, history: list[Message]) -> list[Message]:
+        return with_items(history, self.input_items())
+
+    def input_items(self) -> list[Item]:
         if isinstance(self.input, str):
-            return [*history, {"role": "user", "content": self.input}]
+            return [{"role": "user", "content": self.input}]
         if isinstance(self.input, list) and len(self.input) > MAX_INPUT_ITEMS:
             raise InvalidRequest(
                 f"`input` has {len(self.input)} items, over the limit of {MAX_INPUT_ITEMS}.", "input"
             )
         if not isinstance(self.input, list) or not all(isinstance(item, dict) for item in self.input):
             raise InvalidRequest("`input` must be text or a list of items.", "input")
-        return with_items(history, self.input)
+        return self.input
 
     def to_native(self, conversation: list[Message]) -> NativeBody:
         passed_through = self.model_extra or {}
-        if unsupported := _UNSUPPORTED_NATIVE_FIELDS & passed_through.keys():
-            name = min(unsupported)
-            raise UnsupportedParameter(f"`{name}` is not supported.", name)
+        self._check_options()
         translated = self._translated_fields(conversation)
         if misnamed := translated.keys() & passed_through.keys():
             name = min(misnamed)
@@ -81,7 +128,10 @@ class ResponseBody(StrictModel):
 
     def echoed_fields(self, native: NativeBody) -> dict[str, Any]:
         """What every view of the response repeats of its request."""
-        echoed = self.model_dump(include=set(ResponseBody.model_fields) - {"input", "stream"})
+        echoed = self.model_dump(include=_ECHOED_FIELDS)
+        echoed["tools"] = [tool | {"type": tool.get("type") or "function"} for tool in self.tools]
+        if self.reasoning.effort:
+            echoed["reasoning"] = {"effort": self.reasoning.effort}
         for name in ("temperature", "top_p"):
             if name in native.model_fields_set:
                 echoed[name] = getattr(native, name)
@@ -89,27 +139,46 @@ class ResponseBody(StrictModel):
         echoed["parallel_tool_calls"] = native.parallel_tool_calls
         return echoed
 
+    def _check_options(self) -> None:
+        """Refuses those that would change the result, and names those that are only hints."""
+        for name in self.model_extra or ():
+            if name in self.unsupported_fields:
+                raise UnsupportedParameter(f"`{name}` is not supported.", name)
+            if name not in NativeBody.model_fields and (meant := near_miss(name, ResponseBody.model_fields)):
+                raise UnsupportedParameter(
+                    f"`{name[:200]}` is not supported. Did you mean `{meant}`?", name[:200]
+                )
+        if _LOGPROBS in self.include:
+            raise UnsupportedParameter(
+                f"`include`: {_LOGPROBS} is not supported. /v1/chat/completions gives logprobs.", "include"
+            )
+        for value in self.include:
+            report_ignored(f"include.{value}")
+        if self.truncation == "auto":
+            # A conversation that does not fit is still refused, so no reply is made from part of one.
+            report_ignored("truncation")
+
     def _translated_fields(self, conversation: list[Message]) -> dict[str, Any]:
         messages = conversation
         if self.instructions:
             messages = [{"role": "system", "content": self.instructions}, *conversation]
-        tool_choice = self.tool_choice
-        if isinstance(tool_choice, dict):
-            tool_choice = _nest_under("function", tool_choice)
         response_format = self.text.format
         if response_format.get("type") == "json_schema":
             response_format = _nest_under("json_schema", response_format)
         return {
             "messages": messages,
             "max_tokens": self.max_output_tokens,
-            "tools": [_nest_under("function", tool) for tool in self.tools],
-            "tool_choice": tool_choice,
+            "tools": chat_tools(self.tools),
+            "tool_choice": chat_tool_choice(self.tool_choice, self.tools),
+            "reasoning_effort": self.reasoning.effort,
             "response_format": response_format,
         }
 
 
 def _count_characters(message: ChatMessage) -> int:
-    count = len(message.content or "") + len(message.tool_call_id or "")
+    count = (
+        len(message.content or "") + len(message.reasoning_content or "") + len(message.tool_call_id or "")
+    )
     for call in message.tool_calls or ():
         count += len(call.id or "") + len(call.function.name) + len(call.function.arguments)
     return count

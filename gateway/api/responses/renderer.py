@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.api.responses.custom_input import CustomInputDecoder
 from gateway.api.responses.items import Item
+from gateway.api.responses.tools import CalledTool, called_tools
 from gateway.http.errors import openai_error_body
 from gateway.http.long_json import GROWING_TEXT, JsonTemplate, LongValue, SpooledItems, json_bytes
 from gateway.http.renderers import BodyRenderer, StreamRenderer, json_frame, parse_json
 from gateway.http.spool import Column, Spool
 from gateway.streaming.sse import SseFrame
-from tokenline.errors import TokenlineError
-from tokenline.protocol.events import Event, compact_json
+from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
+from tokenline.protocol.events import Event, cached_tokens, compact_json, error_of
 
 RESPONSE_ID_PREFIX = "resp_"
-_ITEM_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_ITEM_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
+# By the type of a call, the field that grows. Its events are named after both.
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class _Response(LongValue):
@@ -37,14 +41,15 @@ class _OpenItem:
 
     type: str
     id: str
-    # A function call's `call_id` and `name`.
+    # A call's `call_id`, `name` and maybe `namespace`.
     call: dict[str, str]
+    input_decoder: CustomInputDecoder | None = None
 
     def fields(self, text: object, status: str) -> Item:
         """With a `text` of None, as it is before its content part is added."""
         fields: Item = {}
-        if self.type == "function_call":
-            fields.update(self.call, arguments="" if text is None else text)
+        if self.call:
+            fields = {**self.call, _CALL_FIELDS[self.type]: "" if text is None else text}
         else:
             fields["content"] = [] if text is None else [self.part(text)]
         if self.type == "message":
@@ -59,6 +64,15 @@ class _OpenItem:
         if self.type == "message":
             part["annotations"] = []
         return part
+
+
+def _response_error(error: TokenlineError) -> dict[str, str | None]:
+    """The API has a closed set of codes, so Tokenline's own is the `type`."""
+    if isinstance(error, InvalidRequest):
+        code = "invalid_prompt"
+    else:
+        code = "rate_limit_exceeded" if isinstance(error, Overloaded) else "server_error"
+    return {"code": code, "message": error.message, "param": error.param, "type": error.code}
 
 
 class ResponseRenderer(BodyRenderer, StreamRenderer):
@@ -77,11 +91,14 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         self._request_id = request_id
         self._echoed_fields = echoed_fields
         self._echoed_json = Column(self.spool)
-        self._error: dict[str, str] | None = None
+        self._called_tools = called_tools(echoed_fields["tools"])
+        self._error: dict[str, str | None] | None = None
         self._incomplete_details: dict[str, str] | None = None
         self._usage: dict[str, Any] | None = None
         self._starting_after = starting_after
         self._sequence_number = -1
+        # That of the last event that the client has.
+        self._last_sent = starting_after
         # None unless the event that is being applied is to be streamed.
         self._frames: list[SseFrame] | None = None
         self._open_item: _OpenItem | None = None
@@ -98,7 +115,7 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
             self.status = "in_progress"
             self._emit_response("in_progress")
         elif event["type"] == "error":
-            self._on_error(event["error"])
+            self._on_error(error_of(event))
         elif event["type"] == "done":
             self._on_done(event)
 
@@ -123,15 +140,19 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         self._frames = frames
         self.apply(parse_json(data))
         self._frames = None
+        self._last_sent = max(self._last_sent, self._sequence_number)
         return frames
 
     def skip(self, data: bytes) -> None:
         self.apply(parse_json(data))
+        self._last_sent = self._sequence_number
 
     def error_frame(self, error: TokenlineError) -> SseFrame:
         # The API has the error's fields at the top level, and the SDK raises only for an `error` key.
         body = openai_error_body(error)
-        return SseFrame(compact_json(body["error"] | body | {"type": "error"}), event="error")
+        # It is not in the log, so it takes no number of its own: `starting_after` this one misses nothing.
+        event = body["error"] | body | {"type": "error", "sequence_number": self._last_sent}
+        return SseFrame(compact_json(event), event="error")
 
     def _on_token(self, token: Event) -> None:
         self._hit_max_tokens = token.get("finish_reason") == "length"
@@ -149,10 +170,10 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         for delta in call_deltas:
             self._append_tool_call(delta)
 
-    def _on_error(self, error: dict[str, Any]) -> None:
+    def _on_error(self, error: TokenlineError) -> None:
         self._close_item("incomplete")
         self.status = "failed"
-        self._error = {"code": error["code"], "message": error["message"]}
+        self._error = _response_error(error)
         self._emit_response("failed")
 
     def _on_done(self, done: Event) -> None:
@@ -169,8 +190,7 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
             "input_tokens": usage["prompt_tokens"],
             "output_tokens": usage["completion_tokens"],
             "total_tokens": usage["total_tokens"],
-            # Cache hits depend on timing, so the log does not have them.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": cached_tokens(done), "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
         }
         self._emit_response(outcome)
@@ -184,10 +204,27 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
 
     def _append_tool_call(self, delta: dict[str, Any]) -> None:
         if "id" in delta:
-            self._start_item("function_call", call_id=delta["id"], name=delta["name"])
-        if delta["arguments"] and self._open_item:
-            self.output.append_text(delta["arguments"])
-            self._emit_delta("function_call_arguments", self._open_item, {"delta": delta["arguments"]})
+            self._start_call(delta["id"], self._called_tools.get(delta["name"]) or CalledTool(delta["name"]))
+        item = self._open_item
+        if item and item.call:
+            arguments = delta["arguments"]
+            self._append_to_call(
+                item, item.input_decoder.decode(arguments) if item.input_decoder else arguments
+            )
+
+    def _append_to_call(self, item: _OpenItem, text: str) -> None:
+        if text:
+            self.output.append_text(text)
+            self._emit_delta(f"{item.type}_{_CALL_FIELDS[item.type]}", item, {"delta": text})
+
+    def _start_call(self, call_id: str, tool: CalledTool) -> None:
+        call = {"call_id": call_id, "name": tool.name}
+        if tool.namespace:
+            call["namespace"] = tool.namespace
+        if tool.is_custom:
+            self._start_item("custom_tool_call", **call).input_decoder = CustomInputDecoder()
+        else:
+            self._start_item("function_call", **call)
 
     def _start_item(self, item_type: str, **call: str) -> _OpenItem:
         self._close_item("completed")
@@ -197,7 +234,7 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         self._num_items += 1
         self.output.start_item(item.fields(GROWING_TEXT, "in_progress"))
         self._emit("output_item.added", output_index=index, item=item.fields(None, "in_progress"))
-        if item_type != "function_call":
+        if not call:
             self._emit_of_item("content_part.added", item, content_index=0, part=item.part(""))
         return item
 
@@ -205,11 +242,15 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         item = self._open_item
         if item is None:
             return
+        if item.input_decoder:
+            self._append_to_call(item, item.input_decoder.decode("", is_last=True))
         self._open_item = None
         self.output.update_item(item.fields(GROWING_TEXT, status))
         text = self.output.last_text
         if item.type == "function_call":
             self._emit_of_item("function_call_arguments.done", item, name=item.call["name"], arguments=text)
+        elif item.type == "custom_tool_call":
+            self._emit_of_item("custom_tool_call_input.done", item, input=text)
         else:
             self._emit_of_item(
                 f"{_PART_TYPES[item.type]}.done", item, content_index=0, text=text, logprobs=[]

@@ -8,6 +8,7 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.responses.bodies import ResponseBody
+from gateway.api.responses.references import resolve_references
 from gateway.api.responses.renderer import ResponseRenderer
 from gateway.api.responses.stored import (
     encode_dialect_state,
@@ -49,6 +50,7 @@ def responses_routes(service: RequestService) -> Router:
         history = []
         if body.previous_response_id is not None:
             history = await load_history(service, body.previous_response_id, body.input)
+        body.input = await resolve_references(service, body.input_items())
         conversation = body.conversation(history)
         native = body.to_native(conversation)
         await take_turn_if_large()

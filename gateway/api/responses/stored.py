@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.api.responses.items import Message, with_items
+from gateway.api.responses.items import Item, Message, with_items
 from gateway.api.responses.renderer import RESPONSE_ID_PREFIX, ResponseRenderer
 from gateway.http.renderers import parse_json
 from gateway.http.snapshots import read_snapshot
@@ -28,6 +28,7 @@ class StoredResponse:
     echoed_fields: dict[str, Any]
     # Without its dialect state.
     first_page: Page
+    state_bytes: int
 
 
 def request_id_of(response_id: str) -> str:
@@ -62,7 +63,9 @@ async def load_response(
         raise NotFound(not_found)
     if conversation_into is not None:
         conversation_into.append(page.dialect_state[echoed_end + len(_BEFORE_CONVERSATION) : -1])
-    return StoredResponse(request_id, echoed_fields, page._replace(dialect_state=b""))
+    return StoredResponse(
+        request_id, echoed_fields, page._replace(dialect_state=b""), len(page.dialect_state)
+    )
 
 
 async def render_response(service: RequestService, response_id: str, spool: Spool) -> object:
@@ -83,18 +86,37 @@ async def load_history(service: RequestService, response_id: str, new_input: obj
         previous = await load_response(service, response_id, conversation_into=conversation)
         if previous.first_page.state not in ENDED_STATES:
             raise InvalidRequest("The previous response has not ended yet.", "previous_response_id")
-        renderer = ResponseRenderer(previous.request_id, echoed_fields={}, spool=spool)
+        output = await read_output(
+            service, previous, max_bytes=MAX_BODY_BYTES - len(conversation) - input_size
+        )
+        if output is None:
+            raise RequestTooLarge(
+                f"With `previous_response_id`, the conversation is over the limit of {MAX_BODY_BYTES} "
+                "bytes of JSON. Start a new one, with a shorter history as its `input`.",
+                "previous_response_id",
+            )
+        await take_turn_for(len(conversation))
+        return with_items(parse_json(b"".join(conversation.chunks())), output)
+
+
+class _OutputTooLong(Exception):
+    pass
+
+
+async def read_output(service: RequestService, stored: StoredResponse, max_bytes: int) -> list[Item] | None:
+    """The response's output items as they stand. None if their JSON is longer than `max_bytes`."""
+    with closing(Spool()) as spool:
+        renderer = ResponseRenderer(stored.request_id, {"tools": stored.echoed_fields["tools"]}, spool=spool)
 
         def apply_within_limit(event: Event) -> None:
             renderer.apply(event)
-            if len(conversation) + renderer.output.num_bytes + input_size > MAX_BODY_BYTES:
-                raise RequestTooLarge(
-                    f"With `previous_response_id`, the conversation is over the limit of {MAX_BODY_BYTES} "
-                    "bytes of JSON. Start a new one, with a shorter history as its `input`.",
-                    "previous_response_id",
-                )
+            if renderer.output.num_bytes > max_bytes:
+                raise _OutputTooLong
 
-        await read_snapshot(service, previous.request_id, previous.first_page, apply_within_limit)
-        await take_turn_for(len(conversation) + renderer.output.num_bytes)
-        messages = parse_json(b"".join(conversation.chunks()))
-        return with_items(messages, parse_json(b"".join(renderer.output.json_chunks())))
+        try:
+            await read_snapshot(service, stored.request_id, stored.first_page, apply_within_limit)
+        except _OutputTooLong:
+            return None
+        await take_turn_for(renderer.output.num_bytes)
+        items: list[Item] = parse_json(b"".join(renderer.output.json_chunks()))
+        return items
