@@ -33,10 +33,11 @@ benchmarks-build:
 check-cuda: install
 	$(PYTEST) tests/cuda
 
-# These clients need environments of their own.
+# These clients need environments of their own. Those that might call their makers get no network but loopback.
 test-clients: install
 	sh scripts/install-clients .venv/clients
 	CLIENTS=$(CURDIR)/.venv/clients $(BIN)/pytest tests/clients/external.py
+	CLIENTS=$(CURDIR)/.venv/clients sh scripts/loopback-only $(BIN)/pytest tests/clients/external_*.py
 
 # Downloads 9 GB, and needs 20 GB of memory. CONFIGS may name a folder of more config.json files to check.
 test-models: install

@@ -1,4 +1,4 @@
-"""Clients in an environment of their own. `make test-clients` runs this file."""
+"""The clients of TGI and Triton, on a real model. `make test-clients` runs this file."""
 
 import os
 import re
@@ -38,15 +38,15 @@ def smol(tmp_path_factory):
 
 def test_text_generation(smol):
     result = subprocess.run(
-        [CLIENTS / "bin/python", "-c", TEXT_GENERATION, smol.url], capture_output=True, text=True
+        [CLIENTS / "tgi/bin/python", "-c", TEXT_GENERATION, smol.url], capture_output=True, text=True
     )
     assert "Paris" in result.stdout, result.stderr
 
 
 def test_perf_analyzer_prints_a_throughput(smol):
-    (libraries,) = CLIENTS.glob("lib/*/site-packages/nvidia/cuda_runtime/lib")
+    (libraries,) = CLIENTS.glob("triton/lib/*/site-packages/nvidia/cuda_runtime/lib")
     result = subprocess.run(
-        [CLIENTS / "bin/perf_analyzer", *PERF_ANALYZER.split()],
+        [CLIENTS / "triton/bin/perf_analyzer", *PERF_ANALYZER.split()],
         env=os.environ | {"LD_LIBRARY_PATH": str(libraries)},
         capture_output=True,
         text=True,
