@@ -8,7 +8,7 @@ from gateway.api.responses.items import Item, Message, with_items
 from gateway.api.responses.tools import chat_tool_choice, chat_tools
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.schemas.chat import ChatMessage
-from tokenline.schemas.field_policy import near_miss, report_ignored
+from tokenline.schemas.field_policy import report_ignored
 from tokenline.schemas.free_form import JsonObject, JsonValue
 from tokenline.schemas.limits import (
     MAX_CONVERSATION_CHARACTERS,
@@ -144,10 +144,6 @@ class ResponseBody(StrictModel):
         for name in self.model_extra or ():
             if name in self.unsupported_fields:
                 raise UnsupportedParameter(f"`{name}` is not supported.", name)
-            if name not in NativeBody.model_fields and (meant := near_miss(name, ResponseBody.model_fields)):
-                raise UnsupportedParameter(
-                    f"`{name[:200]}` is not supported. Did you mean `{meant}`?", name[:200]
-                )
         if _LOGPROBS in self.include:
             raise UnsupportedParameter(
                 f"`include`: {_LOGPROBS} is not supported. /v1/chat/completions gives logprobs.", "include"

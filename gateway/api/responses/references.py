@@ -64,8 +64,8 @@ class _StoredItems:
         if not isinstance(item_id, str):
             raise InvalidRequest(f"`{param}` must be the id of an output item.", param)
         not_found = NotFound(
-            f"`{param}`: There is no stored item {item_id[:128]}. Its response may have expired (--retention), "
-            "been deleted, or had `store: false`. Send the item itself.",
+            f"`{param}`: There is no stored item {item_id[:128]}. Its response may have expired "
+            "(--retention), been deleted, or had `store: false`. Send the item itself.",
             param,
         )
         match = _ITEM_ID.fullmatch(item_id)
