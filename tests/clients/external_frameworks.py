@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from tests.support.external_clients import CLIENTS, PROGRAMS, IsolatedClient, tool_call
+from tests.support.external_clients import CLIENTS, PROGRAMS, IsolatedClient
+from tests.support.scripted_replies import tool_call
 
 REPORT = {"city": "Oslo", "celsius": 3}
 THOUGHT = "<think>The tool knows.</think>"

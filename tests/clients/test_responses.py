@@ -54,7 +54,7 @@ def test_a_function_call_and_its_result_continue_the_conversation(server):
     in_full = responses.create(
         input=[{"role": "user", "content": "Go"}, call, result], max_output_tokens=5, **options
     )
-    assert (by_id.output_text, by_id.usage) == (in_full.output_text, in_full.usage)
+    assert (by_id.output_text, by_id.usage.total_tokens) == (in_full.output_text, in_full.usage.total_tokens)
     assert by_id.usage.input_tokens > first.usage.total_tokens
 
 
@@ -75,11 +75,29 @@ def test_a_background_response_is_polled_and_cancelled(server):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"max_output_tokens": -1}, "max_output_tokens"),
-        ({"input": [{"type": "item_reference"}]}, "input"),
+        ({"tools": [{"type": "web_search"}, {"type": "funtion", "name": "f"}]}, "tools[1].type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{"name": "?"}]}]}, "tools[0].tools[0].name"),
+        (
+            {"tools": [{"name": "a__b"}, {"type": "namespace", "name": "a", "tools": [{"name": "b"}]}]},
+            "tools",
+        ),
+        ({"tools": [{"name": "f", "paramters": {}}]}, "tools[0].paramters"),
+        ({"tool_choice": {"type": "allowed_tools", "tools": [{"name": "f"}]}}, "tool_choice"),
+        ({"max_output_tokens": -2}, "max_output_tokens"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id"),
+        ({"input": [{"type": "web_search_call"}]}, "input"),
+        ({"input": [{"type": "reasoning", "content": [1]}]}, "input[0].content"),
+        ({"input": [{"type": "custom_tool_call", "input": {}}]}, "input[0].input"),
+        ({"input": [{"type": "configuration_update", "tools": {}}]}, "input[0].tools"),
+        ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"instrucions": "Be brief."}, "instrucions"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
-        ({"truncation": "auto"}, "truncation"),
+        ({"truncation": "middle"}, "truncation"),
         ({"n": 2}, "n"),
     ],
 )

@@ -1,6 +1,5 @@
 """Runs a client from `scripts/install-clients` with nothing of this machine's: no keys, settings or network."""
 
-import json
 import os
 import shutil
 import socket
@@ -58,8 +57,3 @@ class IsolatedClient:
         print(result.stdout, result.stderr)
         assert result.returncode == 0
         return result.stdout
-
-
-def tool_call(name, **arguments):
-    """As the scripted model writes one."""
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -1,10 +1,11 @@
 """The body of POST /v1/responses, translated to a chat."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
 from gateway.api.responses.items import Item, Message, with_items
+from gateway.api.responses.nested_fields import parse_at
 from gateway.api.responses.tools import chat_tool_choice, chat_tools
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.schemas.chat import ChatMessage
@@ -55,6 +56,20 @@ class Reasoning(StrictModel):
 
 class ResponseStreamOptions(StrictModel):
     hints: ClassVar = frozenset({"include_obfuscation"})
+
+
+class _AdditionalTools(StrictModel):
+    ignored_fields: ClassVar = frozenset({"type", "id", "role"})
+
+    tools: Annotated[list[JsonObject], Field(max_length=MAX_TOOLS)]
+
+
+class _ConfigurationUpdate(StrictModel):
+    ignored_fields: ClassVar = frozenset({"type", "id"})
+    unsupported_fields: ClassVar = frozenset({"tools"})
+
+    reasoning: Reasoning | None = None
+    text: Text | None = None
 
 
 class ResponseBody(StrictModel):
@@ -110,6 +125,19 @@ class ResponseBody(StrictModel):
         if not isinstance(self.input, list) or not all(isinstance(item, dict) for item in self.input):
             raise InvalidRequest("`input` must be text or a list of items.", "input")
         return self.input
+
+    def with_input(self, items: list[Item]) -> Self:
+        """A copy with these items, and with the tools and settings that some of them carry."""
+        tools, reasoning, text = list(self.tools), self.reasoning, self.text
+        for index, item in enumerate(items):
+            if item.get("type") == "additional_tools":
+                tools += parse_at(f"input[{index}]", _AdditionalTools, item).tools
+                if len(tools) > MAX_TOOLS:
+                    raise InvalidRequest(f"`input` takes `tools` over the limit of {MAX_TOOLS}.", "input")
+            elif item.get("type") == "configuration_update":
+                update = parse_at(f"input[{index}]", _ConfigurationUpdate, item)
+                reasoning, text = update.reasoning or reasoning, update.text or text
+        return self.model_copy(update={"input": items, "tools": tools, "reasoning": reasoning, "text": text})
 
     def to_native(self, conversation: list[Message]) -> NativeBody:
         passed_through = self.model_extra or {}

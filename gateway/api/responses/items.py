@@ -44,6 +44,9 @@ def with_items(history: list[Message], items: list[Item]) -> list[Message]:
                 conversation.add_message("tool", output, tool_call_id=item.get("call_id"))
             case "reasoning":
                 conversation.add_reasoning(_reasoning_text(item, path))
+            case "additional_tools" | "configuration_update":
+                # These are settings, which `ResponseBody.with_input` reads.
+                continue
             case str(other):
                 raise UnsupportedParameter(f"`input` items of type {other[:60]} are not supported.", "input")
             case _:

@@ -105,6 +105,7 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
         self._num_items = 0
         self._hit_max_tokens = False
         self._num_reasoning_tokens = 0
+        self._num_held_tokens = 0
 
     def apply(self, event: Event) -> None:
         if self._sequence_number < 0:
@@ -156,19 +157,26 @@ class ResponseRenderer(BodyRenderer, StreamRenderer):
 
     def _on_token(self, token: Event) -> None:
         self._hit_max_tokens = token.get("finish_reason") == "length"
+        self._count_reasoning(token)
         call_deltas = token.get("tool_calls", ())
         # The end of an earlier call comes before any text that this token has.
         if call_deltas and "id" not in call_deltas[0]:
             self._append_tool_call(call_deltas[0])
             call_deltas = call_deltas[1:]
-        if "reasoning" in token:
-            self._num_reasoning_tokens += 1
         if token.get("reasoning"):
             self._append_text("reasoning", token["reasoning"])
         if token["text"]:
             self._append_text("message", token["text"])
         for delta in call_deltas:
             self._append_tool_call(delta)
+
+    def _count_reasoning(self, token: Event) -> None:
+        """A token with no text yet, such as part of a character, counts with the one that brings it."""
+        self._num_held_tokens += 1
+        if token.get("reasoning"):
+            self._num_reasoning_tokens += self._num_held_tokens
+        if token.get("reasoning") or token["text"] or "tool_calls" in token:
+            self._num_held_tokens = 0
 
     def _on_error(self, error: TokenlineError) -> None:
         self._close_item("incomplete")

@@ -50,7 +50,7 @@ def responses_routes(service: RequestService) -> Router:
         history = []
         if body.previous_response_id is not None:
             history = await load_history(service, body.previous_response_id, body.input)
-        body.input = await resolve_references(service, body.input_items())
+        body = body.with_input(await resolve_references(service, body.input_items()))
         conversation = body.conversation(history)
         native = body.to_native(conversation)
         await take_turn_if_large()

@@ -12,9 +12,11 @@ from tokenline.schemas.limits import MAX_TOOLS
 from tokenline.schemas.reading import StrictModel
 
 Tool = dict[str, Any]
+Function = dict[str, Any]
 
 # The one argument of the function that stands for a custom tool.
 CUSTOM_TOOL_ARGUMENT = "input"
+_DEFAULT_NAMESPACE = "functions"
 # OpenAI's models are trained on these, and its servers run most. The model is not told of them.
 _BUILT_IN_TYPES = (
     "apply_patch",
@@ -67,7 +69,7 @@ class _Namespace(_DescribedTool):
 class _AllowedTools(StrictModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[Tool], Field(min_length=1, max_length=MAX_TOOLS)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)]
 
 
 class CalledTool(NamedTuple):
@@ -80,9 +82,9 @@ class CalledTool(NamedTuple):
 
 def function_name(name: Any, namespace: Any) -> Any:
     """A value that is no name is left for the chat's body to refuse."""
-    return (
-        f"{namespace}__{name}" if isinstance(name, str) and namespace and isinstance(namespace, str) else name
-    )
+    if isinstance(name, str) and isinstance(namespace, str) and namespace not in ("", _DEFAULT_NAMESPACE):
+        return f"{namespace}__{name}"
+    return name
 
 
 def called_tools(tools: list[Tool]) -> dict[str, CalledTool]:
@@ -99,18 +101,22 @@ def called_tools(tools: list[Tool]) -> dict[str, CalledTool]:
 
 
 def chat_tools(tools: list[Tool]) -> list[Tool]:
-    functions: list[dict[str, Any]] = []
+    """A tool that is declared again, as `additional_tools` may, takes the place of the earlier one."""
+    functions: dict[str, Function] = {}
+    identities: dict[str, CalledTool] = {}
+    num_tools = 0
     for index, tool in enumerate(tools):
-        functions += _functions_of(tool, f"tools[{index}]")
-        if len(functions) > MAX_TOOLS:
-            raise InvalidRequest(
-                f"`tools` has more than {MAX_TOOLS} tools, with those in namespaces.", "tools"
-            )
-    names = [function["name"] for function in functions]
-    for name in called_tools(tools):
-        if names.count(name) > 1:
-            raise InvalidRequest(f"`tools` has two tools that the model would know as {name}.", "tools")
-    return [{"type": "function", "function": function} for function in functions]
+        for identity, function in _functions_of(tool, f"tools[{index}]"):
+            num_tools += 1
+            if num_tools > MAX_TOOLS:
+                raise InvalidRequest(
+                    f"`tools` has more than {MAX_TOOLS} tools, with those in namespaces.", "tools"
+                )
+            name = function_name(identity.name, identity.namespace)
+            if identities.setdefault(name, identity) != identity:
+                raise InvalidRequest(f"`tools` has two tools that the model would know as {name}.", "tools")
+            functions[name] = function | {"name": name}
+    return [{"type": "function", "function": function} for function in functions.values()]
 
 
 def chat_tool_choice(choice: Any, tools: list[Tool]) -> Any:
@@ -132,8 +138,6 @@ def chat_tool_choice(choice: Any, tools: list[Tool]) -> Any:
             names += [name for name, member in called.items() if member.namespace == tool.get("name")]
         elif not _is_built_in(tool):
             names.append(function_name(tool.get("name"), tool.get("namespace")))
-    if not names and allowed.mode == "auto":
-        return "none"
     functions = [_chat_choice_of(name) for name in names[: MAX_TOOLS + 1]]
     return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": functions}}
 
@@ -150,26 +154,27 @@ def _is_built_in(tool: Tool) -> bool:
     return isinstance(tool_type, str) and tool_type.startswith(_BUILT_IN_TYPES)
 
 
-def _functions_of(tool: Tool, path: str) -> Iterator[dict[str, Any]]:
+def _functions_of(tool: Tool, path: str) -> Iterator[tuple[CalledTool, Function]]:
     if _is_built_in(tool):
         report_ignored(f"tools.{next(filter(tool['type'].startswith, _BUILT_IN_TYPES))}")
     elif tool.get("type") == "namespace":
         namespace = parse_at(path, _Namespace, tool)
         for index, member in enumerate(namespace.tools):
-            function = _function_of(member, f"{path}.tools[{index}]")
-            function["name"] = function_name(function["name"], namespace.name)
+            identity, function = _function_of(member, f"{path}.tools[{index}]")
             # Once, since it may be long and the members many.
             if index == 0 and namespace.description:
                 function["description"] = _paragraphs(namespace.description, function["description"])
-            yield function
+            yield identity._replace(namespace=namespace.name), function
     else:
         yield _function_of(tool, path)
 
 
-def _function_of(tool: Tool, path: str) -> dict[str, Any]:
+def _function_of(tool: Tool, path: str) -> tuple[CalledTool, Function]:
     if tool.get("type") != "custom":
         function = parse_at(path, _FunctionTool, tool)
-        return {name: getattr(function, name) for name in ("name", "description", "parameters", "strict")}
+        return CalledTool(function.name), {
+            name: getattr(function, name) for name in ("description", "parameters", "strict")
+        }
     custom = parse_at(path, _CustomTool, tool)
     description = "The tool's whole input, as plain text."
     if custom.format.type == "grammar":
@@ -182,7 +187,10 @@ def _function_of(tool: Tool, path: str) -> dict[str, Any]:
         "required": [CUSTOM_TOOL_ARGUMENT],
         "additionalProperties": False,
     }
-    return {"name": custom.name, "description": custom.description, "parameters": parameters}
+    return CalledTool(custom.name, is_custom=True), {
+        "description": custom.description,
+        "parameters": parameters,
+    }
 
 
 def _paragraphs(*texts: str | None) -> str:
