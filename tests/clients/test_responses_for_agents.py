@@ -1,4 +1,4 @@
-"""What agents send to the Responses API, on a scripted model. Every reply is checked against the SDK's types."""
+"""What agents send to the Responses API. Every reply is checked against the SDK's types."""
 
 import json
 
@@ -15,8 +15,8 @@ PATCH = {"type": "custom", "name": "patch", "format": GRAMMAR}
 FILES = {"type": "namespace", "name": "files", "description": "On disk.", "tools": [LOOK, PATCH]}
 # It shows the effort, and takes one system message, at the start.
 PICKY_TEMPLATE = (
-    "{% for message in messages[1:] if message.role == 'system' %}{{ raise_exception('Too late') }}{% endfor %}"
-    "Effort: {{ reasoning_effort }}\n" + HERMES_TEMPLATE
+    "{% for message in messages[1:] if message.role == 'system' %}{{ raise_exception('Too late') }}"
+    "{% endfor %}Effort: {{ reasoning_effort }}\n" + HERMES_TEMPLATE
 )
 
 
@@ -188,6 +188,7 @@ def test_tool_choice_rules_out_the_call_that_the_model_prefers(scripted_server, 
     scripted_server.script(tool_call("look"))
     tools = [LOOK, PATCH, FILES | {"tools": [LOOK]}]
     call = create(scripted_server, tools=tools, tool_choice=choice, max_output_tokens=80)["output"][0]
+    assert "name" in call, call
     assert (call["name"], call.get("namespace")) == called
 
 

@@ -23,9 +23,18 @@ from tokenline.protocol.events import error_event
 from tokenline.schemas.limits import MAX_BODY_BYTES
 from tokenline.schemas.native import NativeBody
 
+# The gateway's locks belong to one event loop.
+RUNNER = asyncio.Runner()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def close_the_loop():
+    with RUNNER:
+        yield
+
 
 def call(service, route="POST /v1/responses", **body):
-    return asyncio.run(service.call(route, {"input": "a", **body}))
+    return RUNNER.run(service.call(route, {"input": "a", **body}))
 
 
 def stream(service, route="POST /v1/responses"):

@@ -1,4 +1,4 @@
-"""Runs a client from `scripts/install-clients` with nothing of this machine's: no keys, settings or network."""
+"""Runs a client from `scripts/install-clients` with none of this machine's keys, settings or network."""
 
 import os
 import shutil
