@@ -90,6 +90,7 @@ def test_a_background_response_is_polled_and_cancelled(server):
         ({"input": [{"type": "reasoning", "content": [1]}]}, "input[0].content"),
         ({"input": [{"type": "custom_tool_call", "input": {}}]}, "input[0].input"),
         ({"input": [{"type": "configuration_update", "tools": {}}]}, "input[0].tools"),
+        ({"input": [{"type": "configuration_update"}] * 1025}, "input"),
         ({"reasoning": {"effort": "some"}}, "reasoning.effort"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

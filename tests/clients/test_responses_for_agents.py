@@ -188,7 +188,6 @@ def test_tool_choice_rules_out_the_call_that_the_model_prefers(scripted_server, 
     scripted_server.script(tool_call("look"))
     tools = [LOOK, PATCH, FILES | {"tools": [LOOK]}]
     call = create(scripted_server, tools=tools, tool_choice=choice, max_output_tokens=80)["output"][0]
-    assert "name" in call, call
     assert (call["name"], call.get("namespace")) == called
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from gateway.api.responses.items import Item, Message, with_items
+from gateway.api.responses.items import SETTINGS_ITEMS, Item, Message, with_items
 from gateway.api.responses.nested_fields import parse_at
 from gateway.api.responses.tools import chat_tool_choice, chat_tools
 from tokenline.errors import InvalidRequest, UnsupportedParameter
@@ -20,6 +20,8 @@ from tokenline.schemas.limits import (
 )
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import StrictModel, parse_translated
+
+MAX_SETTINGS_ITEMS = 1024
 
 # By the native name of each field.
 _DIALECT_NAMES = {
@@ -129,12 +131,17 @@ class ResponseBody(StrictModel):
     def with_input(self, items: list[Item]) -> Self:
         """A copy with these items, and with the tools and settings that some of them carry."""
         tools, reasoning, text = list(self.tools), self.reasoning, self.text
-        for index, item in enumerate(items):
-            if item.get("type") == "additional_tools":
+        settings = {index: item for index, item in enumerate(items) if item.get("type") in SETTINGS_ITEMS}
+        if len(settings) > MAX_SETTINGS_ITEMS:
+            raise InvalidRequest(
+                f"`input` changes tools or settings more than {MAX_SETTINGS_ITEMS} times.", "input"
+            )
+        for index, item in settings.items():
+            if item["type"] == "additional_tools":
                 tools += parse_at(f"input[{index}]", _AdditionalTools, item).tools
                 if len(tools) > MAX_TOOLS:
                     raise InvalidRequest(f"`input` takes `tools` over the limit of {MAX_TOOLS}.", "input")
-            elif item.get("type") == "configuration_update":
+            else:
                 update = parse_at(f"input[{index}]", _ConfigurationUpdate, item)
                 reasoning, text = update.reasoning or reasoning, update.text or text
         return self.model_copy(update={"input": items, "tools": tools, "reasoning": reasoning, "text": text})

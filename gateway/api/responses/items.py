@@ -11,6 +11,8 @@ from tokenline.schemas.reading import StrictModel
 Item = dict[str, Any]
 Message = dict[str, Any]
 
+# The types of item that are no part of the conversation. `ResponseBody.with_input` reads them.
+SETTINGS_ITEMS = ("additional_tools", "configuration_update")
 # Of any type of item. Those that are not read only repeat what a response said of the item.
 _KNOWN_FIELDS = frozenset(
     {"type", "id", "status", "role", "content", "summary", "parsed_arguments"}
@@ -30,6 +32,8 @@ class _OtherFields(StrictModel):
 def with_items(history: list[Message], items: list[Item]) -> list[Message]:
     """A copy of the conversation, with the items at its end."""
     conversation = _Conversation(history)
+    # Items are too many to judge a name more than once.
+    judged = set(_KNOWN_FIELDS)
     for index, item in enumerate(items):
         path = f"input[{index}]"
         match item.get("type") or "message":
@@ -44,15 +48,15 @@ def with_items(history: list[Message], items: list[Item]) -> list[Message]:
                 conversation.add_message("tool", output, tool_call_id=item.get("call_id"))
             case "reasoning":
                 conversation.add_reasoning(_reasoning_text(item, path))
-            case "additional_tools" | "configuration_update":
-                # These are settings, which `ResponseBody.with_input` reads.
+            case settings if settings in SETTINGS_ITEMS:
                 continue
             case str(other):
                 raise UnsupportedParameter(f"`input` items of type {other[:60]} are not supported.", "input")
             case _:
                 raise UnsupportedParameter("The `type` of an `input` item must be a string.", "input")
-        if not item.keys() <= _KNOWN_FIELDS:
-            parse_at(path, _OtherFields, {name: item[name] for name in item if name not in _KNOWN_FIELDS})
+        if new_fields := {name: item[name] for name in item if name not in judged and item[name] is not None}:
+            parse_at(path, _OtherFields, new_fields)
+            judged.update(new_fields)
     return conversation.finish()
 
 
