@@ -13,9 +13,7 @@ THOUGHT = "<think>The tool knows.</think>"
 
 
 def run_program(server, folder, name, *arguments):
-    output = IsolatedClient(server, folder).run(
-        CLIENTS / "agents/bin/python", "-B", PROGRAMS / name, *arguments
-    )
+    output = IsolatedClient(server, folder).run(CLIENTS / "agents/bin/python", PROGRAMS / name, *arguments)
     return json.loads(output)
 
 
