@@ -20,8 +20,8 @@ def run_program(server, folder, name, *arguments):
 @pytest.mark.parametrize(
     "command",
     [
-        "anthropic whole",
-        "anthropic stream",
+        "anthropic messages whole",
+        "anthropic messages stream",
         "openai_agents responses whole",
         "openai_agents responses stream",
         "openai_agents chat_completions whole",
@@ -42,7 +42,9 @@ def test_an_agent_calls_its_tool_and_gives_a_typed_answer(scripted_server, tmp_p
     """It asks for the answer by a response `format`, or as a `call` to one more tool."""
     framework, *arguments = command.split()
     answer = tool_call("Report", **REPORT) if "call" in arguments else json.dumps(REPORT)
-    scripted_server.script(THOUGHT + tool_call("get_weather", city="Oslo"), when={"Sleet over Oslo": answer})
+    # In the Messages API, a model thinks only if it is asked to.
+    thought = "" if "messages" in arguments else THOUGHT
+    scripted_server.script(thought + tool_call("get_weather", city="Oslo"), when={"Sleet over Oslo": answer})
     assert run_program(scripted_server, tmp_path, f"with_{framework}.py", *arguments) == REPORT
     assert "<|im_start|>tool\nSleet over Oslo" in scripted_server.last_prompt
     assert "You report the weather." in scripted_server.last_prompt

@@ -10,7 +10,7 @@ runner = anthropic.Anthropic(max_retries=0).beta.messages.tool_runner(
     messages=[{"role": "user", "content": QUESTION}],
     tools=[anthropic.beta_tool(get_weather)],
     output_format=Report,
-    stream=sys.argv[1] == "stream",
+    stream=sys.argv[2] == "stream",
     max_iterations=3,
 )
 print(runner.until_done().parsed_output.model_dump_json())
