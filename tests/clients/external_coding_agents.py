@@ -90,7 +90,11 @@ def test_codex_runs_code_with_tools_that_it_declares_in_the_input(impersonator, 
 def test_claude_code_reads_a_file(scripted_server, tmp_path):
     client = client_with_note(scripted_server, tmp_path)
     call = tool_call("Read", file_path=str(client.workspace / "note.txt"))
-    scripted_server.script(THOUGHT + call, when={NOTE: "At noon.", AFTER_A_TOOL: "It failed."})
+    # It asks for thinking, so the prompt opens the thought.
+    scripted_server.script(
+        THOUGHT.removeprefix("<think>") + call,
+        when={NOTE: "I see.</think>At noon.", AFTER_A_TOOL: "Oh.</think>It failed."},
+    )
     output = client.run(
         # The package's launcher for an install that ran no scripts.
         *("node", NODE_MODULES / "@anthropic-ai/claude-code/cli-wrapper.cjs"),
@@ -101,4 +105,4 @@ def test_claude_code_reads_a_file(scripted_server, tmp_path):
     )
     result = json.loads(output)
     assert (result["result"], result["is_error"], result["num_turns"]) == ("At noon.", False, 2)
-    assert NOTE in scripted_server.last_prompt
+    assert NOTE in scripted_server.last_prompt and THOUGHT in scripted_server.last_prompt
