@@ -12,6 +12,11 @@ REPORT = {"city": "Oslo", "celsius": 3}
 THOUGHT = "<think>The tool knows.</think>"
 
 
+def required_call(name, arguments):
+    """One that `tool_choice` asks for is plain JSON on any model, in a list if there may be several."""
+    return json.dumps({"name": name, "arguments": arguments})
+
+
 def run_program(server, folder, name, *arguments):
     output = IsolatedClient(server, folder).run(CLIENTS / "agents/bin/python", PROGRAMS / name, *arguments)
     return json.loads(output)
@@ -41,10 +46,14 @@ def run_program(server, folder, name, *arguments):
 def test_an_agent_calls_its_tool_and_gives_a_typed_answer(scripted_server, tmp_path, command):
     """It asks for the answer by a response `format`, or as a `call` to one more tool."""
     framework, *arguments = command.split()
-    answer = tool_call("Report", **REPORT) if "call" in arguments else json.dumps(REPORT)
+    if "call" in arguments:
+        call = f"[{required_call('get_weather', {'city': 'Oslo'})}]"
+        answer = f"[{required_call('Report', REPORT)}]"
+    else:
+        call, answer = tool_call("get_weather", city="Oslo"), json.dumps(REPORT)
     # In the Messages API, a model thinks only if it is asked to.
     thought = "" if "messages" in arguments else THOUGHT
-    scripted_server.script(thought + tool_call("get_weather", city="Oslo"), when={"Sleet over Oslo": answer})
+    scripted_server.script(thought + call, when={"Sleet over Oslo": answer})
     assert run_program(scripted_server, tmp_path, f"with_{framework}.py", *arguments) == REPORT
     assert "<|im_start|>tool\nSleet over Oslo" in scripted_server.last_prompt
     assert "You report the weather." in scripted_server.last_prompt
@@ -52,7 +61,7 @@ def test_an_agent_calls_its_tool_and_gives_a_typed_answer(scripted_server, tmp_p
 
 @pytest.mark.parametrize("mode", ["TOOLS", "JSON_SCHEMA", "RESPONSES_TOOLS"])
 def test_instructor_gives_a_typed_answer(scripted_server, tmp_path, mode):
-    scripted_server.script(tool_call("Report", **REPORT) if "TOOLS" in mode else json.dumps(REPORT))
+    scripted_server.script(required_call("Report", REPORT) if "TOOLS" in mode else json.dumps(REPORT))
     assert run_program(scripted_server, tmp_path, "with_instructor.py", mode) == REPORT
     assert "What is the weather in Oslo?" in scripted_server.last_prompt
 
