@@ -78,3 +78,4 @@ def test_an_install_serves_on_the_native_kernels(wheel, hashed_model, tmp_path, 
         assert f"{site_packages}/{KERNELS}" in Path(f"/proc/{worker['pid']}/maps").read_text()
         assert server.client.generate(prompt="Hi", max_tokens=3)["state"] == "completed"
         assert server.http.get("/page/chat.js").is_success
+        assert server.http.get("/page/vendor/markdown-it.js").is_success

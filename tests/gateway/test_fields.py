@@ -229,7 +229,7 @@ def test_with_no_policy_hints_and_unknown_fields_are_refused(name):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"reasoning_effort": "low"}, {"reasoning_effort": "low"}),
+        ({"reasoning_effort": "low"}, {"reasoning_effort": "low", "enable_thinking": True}),
         ({"reasoning_effort": "none"}, {"reasoning_effort": "none", "enable_thinking": False}),
         (
             {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}},

@@ -33,7 +33,7 @@ def test_the_redis_and_client_examples_run(tmp_path):
             return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
         shell, one_request, consumer_group = (run(*example) for example in examples("redis.md"))
-        (client,) = (run(*example) for example in examples("client.md") if example[0] == "python")
+        client, _ = (run(*example) for example in examples("client.md") if example[0] == "python")
     assert '"type":"accepted"' in shell
     assert "'state': 'completed'" in one_request
     assert "greeting completed" in consumer_group and len(consumer_group.splitlines()) == 2

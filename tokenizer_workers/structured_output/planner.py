@@ -40,7 +40,9 @@ def grammar_param(constraint: Constraint | None, chat: Chat | None) -> str | Non
         return "tools"
     if constraint:
         return constraint.param
-    return "tools" if chat and any(function.get("strict") for function in _callable(chat)) else None
+    if not chat or not chat.enforces_strict_tools:
+        return None
+    return "tools" if any(function.get("strict") for function in _callable(chat)) else None
 
 
 def _callable(chat: Chat) -> list[dict[str, Any]]:

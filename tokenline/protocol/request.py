@@ -79,6 +79,7 @@ class Chat:
     single_call: bool = False
     # When there are any, only these may be called. The prompt still has every tool.
     allowed_tools: tuple[str, ...] = ()
+    enforces_strict_tools: bool = True
 
 
 @dataclass(frozen=True)

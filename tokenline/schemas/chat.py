@@ -218,8 +218,7 @@ class TemplateFields(StrictModel):
             options["documents"] = self.documents
         if self.reasoning_effort is not None:
             options["reasoning_effort"] = self.reasoning_effort
-        if self.reasoning_effort == "none":
-            options.setdefault("enable_thinking", False)
+            options.setdefault("enable_thinking", self.reasoning_effort != "none")
         return options
 
 

@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from dataclasses import replace
 from operator import countOf
 from typing import Annotated, Any, ClassVar
 
@@ -11,12 +12,14 @@ from tokenline.errors import InvalidRequest, ModelNotFound, UnsupportedParameter
 from tokenline.protocol.request import (
     BACKGROUND_PRIORITY,
     INTERACTIVE_PRIORITY,
+    Chat,
     Prompt,
     Request,
     SamplingParams,
 )
 from tokenline.schemas.constraints import ConstraintFields
 from tokenline.schemas.foreign_fields import HINTS, NO_OP_VALUES, NOTES
+from tokenline.schemas.field_policy import report_ignored
 from tokenline.schemas.limits import (
     MAX_BAD_WORD_CHARACTERS,
     MAX_BAD_WORDS,
@@ -119,6 +122,14 @@ def check_model(requested: str | None, served: ModelNames) -> None:
         raise ModelNotFound(f"This server runs {' or '.join(names)}, not {requested[:200]}.", "model")
 
 
+def _without_strict_tools(prompt: Prompt) -> Prompt:
+    """A grammar would decide where the reply ends, and the request wants to."""
+    if not isinstance(prompt, Chat) or not any(tool["function"].get("strict") for tool in prompt.tools):
+        return prompt
+    report_ignored("tools[].function.strict")
+    return replace(prompt, enforces_strict_tools=False)
+
+
 class GenerationBody(ConstraintFields):
     """The fields that mean the same on every route."""
 
@@ -194,6 +205,8 @@ class GenerationBody(ConstraintFields):
                 "`prompt_logprobs` cannot be combined with beam search.", "prompt_logprobs"
             )
         max_tokens = self._checked_max_tokens(default_max_tokens, echo)
+        if self.min_tokens or self.ignore_eos:
+            prompts = tuple(map(_without_strict_tools, prompts))
         default_priority = BACKGROUND_PRIORITY if background else INTERACTIVE_PRIORITY
         return Request(
             prompts=prompts,

@@ -1,6 +1,7 @@
 """/v1/chat/completions, /v1/completions and /v1/models."""
 
 import time
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import Request as HttpRequest
@@ -33,6 +34,11 @@ def openai_routes(service: RequestService) -> Router:
             "parent": None,
             # None until a worker has loaded the model.
             "max_model_len": service.broker.max_model_len,
+            # Anthropic's SDK reads the same route.
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+            "lifecycle": "active",
         }
 
     async def generate(
@@ -65,7 +71,8 @@ def openai_routes(service: RequestService) -> Router:
 
     @router.get("/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(name) for name in model_names]})
+        page = {"has_more": False, "first_id": model_names[0], "last_id": model_names[-1]}
+        return json_response({"object": "list", "data": [model_card(name) for name in model_names]} | page)
 
     @router.get("/models/{name:path}")
     async def one_model(name: str) -> Response:
