@@ -11,6 +11,7 @@ from tokenizer_workers import loading
 from tokenizer_workers.chat_template import ChatRenderer
 from tokenizer_workers.grammar_checker import GrammarChecker
 from tokenizer_workers.progress import OnStep, ignore_step
+from tokenizer_workers.prompt_texts import echoed_texts
 from tokenizer_workers.structured_output.planner import GrammarPlanner, grammar_param
 from tokenizer_workers.structured_output.reasoning import ReasoningHabit
 from tokenizer_workers.text_encoder import TextEncoder, Tokens, TooManyTokens
@@ -100,6 +101,10 @@ class InputProcessor:
             tenant=request.tenant,
             traceparent=request.traceparent,
             text_rules=TEXT_RULES,
+            # Only a fast tokenizer says where its tokens are in the text.
+            prompt_texts=echoed_texts(request, prompts, self._encoder, on_step)
+            if self._tokenizer.is_fast
+            else {},
         )
 
     def tokenize(

@@ -387,3 +387,12 @@ def test_each_served_name_is_a_model_with_its_context_length(served):
         ("alias", served.model, max_model_len),
     ]
     assert served.http.get("/v1/models/alias").json() == cards[1]
+
+
+def test_strict_tools_give_way_to_ignore_eos_and_say_so(scripted_server):
+    scripted_server.script("Hi")
+    tools = [{"type": "function", "function": {"name": "f", "strict": True}}]
+    body = {"messages": [{"role": "user", "content": "x"}], "tools": tools, "max_tokens": 5}
+    reply = scripted_server.http.post("/v1/chat/completions", json=body | {"ignore_eos": True})
+    assert reply.json()["usage"]["completion_tokens"] == 5
+    assert reply.headers["x-tokenline-ignored"] == "tools[].function.strict"

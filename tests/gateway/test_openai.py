@@ -66,7 +66,8 @@ def test_each_choice_has_a_reason_and_usage_comes_last(server):
     assert [part["choices"][0]["index"] for part in parts] == [0, 1] * 5
     assert [part["choices"][0]["finish_reason"] for part in parts] == [None] * 8 + ["length"] * 2
     assert all(part["usage"] is None for part in parts) and last["choices"] == []
-    assert last["usage"] == {"prompt_tokens": 2, "completion_tokens": 10, "total_tokens": 12}
+    counts = {"prompt_tokens": 2, "completion_tokens": 10, "total_tokens": 12}
+    assert last["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
 
 
 def test_prompts_may_be_text_ids_or_a_list_of_either(server):

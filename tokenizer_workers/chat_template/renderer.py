@@ -103,6 +103,7 @@ class ChatRenderer:
             tool_names=tuple(function["name"] for function in functions),
             tool_parameters=parameters if probed.tool_format in UNTYPED_TOOL_FORMATS else {},
             single_call=chat.single_call,
+            continues_message=chat.continue_final_message,
         )
 
     def _probe(self, source: str) -> _ProbedTemplate:

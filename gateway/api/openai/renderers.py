@@ -17,10 +17,8 @@ from gateway.http.choices import SpooledChoice, ToolCall
 from gateway.http.errors import openai_error_body
 from gateway.http.long_json import SpooledArray
 from gateway.http.renderers import BodyRenderer, StreamRenderer, json_frame
-from gateway.request_service import RequestService
 from gateway.streaming.failures import failure_of
 from gateway.streaming.sse import SseFrame
-from gateway.streaming.subscription import Subscription
 from tokenline.errors import TokenlineError
 from tokenline.protocol.events import Event, compact_json, is_generated, usage_so_far
 from tokenline.protocol.request import SamplingParams
@@ -69,9 +67,6 @@ class OpenAIRenderer(BodyRenderer, StreamRenderer):
     def needs_every_token(self) -> bool:
         """Whether a resumed stream depends on the tokens that its client already has."""
         return self._options.continuous_usage
-
-    async def prepare(self, service: RequestService, subscription: Subscription) -> None:
-        """The log has all that a reply needs."""
 
     def apply(self, event: Event) -> None:
         self._fingerprint = fingerprint_after(event, self._fingerprint)

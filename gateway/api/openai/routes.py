@@ -55,7 +55,6 @@ def openai_routes(service: RequestService) -> Router:
             sampling=submission.request.sampling,
         )
         renderer = renderer_type(subscription.request_id, model, body.stream_options.include_usage, options)
-        await renderer.prepare(service, subscription)
         if not body.stream:
             return FullResponse(subscription, renderer)
         resubscribe = None if renderer.needs_every_token else service.subscribe
