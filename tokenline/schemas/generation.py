@@ -18,8 +18,8 @@ from tokenline.protocol.request import (
     SamplingParams,
 )
 from tokenline.schemas.constraints import ConstraintFields
-from tokenline.schemas.foreign_fields import HINTS, NO_OP_VALUES, NOTES
 from tokenline.schemas.field_policy import report_ignored
+from tokenline.schemas.foreign_fields import HINTS, NO_OP_VALUES, NOTES
 from tokenline.schemas.limits import (
     MAX_BAD_WORD_CHARACTERS,
     MAX_BAD_WORDS,
