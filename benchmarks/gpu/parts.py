@@ -32,7 +32,7 @@ def decode_speed(harness: Harness) -> Iterator[Result]:
     yield {"read_gb_per_s": round(bytes_per_s / 1e9)}
     # A step reads every weight but the embedding table, and each sequence's cache.
     weight_bytes = harness.dtype.itemsize * (
-        model.num_layer_parameters + model.vocab_size * model.hidden_size
+        model.num_active_parameters + model.vocab_size * model.hidden_size
     )
     mean_context = harness.prompt_tokens + harness.reply_tokens / 2
     cache_bytes = harness.weights.block_bytes / BLOCK_SIZE * mean_context
