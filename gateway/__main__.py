@@ -28,6 +28,7 @@ from tokenline.store.connection import AsyncStore, check_permissions
 
 logger = logging.getLogger(__name__)
 
+_DRAIN_NOTICE_SECONDS = 0.5
 # After a drain, for clients to be sent the error that ends their streams.
 _LAST_WRITES_SECONDS = 2
 
@@ -139,10 +140,13 @@ async def drain_on_signal(
         transport.cancel()
     drained = asyncio.ensure_future(asyncio.wait(transports))
     timeout = stage.settings.drain_timeout
-    if not signals.stop_now.done():
-        logger.info("Draining for up to %g s. A second signal stops at once.", timeout)
     ends: list[asyncio.Future[Any]] = [drained, signals.stop_now]
+    # A stop at once comes as two signals, and the second may still be on its way.
+    notice = asyncio.get_running_loop().call_later(
+        _DRAIN_NOTICE_SECONDS, logger.info, "Draining for up to %g s. A second signal stops at once.", timeout
+    )
     await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+    notice.cancel()
     # Tells each stream that is still open to resume elsewhere.
     event_bus.close()
     await asyncio.wait([drained], timeout=_LAST_WRITES_SECONDS)
