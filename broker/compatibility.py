@@ -27,13 +27,19 @@ def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange |
     worker = status.worker
     assert worker is not None
     if work.numerics:
-        is_same = work.numerics == worker.numerics
+        is_same = work.numerics == worker.exact_numerics
     elif not work.has_output:
         is_same = True
     else:
         # Format 1 has only the weights' type to go by.
         is_same = worker.deterministic and work.fingerprint == status.format_1_fingerprint
-    return None if is_same else NumericsChange(work.numerics or None, worker.numerics)
+    if is_same:
+        return None
+    old_name = work.numerics.partition("+")[0]
+    if old_name == worker.numerics:
+        # Only the platforms tell them apart.
+        return NumericsChange(work.numerics, worker.exact_numerics)
+    return NumericsChange(old_name or None, worker.numerics)
 
 
 def _without_type(format_1_fingerprint: str) -> str:

@@ -473,7 +473,7 @@ class Dispatcher:
 
     def _accept(self, req_state: RequestState, attempt: str, job: Job) -> None:
         tokenizer = self.peers.by_identity[req_state.assigned_to["tokenizer"]]
-        promise = self._promises.make(req_state.id, tokenizer.status.template_fingerprint)
+        promise = self._promises.make(req_state.id, job, tokenizer.status.template_fingerprint)
         self._drop_attempt(req_state, abort=False)
         accept = store.Accept(
             id=req_state.id,

@@ -29,7 +29,7 @@ class NumericsAffinity:
         return [req_state for queue in self._queues.values() for req_state in queue.requests()]
 
     def on_workers_changed(self, now: float) -> None:
-        live = {worker.numerics for worker in self._peers.worker_statuses()}
+        live = {worker.numerics for worker in self._peers.with_role("worker")}
         if live and self._all_expected_until is None:
             self._all_expected_until = now + self._rejoin_seconds
         self._expected_until = {name: until for name, until in self._expected_until.items() if now < until}

@@ -61,7 +61,7 @@ class Peer:
 
     @property
     def numerics(self) -> str:
-        return self.status.worker.numerics if self.status.worker else ""
+        return self.status.worker.exact_numerics if self.status.worker else ""
 
     @property
     def load(self) -> int:
@@ -75,6 +75,11 @@ class Peer:
         # Less urgent work does not count: the worker pre-empts it.
         load = sum(slots for level, slots in self.load_by_priority.items() if level <= priority)
         return load >= self.capacity
+
+    def routing_cost(self, load: float, prefix_hashes: list[int]) -> float:
+        """In tokens: of sharing this worker with that many sequences, less the prefill that it may save."""
+        num_hits = sum(prefix_hash in self.prefix_hashes for prefix_hash in prefix_hashes)
+        return load * _TOKENS_PER_SEQUENCE - num_hits * _PREFIX_STRIDE
 
     def remember_prefixes(self, prefix_hashes: list[int]) -> None:
         # Longest first, so that a prompt's end is evicted before its start.
@@ -157,21 +162,18 @@ class Peers:
     ) -> Peer | None:
         """Trades each worker's load against how much of the prompt it has probably cached."""
         workers = self.available("worker")
-        workers = list(filter(is_preferred, workers)) or workers
         if len(workers) <= 1:
             return workers[0] if workers else None
-        prefix_hashes = _prefix_hashes(prompt, tenant)
-
-        def cost(peer: Peer) -> tuple[bool, int]:
-            hits = [prefix_hash for prefix_hash in prefix_hashes if prefix_hash in peer.prefix_hashes]
-            return peer.is_full(priority), peer.load * _TOKENS_PER_SEQUENCE - len(hits) * _PREFIX_STRIDE
-
-        selected = min(workers, key=cost)
+        prefix_hashes = hash_prefixes(prompt, tenant)
+        selected = min(
+            list(filter(is_preferred, workers)) or workers,
+            key=lambda peer: (peer.is_full(priority), peer.routing_cost(peer.load, prefix_hashes)),
+        )
         selected.remember_prefixes(prefix_hashes)
         return selected
 
 
-def _prefix_hashes(prompt: Sequence[int], tenant: str) -> list[int]:
+def hash_prefixes(prompt: Sequence[int], tenant: str) -> list[int]:
     """A hash of the prompt up to each multiple of the stride."""
     hashes = []
     prefix_hash = zlib.crc32(tenant.encode())

@@ -3,12 +3,13 @@
 from collections import Counter
 from typing import NamedTuple
 
-from broker.peers import Peers
+from broker.peers import Peers, hash_prefixes
+from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.fingerprints import fingerprint_of, release_fingerprint
 
 
 class Promise(NamedTuple):
-    """Empty when the workers cannot promise their bits."""
+    """Empty when the workers cannot promise their bits, or it is not known which will run the request."""
 
     fingerprint: str | None = None
     numerics: str = ""
@@ -22,19 +23,15 @@ class Promises:
         self._numerics: dict[str, str] = {}
         self._num_requests: Counter[str] = Counter()
 
-    def make(self, request_id: str, template_fingerprint: str) -> Promise:
-        """Needs a live worker. In a mixed fleet, each kind of worker gets requests by its capacity."""
-        workers = self._peers.worker_statuses()
-        capacities: Counter[str] = Counter()
-        for worker in workers:
-            capacities[worker.numerics] += worker.max_batch_size
-        numerics = min(capacities, key=lambda name: self._num_requests[name] / capacities[name])
-        self.track(request_id, numerics)
-        candidates = [worker for worker in workers if worker.numerics == numerics]
-        platforms = sorted({worker.platform_fingerprint for worker in candidates})
-        if len(platforms) > 1 or not all(worker.deterministic for worker in candidates):
+    def make(self, request_id: str, job: Job, template_fingerprint: str) -> Promise:
+        """Needs a live worker."""
+        numerics = self._choose_numerics(job)
+        workers = [worker for worker in self._peers.worker_statuses() if worker.exact_numerics == numerics]
+        releases = {worker.release_fingerprint for worker in workers}
+        if len(releases) != 1 or not all(worker.deterministic for worker in workers):
             return Promise()
-        parts = [self._peers.fingerprint(), template_fingerprint, numerics, platforms, self._release]
+        self.track(request_id, numerics)
+        parts = [self._peers.fingerprint(), template_fingerprint, numerics, *releases, self._release]
         return Promise(f"fp_{fingerprint_of(parts)}", numerics)
 
     def track(self, request_id: str, numerics: str) -> None:
@@ -46,3 +43,29 @@ class Promises:
     def forget(self, request_id: str) -> None:
         if request_id in self._numerics:
             self._num_requests[self._numerics.pop(request_id)] -= 1
+
+    def _choose_numerics(self, job: Job) -> str:
+        """By load and cached prefix, as a worker is chosen. Empty leaves it to whichever is free first."""
+        workers = self._peers.with_role("worker")
+        if len({worker.numerics for worker in workers}) == 1:
+            return workers[0].numerics
+        workers = self._peers.available("worker") or workers
+        capacities: Counter[str] = Counter()
+        for worker in workers:
+            capacities[worker.numerics] += worker.capacity
+        fullness = {name: self._num_requests[name] / capacity for name, capacity in capacities.items()}
+        with_room = [worker for worker in workers if fullness[worker.numerics] < 1]
+        # A queue that was divided up in advance would leave the fast workers waiting for the slow.
+        if not with_room and not _is_for_evaluation(job.sampling):
+            return ""
+        mean_capacity = capacities.total() / len(workers)
+        prefix_hashes = hash_prefixes(job.prompts[0], job.tenant)
+        return min(
+            with_room or workers,
+            key=lambda worker: worker.routing_cost(fullness[worker.numerics] * mean_capacity, prefix_hashes),
+        ).numerics
+
+
+def _is_for_evaluation(sampling: SamplingParams) -> bool:
+    has_logprobs = sampling.top_logprobs is not None or sampling.prompt_logprobs is not None
+    return has_logprobs or sampling.return_token_ids

@@ -28,4 +28,6 @@ def platform_fingerprint(weights: LoadedWeights, tp_group: TensorParallelGroup) 
         parts += [processor, torch.__version__]
     if weights.backend == "transformers":
         parts.append(version("transformers"))
-    return fingerprint_of(sorted(set(tp_group.all_gather_json(fingerprint_of(parts)))))
+    by_rank = tp_group.all_gather_json(fingerprint_of(parts))
+    # Among unlike ranks, it matters which one computes each column.
+    return fingerprint_of(by_rank if len(set(by_rank)) > 1 else by_rank[:1])

@@ -1,13 +1,14 @@
 """Rank 0's loop: takes the broker's messages, steps the engine, and sends tokens on. It needs no torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.worker import Worker
 from tokenline.protocol.messages import RankStatus, StageStatus, WorkerStatus
 from tokenline.runtime.broker_link import BrokerLink
+from tokenline.runtime.fingerprints import release_fingerprint
 from tokenline.runtime.stage import Stage
 
 
@@ -23,6 +24,7 @@ class ModelInfo:
     weights_fingerprint: str
     format_1_fingerprint: str
     platform_fingerprint: str = ""
+    release_fingerprint: str = field(default_factory=release_fingerprint)
 
 
 def run_worker_loop(
@@ -62,6 +64,7 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         waiting=scheduler.num_waiting,
         steps=worker.steps,
         platform_fingerprint=model.platform_fingerprint,
+        release_fingerprint=model.release_fingerprint,
         **vars(scheduler.stats),
     )
     return stage.status(

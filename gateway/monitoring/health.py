@@ -62,7 +62,7 @@ def health_routes(service: RequestService) -> Router:
         cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
         # With several, a reply depends on the worker that it begins on.
-        one_numerics = len({worker.numerics for worker in workers}) == 1
+        one_numerics = len({worker.exact_numerics for worker in workers}) == 1
         return json_response(
             {
                 "version": release,

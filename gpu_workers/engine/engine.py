@@ -166,8 +166,9 @@ class Engine:
 
 
 def _count_cached_tokens(attempt: Attempt, chunk: ScheduledChunk, output: EngineOutput) -> None:
-    prompt = chunk.sequence.prompt
-    prompt.count_chunk(chunk.start, chunk.end)
+    prompt, sampling = chunk.sequence.prompt, chunk.sequence.sampling
+    # One choice computes all of a scored prompt, whatever the others find in the cache.
+    prompt.count_chunk(chunk.start if sampling.prompt_logprobs is None else 0, chunk.end)
     if prompt.num_cached_tokens and prompt.num_prefilled_tokens == prompt.num_tokens:
         attempt.num_cached_tokens += prompt.num_cached_tokens
         output.cached_tokens[attempt.name] = attempt.num_cached_tokens

@@ -40,6 +40,12 @@ def test_cached_tokens_are_counted_once_for_each_prompt(mode, max_num_batched_to
     assert run(engine, (PROMPT, (*PROMPT[:40], 7), (7, 7)), **mode)[0] == 64 + 32
 
 
+def test_a_scored_prompt_has_no_cached_tokens_though_its_other_choices_find_some():
+    engine = make_engine()
+    run(engine, (PROMPT,))
+    assert run(engine, (PROMPT,), n=2, prompt_logprobs=0)[0] == 0
+
+
 def test_a_preempted_sequence_does_not_count_its_own_blocks():
     engine = make_engine(num_blocks=14)
     assert run(engine, (PROMPT,), max_tokens=90, n=3)[0] == 0

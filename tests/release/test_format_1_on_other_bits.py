@@ -41,4 +41,5 @@ def test_it_goes_on_from_its_tokens_and_its_next_event_says_so(upgraded, name):
     assert events == list(map(json.loads, request["log"]))
     # From here on, every byte of the weights counts.
     (worker,) = upgraded.stages("worker")
-    assert upgraded.redis.hmget(record, "fingerprint", "numerics") == [worker["fingerprint"], "cpu-portable"]
+    numerics = f"cpu-portable+{worker['platform_fingerprint']}"
+    assert upgraded.redis.hmget(record, "fingerprint", "numerics") == [worker["fingerprint"], numerics]

@@ -475,14 +475,16 @@ def check_mixed_numerics(redis, seed):
     totals = Counter()
     toy_fingerprint = unbroken[0]["r0"][0]["fingerprint"]
     for name, log in logs.items():
-        numerics = "toy" if log[0].get("fingerprint") == toy_fingerprint else "other"
+        # With no fingerprint, it may begin on either.
+        numerics = {toy_fingerprint: "toy", None: None}.get(log[0].get("fingerprint"), "other")
         for event in log:
             if change := event.get("numerics_changed"):
-                assert numerics == change["from"] != change["to"], f"seed {seed}"
+                assert (numerics or change["from"]) == change["from"] != change["to"], f"seed {seed}"
                 numerics = change["to"]
                 totals["moves"] += 1
             if event.get("logprob") is not None and requests[name].sampling.beam_width == 1:
                 actual = "other" if event["logprob"] % (1 / 8) else "toy"
+                numerics = numerics or actual
                 assert numerics == actual, f"seed {seed}: {name} moved and did not say so"
         if log[-1].get("state") == "completed":
             assert tokens(log) in [tokens(each[name]) for each in unbroken], f"seed {seed}: {name} is spliced"

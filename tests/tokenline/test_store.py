@@ -136,6 +136,16 @@ def test_a_gateway_is_sent_only_the_events_of_requests_that_it_follows(store):
     listener.close()
 
 
+@pytest.mark.parametrize(("num_bytes", "num_published"), [(1000, 1), (1 << 20, 0)])
+def test_a_huge_accepted_event_is_logged_and_not_published(store, num_bytes, num_published):
+    store.create(follower="gateway-a")
+    store.run(op.Begin("r", "tokenizing", "broker"))
+    store.redis.config_resetstat()
+    store.run(op.Accept("r", "tokenizing", b"{}", "model", "1" * num_bytes, 3))
+    assert store.redis.info("commandstats").get("cmdstat_publish", {"calls": 0})["calls"] == num_published
+    assert len(store.run(op.Read("r", 1, 1)).events[0]) == num_bytes
+
+
 def test_no_operation_does_more_for_a_longer_log(store):
     def costs(request_id, num_events):
         store.start(request_id, max_queue=9)

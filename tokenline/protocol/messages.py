@@ -29,7 +29,7 @@ class RankStatus:
 @dataclass(frozen=True)
 class WorkerStatus:
     backend: str
-    # Names its arithmetic. Deterministic workers with the same fingerprint and numerics give the same bits.
+    # Names its arithmetic.
     numerics: str
     deterministic: bool
     ranks: tuple[RankStatus, ...]
@@ -47,6 +47,12 @@ class WorkerStatus:
     accepted_draft_tokens: int = 0
     # Of its rotary tables, and of the GPU and the libraries that its back end computes with.
     platform_fingerprint: str = ""
+    release_fingerprint: str = ""
+
+    @property
+    def exact_numerics(self) -> str:
+        """What a request is bound to. Deterministic workers alike in this and their model give equal bits."""
+        return f"{self.numerics}+{self.platform_fingerprint}" if self.platform_fingerprint else self.numerics
 
 
 @dataclass(frozen=True)

@@ -119,8 +119,10 @@ function request_operations.Accept(args)
   end
   call('HDEL', record_key(id), 'request')
   set_size(id, bytes)
-  append(id, followers, 1, {args.event}, 'job', args.job, 'fingerprint', args.fingerprint,
-    'prompt_tokens', args.prompt_tokens, 'sequences', args.num_seqs, 'numerics', args.numerics, 'attempt', '', 'crashes', 0)
+  -- Prompts' ids can take megabytes, and Redis drops a subscriber that falls far behind. Readers find it in the log.
+  if #args.event > MAX_PAGE_BYTES then followers = '' end
+  append(id, followers, 1, {args.event}, 'job', args.job, 'fingerprint', args.fingerprint, 'numerics', args.numerics,
+    'prompt_tokens', args.prompt_tokens, 'sequences', args.num_seqs, 'attempt', '', 'crashes', 0)
   increment('prompt_tokens', args.prompt_tokens)
   return summary(id)
 end
