@@ -13,7 +13,7 @@ def test_only_the_sources_are_sent_to_the_build():
     pyproject = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = {"pyproject.toml", "CMakeLists.txt", "constraints.txt", pyproject["project"]["readme"]}
     needed |= {
-        *pyproject["project"]["license-files"],
+        *(path.partition("/")[0] for path in pyproject["project"]["license-files"]),
         *pyproject["tool"]["scikit-build"]["wheel"]["packages"],
     }
     assert patterns[0] == "*"

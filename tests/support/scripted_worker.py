@@ -18,7 +18,7 @@ def main(stage):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     eos = json.loads((folder / "config.json").read_text())["eos_token_id"][0]
     # Where a grammar has forced it off the script, it ends as soon as it may.
-    endings = ((eos, 40.0), *((byte, 20.0) for byte in b'"}]'))
+    endings = ((eos, 100.0), *zip(b'"}]{', (80.0, 60.0, 40.0, 20.0), strict=True))
     unscripted_input = batch_builder._sampling_input
 
     @lru_cache(64)
@@ -35,7 +35,7 @@ def main(stage):
         reply, written = reply_to(sequence.prompt), list(sequence.output_ids)
         params.logit_bias += endings
         if len(written) < len(reply) and written == reply[: len(written)]:
-            params.logit_bias += ((reply[len(written)], 80.0),)
+            params.logit_bias += ((reply[len(written)], 200.0),)
         return params
 
     batch_builder._sampling_input = scripted_input
