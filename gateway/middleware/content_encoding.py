@@ -12,6 +12,8 @@ from tokenline.schemas.reading import check_body_size
 
 _HEADER = "Content-Encoding"
 _ENCODINGS = ("gzip", "x-gzip", "deflate")
+# Other words compress nothing: Java's clients often put their charset in this header.
+_COMPRESSIONS = frozenset({*_ENCODINGS, "br", "zstd", "compress", "x-compress"})
 # The most that is read, and the most that is made, in one turn of the event loop.
 _PIECE_BYTES = 64 << 10
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
@@ -22,12 +24,17 @@ class ContentEncodingMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        encoding = ", ".join(Headers(scope=scope).getlist(_HEADER)).strip().lower()
-        if encoding not in ("", "identity"):
+        # No other method's body is read, and a client may send the header with every call.
+        if scope["method"] == "POST" and (encoding := _compression_of(scope)):
             described_encoded = (b"content-encoding", b"content-length")
             scope["headers"] = [header for header in scope["headers"] if header[0] not in described_encoded]
             receive = _DecodedBody(encoding, receive).receive
         await self._app(scope, receive, send)
+
+
+def _compression_of(scope: Scope) -> str:
+    words = ",".join(Headers(scope=scope).getlist(_HEADER)).lower().split(",")
+    return ", ".join(word for word in map(str.strip, words) if word in _COMPRESSIONS)
 
 
 class _DecodedBody:
@@ -41,10 +48,6 @@ class _DecodedBody:
         self._has_all_input = False
 
     async def receive(self) -> Message:
-        if self._encoding not in _ENCODINGS:
-            raise UnsupportedParameter(
-                f"{_HEADER} `{self._encoding[:100]}` is not supported. Use gzip, deflate or none.", _HEADER
-            )
         if self._decoder.has_more:
             await asyncio.sleep(0)
         else:
@@ -52,7 +55,10 @@ class _DecodedBody:
             if message["type"] != "http.request":
                 return message
             self._encoded_size += len(message.get("body", b""))
-            check_body_size(self._encoded_size)
+            if not self._encoded_size:
+                # A route that takes no body reads it too, as it listens for a disconnect.
+                return message
+            self._check_encoded()
             self._decoder.feed(message.get("body", b""))
             self._has_all_input = not message.get("more_body", False)
         try:
@@ -63,6 +69,13 @@ class _DecodedBody:
         if not more_body and not self._decoder.is_complete:
             raise self._invalid("it is cut short")
         return {"type": "http.request", "body": piece, "more_body": more_body}
+
+    def _check_encoded(self) -> None:
+        if self._encoding not in _ENCODINGS:
+            raise UnsupportedParameter(
+                f"{_HEADER} `{self._encoding[:100]}` is not supported. Use gzip, deflate or none.", _HEADER
+            )
+        check_body_size(self._encoded_size)
 
     def _invalid(self, reason: str) -> InvalidRequest:
         return InvalidRequest(f"The body is not valid {self._encoding}: {reason}.", _HEADER)

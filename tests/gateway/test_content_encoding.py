@@ -22,6 +22,8 @@ ENCODERS = {
     "deflate": ("deflate", zlib.compress),
     "raw deflate": ("deflate", lambda body: zlib.compress(body, wbits=-15)),
     "identity": ("identity", bytes),
+    "a charset": ("UTF-8", bytes),
+    "a list": ("identity, gzip", gzip.compress),
 }
 TEXT_TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1, 1], "data": ["Hi"]}
 
@@ -103,7 +105,7 @@ def test_a_body_that_decodes_to_nothing_is_limited_too():
     ("encoding", "encoded", "said"),
     [
         ("gzip", b"{}", "not valid gzip"),
-        ("gzip", b"", "cut short"),
+        ("gzip", b"\x1f", "cut short"),
         ("gzip", gzip.compress(b"{}")[:-1], "cut short"),
         ("gzip", gzip.compress(b"{}")[:-8] + bytes(8), "incorrect data check"),
         ("gzip", gzip.compress(b"") * (MAX_GZIP_MEMBERS + 1), f"{MAX_GZIP_MEMBERS} members"),
@@ -139,3 +141,12 @@ def test_a_refusal_has_the_dialects_form(scripted_server):
     headers = {"content-encoding": "zstd"}
     response = scripted_server.http.post("/v2/models/ensemble/infer", content=b"{}", headers=headers)
     assert response.status_code == 400 and response.json()["error"].startswith("Content-Encoding `zstd`")
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "br"])
+def test_the_header_does_not_break_a_call_with_no_body(scripted_server, encoding):
+    http, headers = scripted_server.http, {"content-encoding": encoding}
+    path = f"/v1/requests/{scripted_server.client.submit(prompt='Hi')}"
+    assert '"state":"completed"' in http.get(f"{path}/events", headers=headers).text
+    assert http.get(path, headers=headers).json()["state"] == "completed"
+    assert http.post(f"{path}/cancel", headers=headers).json()["state"] == "completed"
