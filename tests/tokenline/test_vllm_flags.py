@@ -49,6 +49,29 @@ def test_a_recipes_command():
     assert read_settings(parse_arguments(["serve"]), settings.to_environment()) == settings
 
 
+@pytest.mark.parametrize(
+    ("flags", "settings", "num_notices"),
+    [
+        ("--enable-reasoning --reasoning-parser deepseek_r1", {"reasoning_parser": "think"}, 0),
+        ("--trust-remote-code", {"trust_remote_code": True}, 0),
+        ("--no-trust-remote-code", {}, 0),
+        ("--limit-mm-per-prompt.image 0 --limit_mm_per_prompt.video=0 --skip-mm-profiling", {}, 2),
+        ("-O3 -cc.cudagraph_mode=NONE --max-cudagraph-capture-size 64 --stream-interval 20", {}, 4),
+        ("--hf-token --allowed-origins [] --device-memory-utilization 0.5", {"gpu_memory_fraction": 0.5}, 0),
+        ("--tokenizer a/b --revision v --tokenizer-revision v", {"tokenizer": "a/b", "revision": "v"}, 0),
+        (
+            "--default-chat-template-kwargs.enable_thinking false --default-chat-template-kwargs.a.b_c=low",
+            {"default_chat_template_kwargs": '{"enable_thinking": false, "a": {"b_c": "low"}}'},
+            0,
+        ),
+    ],
+)
+def test_flags_as_recipes_write_them_before_or_after_the_model(flags, settings, num_notices):
+    for command in (f"a/b {flags}", f"{flags} a/b"):
+        result, notices = translated(command)
+        assert (result, len(notices)) == (Settings(model="a/b", **settings), num_notices)
+
+
 @pytest.mark.parametrize(("text", "tokens"), [("4096", 4096), ("25.6k", 25600), ("-1", None), ("auto", None)])
 def test_lengths_as_vllm_writes_them(text, tokens):
     assert translated(f"--max-model-len {text}")[0].max_total_tokens == tokens
@@ -66,6 +89,10 @@ def test_lengths_as_vllm_writes_them(text, tokens):
         ("--enable-lora", "--enable-lora"),
         ("--generation-config vllm", "make it auto"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype"),
+        ("m --kv-cache-dtype fp8", "--kv-cache-dtype is a vLLM setting.*make it auto"),
+        ("m --hf-overrides.rope_parameters.factor 4", "--hf-overrides is a vLLM setting"),
+        ("m --speculative-config.method --port 1", "--speculative-config.method needs a value"),
+        ("m --default-chat-template-kwargs {} --default-chat-template-kwargs.a 1", "either whole or"),
         ("--api-key secret owner/model", "no model is named"),
         ("--default-chat-template-kwargs [1]", "must be a JSON object"),
         ("--config absent.yaml", "Cannot read --config absent.yaml"),

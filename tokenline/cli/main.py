@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tokenline.cli import batch, client_commands, tgi_flags, vllm_flags
+from tokenline.cli import batch, client_commands, tgi_flags, vllm_flags, vllm_syntax
 from tokenline.errors import TokenlineError
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import URL_VARIABLE, add_flags, read_settings
@@ -129,9 +129,9 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = build_parser()
     if arguments[:1] != ["serve"]:
         return parser.parse_args(arguments)
-    flags = parser.parse_args(vllm_flags.with_hyphens(arguments))
+    flags = parser.parse_args(vllm_syntax.plain_arguments(arguments))
     if flags.config:
-        from_file = parser.parse_args(["serve", *vllm_flags.config_arguments(flags.config)])
+        from_file = parser.parse_args(["serve", *vllm_syntax.config_arguments(flags.config)])
         if flags.model_tag:
             from_file.model = None
         for name, value in vars(from_file).items():

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import MutableMapping
 from contextlib import suppress
-from pathlib import Path
 
 from tokenline.errors import StartupError
 from tokenline.runtime.settings import flag_for
@@ -17,6 +16,7 @@ _RENAMED = {
     "data_parallel_size": "workers",
     "api_server_count": "gateways",
     "gpu_memory_utilization": "gpu_memory_fraction",
+    "device_memory_utilization": "gpu_memory_fraction",
     "max_num_seqs": "max_batch_size",
     "max_num_batched_tokens": "max_batch_tokens",
     "allowed_origins": "cors_allow_origin",
@@ -27,23 +27,30 @@ _SHORT_FLAGS = {
     "data_parallel_size": "-dp",
     "pipeline_parallel_size": "-pp",
     "quantization": "-q",
+    "compilation_config": "-cc",
+    "optimization_level": "-O",
 }
 # The hub's client reads these variables.
 _HUB_VARIABLES = {"hf_token": "HF_TOKEN", "download_dir": "HF_HUB_CACHE"}
 _DTYPES = {"auto": None, "half": "float16"}
+# A flag whose name begins so takes no value.
+_SWITCH_PREFIXES = ("async_", "disable_", "enable_", "enforce_", "no_", "return_", "skip_", "use_")
 # What Tokenline does anyway.
 _ALWAYS_ON = [
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
     "enable_prefix_caching",
     "enable_prompt_tokens_details",
+    "enable_reasoning",
     "enable_request_id_headers",
+    "exclude_tools_when_tool_choice_none",
     "language_model_only",
 ]
 # Going on without one of these would change the results, or who can connect. Each has its harmless values.
 _REFUSED = {
     "code_revision": (),
     "config_format": ("auto", "hf"),
+    "enable_force_include_usage": (),
     "enable_lora": (),
     "generation_config": ("auto",),
     "hf_overrides": (),
@@ -68,34 +75,72 @@ _REFUSED = {
     "tool_parser_plugin": (),
     "uds": (),
 }
+# TGI has these too, and declares them.
+_REFUSED_WITH_TGI = {"kv_cache_dtype": ("auto",), "rope_scaling": ()}
 _WITHOUT_EFFECT = [
+    "all2all_backend",
+    "allowed_local_media_path",
     "async_scheduling",
     "attention_backend",
+    "attention_config",
     "block_size",
     "chat_template_content_format",
     "compilation_config",
     "cpu_offload_gb",
+    "cuda_graph_sizes",
+    "cudagraph_capture_sizes",
+    "disable_access_log_for_endpoints",
+    "disable_cascade_attn",
     "disable_custom_all_reduce",
+    "disable_fastapi_docs",
+    "disable_frontend_multiprocessing",
+    "disable_hybrid_kv_cache_manager",
     "disable_log_requests",
     "disable_log_stats",
     "disable_uvicorn_access_log",
     "distributed_executor_backend",
+    "enable_eplb",
     "enable_expert_parallel",
+    "enable_flashinfer_autotune",
+    "enable_log_outputs",
     "enable_log_requests",
     "enforce_eager",
     "guided_decoding_backend",
+    "kv_cache_memory_bytes",
     "limit_mm_per_prompt",
+    "long_prefill_token_threshold",
+    "max_cudagraph_capture_size",
     "max_log_len",
     "max_logprobs",
+    "max_parallel_loading_workers",
+    "max_seq_len_to_capture",
+    "media_io_kwargs",
+    "mm_encoder_tp_mode",
+    "mm_processor_cache_gb",
+    "mm_processor_cache_type",
+    "mm_processor_kwargs",
+    "model_impl",
+    "moe_backend",
+    "no_async_scheduling",
     "no_enable_chunked_prefill",
+    "no_enable_flashinfer_autotune",
     "no_enable_log_requests",
     "no_enable_prefix_caching",
+    "no_enforce_eager",
+    "num_gpu_blocks_override",
+    "num_scheduler_steps",
+    "optimization_level",
     "otlp_traces_endpoint",
+    "performance_mode",
+    "safetensors_load_strategy",
     "scheduling_policy",
     "seed",
+    "skip_mm_profiling",
     "speculative_config",
+    "stream_interval",
     "structured_outputs_config",
     "swap_space",
+    "use_v2_block_manager",
     "uvicorn_log_level",
 ]
 
@@ -108,9 +153,19 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*_spellings(name), help=f"the same as {flag_for(setting)}")
     for name in _ALWAYS_ON:
         group.add_argument(flag_for(name), action="store_true", help=argparse.SUPPRESS)
+    group.add_argument(
+        "--no-trust-remote-code",
+        dest="trust_remote_code",
+        action="store_const",
+        const="false",
+        help=argparse.SUPPRESS,
+    )
     for name in [*_HUB_VARIABLES, *_REFUSED, *_WITHOUT_EFFECT]:
-        if name.startswith(("enable_", "disable_", "no_", "enforce_", "async_", "return_")):
+        if name.startswith(_SWITCH_PREFIXES):
             group.add_argument(flag_for(name), action="store_const", const="true", help=argparse.SUPPRESS)
+        elif name == "hf_token":
+            # With no value it asks for the saved token, which the hub's client uses anyway.
+            group.add_argument(flag_for(name), nargs="?", help=argparse.SUPPRESS)
         elif name in ("lora_modules", "logits_processors"):
             group.add_argument(flag_for(name), nargs="+", help=argparse.SUPPRESS)
         else:
@@ -121,48 +176,18 @@ def _spellings(name: str) -> list[str]:
     return [flag_for(name), _SHORT_FLAGS[name]] if name in _SHORT_FLAGS else [flag_for(name)]
 
 
-def with_hyphens(arguments: list[str]) -> list[str]:
-    """vLLM also takes --max_model_len."""
-    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), text) for text in arguments]
-
-
-def config_arguments(path: str) -> list[str]:
-    """The file's entries as they would be typed."""
-    # Only this needs it, and every command would pay for the import.
-    import yaml
-
-    try:
-        entries = yaml.safe_load(Path(path).read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise StartupError(f"Cannot read --config {path}: {error}") from error
-    if not isinstance(entries, dict):
-        raise StartupError(f"--config {path} must map flags to values, as in `port: 8000`.")
-    arguments = []
-    for name, value in entries.items():
-        flag = flag_for(str(name))
-        if value is True:
-            arguments.append(flag)
-        elif isinstance(value, list) and flag != "--allowed-origins":
-            arguments += [flag, *map(str, value)]
-        elif isinstance(value, list | dict):
-            arguments.append(f"{flag}={json.dumps(value, default=str)}")
-        elif value is not None and value is not False:
-            arguments.append(f"{flag}={value}")
-    return arguments
-
-
 def translate(flags: argparse.Namespace, environment: MutableMapping[str, str]) -> list[str]:
     """Fills in Tokenline's flags, and returns a notice for each vLLM setting that has no effect."""
-    if flags.tokenizer_revision == flags.revision and not flags.tokenizer:
+    _set(flags, "model", flags.model_tag, "MODEL")
+    if flags.tokenizer_revision == flags.revision and flags.tokenizer in (None, flags.model):
         flags.tokenizer_revision = None
     # The same flag is TGI's, which has no value for "as the weights".
     if flags.kv_cache_dtype == "auto":
         flags.kv_cache_dtype = None
-    for name, harmless in _REFUSED.items():
+    for name, harmless in (_REFUSED | (_REFUSED_WITH_TGI if flags.model_tag else {})).items():
         if getattr(flags, name) not in (None, *harmless):
             remedy = f"Remove it, or make it {harmless[0]}." if harmless else "Remove it to go on."
             raise StartupError(f"{flag_for(name)} is a vLLM setting that Tokenline cannot honour. {remedy}")
-    _set(flags, "model", flags.model_tag, "MODEL")
     for name, setting in _RENAMED.items():
         _set(flags, setting, _converted(name, getattr(flags, name)), flag_for(name))
     _check_model_was_not_swallowed(flags, environment)
@@ -197,7 +222,7 @@ def _converted(name: str, text: str | None) -> str | None:
         return str(round(float(text[:-1]) * unit))
     if name == "allowed_origins":
         with suppress(ValueError, TypeError):
-            return ",".join(json.loads(text))
+            return ",".join(json.loads(text)) or None
     return text
 
 
