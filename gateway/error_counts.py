@@ -16,13 +16,17 @@ _counted_by_redis: WeakSet[TokenlineError] = WeakSet()
 
 
 def count_error(error: TokenlineError) -> None:
-    if not isinstance(error, Cancelled) and error not in _counted_by_redis:
+    if not isinstance(error, Cancelled) and not is_from_log(error):
         _unreported[error.code] += 1
 
 
 def mark_counted(error: TokenlineError) -> None:
     """For an error read from a request's log, which Redis counted when it was logged."""
     _counted_by_redis.add(error)
+
+
+def is_from_log(error: TokenlineError) -> bool:
+    return error in _counted_by_redis
 
 
 async def flush_error_counts(store: AsyncStore) -> Totals | None:

@@ -6,9 +6,10 @@ from typing import Any
 from fastapi import Response
 from starlette.types import Scope
 
-from gateway.error_counts import count_error
+from gateway.error_counts import count_error, is_from_log
 from gateway.http.writing import json_response
 from tokenline.errors import Overloaded, TokenlineError
+from tokenline.protocol.http_headers import FAILED_HEADER
 
 # Gives an error's JSON body and HTTP status.
 ErrorFormat = Callable[[TokenlineError], tuple[object, int]]
@@ -45,6 +46,8 @@ def error_response(scope: Scope, error: TokenlineError, request_id: str | None =
     body, status = format_error(scope, error)
     response = json_response(body, status, request_id)
     count_error(error)
+    if is_from_log(error):
+        response.headers[FAILED_HEADER] = "true"
     if error.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     # Without this the OpenAI SDK retries every 5xx, also a request that will crash again.

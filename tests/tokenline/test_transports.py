@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import re
+import ssl
 from functools import cache
 
 import anthropic
@@ -143,7 +144,7 @@ def test_an_sdk_sees_nothing_of_a_restart(recorded, route, is_async):
     whole = recorded(route)
     renderer = {
         "messages": MessageStreamRenderer("id", "model", 1),
-        "responses": ResponseRenderer("id", {}),
+        "responses": ResponseRenderer("id", {"tools": []}),
     }.get(route, ChatRenderer("id", "model", False))
     error_frame = renderer.error_frame(Unavailable("This gateway is stopping.")).serialize().encode()
     first_event_end = re.search(rb"id: .*?\n\n", whole, re.DOTALL).end()
@@ -171,6 +172,16 @@ def test_a_logged_failure_reaches_the_sdk_and_is_not_retried(scripted_server, ro
         else:
             with pytest.raises((openai.APIError, anthropic.APIError), match="was cancelled"):
                 list(sdk.events(stream))
+
+
+def test_only_a_logged_failure_is_marked_as_the_requests_end(scripted_server):
+    def is_marked(**fields):
+        response = scripted_server.http.post("/v1/completions", json={"prompt": "Hi"} | fields)
+        assert response.status_code == 400
+        return "x-tokenline-failed" in response.headers
+
+    # The gateway finds the first mistake, and a tokenizer the second.
+    assert (is_marked(n=0), is_marked(guided_regex="(")) == (False, True)
 
 
 @both_modes
@@ -207,6 +218,10 @@ def timed_out(rest):
     raise httpx2.ReadTimeout("slow")
 
 
+def untrusted(rest):
+    raise httpx2.ConnectError("Bad certificate") from ssl.SSLCertVerificationError()
+
+
 @both_modes
 @pytest.mark.parametrize(
     ("fault", "error_type"),
@@ -214,7 +229,9 @@ def timed_out(rest):
         (status(400), openai.BadRequestError),
         (status(429), openai.RateLimitError),
         (status(504), openai.InternalServerError),
+        (status(503, OURS | {"x-tokenline-failed": "true"}), openai.InternalServerError),
         (timed_out, openai.APITimeoutError),
+        (untrusted, openai.APIConnectionError),
     ],
 )
 def test_a_refusal_or_the_users_timeout_goes_to_the_sdk_at_once(is_async, fault, error_type):

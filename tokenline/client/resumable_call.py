@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import ssl
 import sys
 import time
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from httpx2 import Request, Response
 
 from tokenline.client.event_buffer import EventBuffer
 from tokenline.client.retry import RetryPolicy
-from tokenline.protocol.http_headers import SERVER_HEADER
+from tokenline.protocol.http_headers import FAILED_HEADER, SERVER_HEADER
 
 # By method. A proxy may serve them under any prefix.
 _RESUMABLE_PATHS = {
@@ -95,6 +96,8 @@ class ResumableCall:
 
     def delay_after_response(self, response: Response) -> float | None:
         """The seconds until the next try, or None if there is to be none."""
+        if FAILED_HEADER in response.headers:
+            return None
         if is_from_tokenline(response):
             # A new request that is refused for lack of room is left to the SDK's own retries.
             is_transient = response.status_code == 503 or (response.status_code == 429 and self.is_streaming)
@@ -110,6 +113,8 @@ class ResumableCall:
             error, (http.ReadError, http.WriteError, http.RemoteProtocolError, http.DecodingError)
         )
         is_unreachable = isinstance(error, http.ConnectError | http.ConnectTimeout | http.ProxyError)
+        if not self.is_streaming and _is_untrusted_certificate(error):
+            raise error
         # A stream has keep-alives, so silence is a dead connection. Before it, a timeout is the user's.
         went_silent = self.is_streaming and isinstance(error, http.TimeoutException)
         if self._is_abandoned() or not (was_cut or is_unreachable or went_silent):
@@ -169,6 +174,13 @@ class ResumableCall:
         message = f"The stream broke {place}, and could not be resumed. {cause}"
         error: Exception = self.http.ReadError(message, request=self._request)
         return error
+
+
+def _is_untrusted_certificate(error: BaseException | None) -> bool:
+    """Waiting does not mend that."""
+    while error is not None and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _error_message(body: bytes) -> str:
