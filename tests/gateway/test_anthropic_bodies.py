@@ -6,7 +6,14 @@ from gateway.api.anthropic.bodies import MessagesBody
 from gateway.api.anthropic.errors import anthropic_error_body
 from tokenline.errors import ContextLengthExceeded, UnsupportedParameter
 from tokenline.schemas.field_policy import FieldPolicy, field_policy
-from tokenline.schemas.limits import MAX_BODY_BYTES, MAX_INPUT_ITEMS, MAX_MESSAGES, MAX_STOPS, MAX_TOOLS
+from tokenline.schemas.limits import (
+    MAX_BODY_BYTES,
+    MAX_FREE_FORM_VALUES,
+    MAX_INPUT_ITEMS,
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
@@ -83,6 +90,10 @@ def test_strictness_and_sampling_fields_reach_the_request():
     assert (request.sampling.temperature, request.sampling.top_k, request.sampling.seed) == (0.5, 3, 7)
 
 
+def test_a_chats_field_that_asks_for_nothing_passes():
+    assert request_of(n=1, echo=False, logprobs=False, top_logprobs=0, background=False) == request_of()
+
+
 def test_no_field_of_a_chat_is_taken_for_a_misspelling():
     for name in NativeBody.model_fields.keys() - MessagesBody.model_fields.keys():
         with field_policy(FieldPolicy(accepts_unknown=False)):
@@ -114,6 +125,21 @@ def test_an_unknown_field_is_named_or_with_strict_fields_refused():
         ({"messages": [said("user", {"type": "server_tool_use"})]}, "messages[0].content[0]", "server_tool"),
         ({"messages": [said("user", USE)]}, "messages[0].content[0]", "cannot have a `tool_use`"),
         ({"messages": [HI, said("assistant", USE)]}, "messages", "ends with a `tool_use`"),
+        (
+            {"messages": [said("assistant", USE | {"input": "{}"})]},
+            "messages[0].content[0].input",
+            "an object",
+        ),
+        (
+            {
+                "messages": [
+                    said("assistant", *[USE | {"input": {"a": [0.1] * (MAX_FREE_FORM_VALUES // 2)}}] * 2),
+                    HI,
+                ]
+            },
+            "messages[0].content[1].input",
+            f"limit of {MAX_FREE_FORM_VALUES}",
+        ),
         ({"system": [IMAGE]}, "system[0]", "Images are not"),
         ({"tools": [{"name": "f"}]}, "tools[0]", "input_schema"),
         ({"tools": [{"type": "function", "function": {}}]}, "tools[0]", "input_schema"),

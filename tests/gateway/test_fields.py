@@ -1,5 +1,8 @@
 """A request's field works, is refused by name, or is accepted and named as ignored."""
 
+import random
+import string
+
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
@@ -7,10 +10,10 @@ from openai.types.chat import completion_create_params as chat_create_params
 from gateway.api.openai.bodies import ChatBody, CompletionBody
 from tests.support.scripted_server import ScriptedServer
 from tokenline.errors import InvalidRequest, UnsupportedParameter
-from tokenline.schemas import reading
+from tokenline.schemas import near_miss, reading
 from tokenline.schemas.field_policy import FieldPolicy, field_policy, report_ignored
 from tokenline.schemas.foreign_fields import HINTS, NO_OP_VALUES
-from tokenline.schemas.limits import MAX_IGNORED_FIELDS, MAX_MESSAGES
+from tokenline.schemas.limits import MAX_FREE_FORM_VALUES, MAX_IGNORED_FIELDS, MAX_MESSAGES
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
@@ -396,3 +399,38 @@ def test_strict_tools_give_way_to_ignore_eos_and_say_so(scripted_server):
     reply = scripted_server.http.post("/v1/chat/completions", json=body | {"ignore_eos": True})
     assert reply.json()["usage"]["completion_tokens"] == 5
     assert reply.headers["x-tokenline-ignored"] == "tools[].function.strict"
+
+
+def history_with(arguments):
+    call = {"id": "c", "type": "function", "function": {"name": "a", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "c", "content": "Done"}
+    return {"messages": [USER, {"role": "assistant", "tool_calls": [call]}, result], "tools": TOOLS}
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/requests", "/tokenize"])
+def test_a_calls_arguments_may_be_an_object(scripted_server, route):
+    as_object, as_text = {"é": [1, None], "n": 10**30}, f'{{"é": [1, null], "n": {10**30}}}'
+    assert read(history_with(as_object)) == read(history_with(as_text))
+    assert scripted_server.http.post(route, json=history_with(as_object)).is_success
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([1], "an object, or its JSON text"),
+        ({"a": [[0.1] * (MAX_FREE_FORM_VALUES // 2)] * 2}, f"limit of {MAX_FREE_FORM_VALUES}"),
+        ({"a": [10**4000] * 1000}, f"limit of {MAX_FREE_FORM_VALUES}"),
+    ],
+    ids=["a list", "many values", "long numbers"],
+)
+def test_arguments_that_are_no_object_or_too_much_to_write_out_are_refused(arguments, cause):
+    error = refusal(history_with(arguments))
+    assert error.param == "messages[1].tool_calls[0].function.arguments" and cause in error.message
+
+
+def test_few_unknown_names_need_the_slow_comparison(monkeypatch):
+    compared = []
+    monkeypatch.setattr(near_miss, "get_close_matches", lambda word, names, *limits: compared.extend(names))
+    rng = random.Random(0)
+    read(CHAT | {"".join(rng.choices(string.ascii_lowercase, k=16)): 1 for _ in range(MAX_IGNORED_FIELDS)})
+    assert len(compared) < MAX_IGNORED_FIELDS

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationInfo, model_validator
 
 from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Chat
 from tokenline.schemas.constraints import check_grammar_size
 from tokenline.schemas.field_policy import HINTS_ANYWHERE, current_field_policy
-from tokenline.schemas.free_form import JsonObject
+from tokenline.schemas.free_form import JsonObject, arguments_text
 from tokenline.schemas.generation import GenerationBody, TopLogprobs
 from tokenline.schemas.limits import MAX_DOCUMENTS, MAX_MESSAGES, MAX_TOOL_CALLS, MAX_TOOLS
 from tokenline.schemas.paused_gc import paused_gc
@@ -69,12 +69,23 @@ def _ignore_other_fields(part: dict[str, Any]) -> None:
         policy.ignore(f"messages[].content[].{name}")
 
 
+def _as_arguments(arguments: Any, info: ValidationInfo) -> Any:
+    """Transformers' chats have an object, and OpenAI's its JSON text."""
+    if isinstance(arguments, dict):
+        return arguments_text(arguments, info)
+    if not isinstance(arguments, str):
+        raise ValueError("Input should be an object, or its JSON text")
+    return arguments
+
+
 class CalledFunction(StrictModel):
     # The OpenAI SDK adds this to replies that it has parsed.
     ignored_fields: ClassVar = frozenset({"parsed_arguments"})
 
     name: str
-    arguments: str = "{}"
+    arguments: Annotated[str, BeforeValidator(_as_arguments, json_schema_input_type=str | dict[str, Any])] = (
+        "{}"
+    )
 
 
 class ToolCall(StrictModel):

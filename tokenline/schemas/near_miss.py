@@ -51,12 +51,28 @@ def _closest(written: str, known_names: frozenset[str]) -> str | None:
     names_by_letters = _by_letters(known_names)
     if written in names_by_letters:
         return names_by_letters[written]
-    for letters, name in names_by_letters.items():
+    candidates = _with_like_letters(written, known_names)
+    for letters in candidates:
         if _is_one_slip(written, letters):
-            return name
-    long_names = [letters for letters in names_by_letters if len(letters) >= _MIN_LETTERS_FOR_SEVERAL_SLIPS]
+            return names_by_letters[letters]
+    long_names = [letters for letters in candidates if len(letters) >= _MIN_LETTERS_FOR_SEVERAL_SLIPS]
     matches = get_close_matches(written, long_names, 1, _MIN_SIMILARITY)
     return names_by_letters[matches[0]] if matches else None
+
+
+def _with_like_letters(written: str, known_names: frozenset[str]) -> list[str]:
+    """A quick sieve, since a small body can have many names: a letter that only one word has is a slip."""
+    written_set = frozenset(written)
+    return [
+        letters
+        for letters, letter_set in _letter_sets(known_names)
+        if len(written_set ^ letter_set) <= max(2, (1 - _MIN_SIMILARITY) * (len(written) + len(letters)))
+    ]
+
+
+@cache
+def _letter_sets(names: frozenset[str]) -> list[tuple[str, frozenset[str]]]:
+    return [(letters, frozenset(letters)) for letters in _by_letters(names)]
 
 
 @cache

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
+from tokenline.schemas.free_form import arguments_text
 from tokenline.schemas.limits import MAX_INPUT_ITEMS, MAX_MESSAGES
 from tokenline.schemas.reading import StrictModel
 
@@ -107,13 +108,20 @@ class RedactedThinkingBlock(StrictModel):
     data: str
 
 
+def _as_arguments(tool_input: Any, info: ValidationInfo) -> str:
+    if not isinstance(tool_input, dict):
+        raise ValueError("Input should be an object")
+    return arguments_text(tool_input, info)
+
+
 class ToolUseBlock(StrictModel):
     hints: ClassVar = frozenset({"caller", "toolset_name"})
 
     type: Literal["tool_use"]
     id: str
     name: str
-    input: dict[str, Any]
+    # As JSON text.
+    input: Annotated[str, PlainValidator(_as_arguments, json_schema_input_type=dict[str, Any])]
 
 
 _ResultPart = Annotated[

@@ -28,17 +28,18 @@ _DIALECT_NAMES = {
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
 # A message has no place for what these ask for, or `messages` already decides it.
-_UNSUPPORTED_NATIVE_FIELDS = {
-    "add_generation_prompt",
-    "background",
-    "continue_final_message",
-    "echo",
-    "logprobs",
-    "n",
-    "prompt",
-    "prompt_logprobs",
-    "return_token_ids",
-    "top_logprobs",
+# Each has the values that ask for nothing.
+_UNSUPPORTED_NATIVE_FIELDS: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (),
+    "background": (False,),
+    "continue_final_message": (),
+    "echo": (False,),
+    "logprobs": (False,),
+    "n": (1,),
+    "prompt": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "top_logprobs": (0,),
 }
 
 
@@ -107,8 +108,9 @@ class CountTokensBody(StrictModel):
 
     def _passed_through(self) -> dict[str, Any]:
         fields = self.model_extra or {}
-        for name in fields:
-            if name in _UNSUPPORTED_NATIVE_FIELDS or name in self.unsupported_fields:
+        for name, value in fields.items():
+            is_refused = name in _UNSUPPORTED_NATIVE_FIELDS and value not in _UNSUPPORTED_NATIVE_FIELDS[name]
+            if is_refused or name in self.unsupported_fields:
                 raise UnsupportedParameter(f"`{name}` is not supported.", name)
             if name in _DIALECT_NAMES:
                 raise UnsupportedParameter(f"`{name}` is called `{_DIALECT_NAMES[name]}` here.", name)

@@ -1,6 +1,5 @@
 """Turns Anthropic's system prompt and messages into a chat's messages."""
 
-import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -103,8 +102,7 @@ def _assistant_message(blocks: list[Block]) -> Message:
 
 
 def _tool_call(block: ToolUseBlock) -> dict[str, Any]:
-    arguments = json.dumps(block.input, ensure_ascii=False)
-    return {"id": block.id, "function": {"name": block.name, "arguments": arguments}}
+    return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
 
 
 def _results_and_text(role: str, blocks: list[Block]) -> list[Message]:
