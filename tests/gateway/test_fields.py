@@ -434,3 +434,8 @@ def test_few_unknown_names_need_the_slow_comparison(monkeypatch):
     rng = random.Random(0)
     read(CHAT | {"".join(rng.choices(string.ascii_lowercase, k=16)): 1 for _ in range(MAX_IGNORED_FIELDS)})
     assert len(compared) < MAX_IGNORED_FIELDS
+
+
+def test_a_bare_string_is_a_text_part():
+    content = ["One", {"type": "text", "text": "Two"}]
+    assert chat_of(messages=[USER | {"content": content}]).messages[0]["content"] == "One\nTwo"

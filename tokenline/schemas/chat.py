@@ -46,6 +46,10 @@ def _as_text(content: Any) -> Any:
         return content
     texts = []
     for part in content:
+        # vLLM takes a bare string as a text part.
+        if isinstance(part, str):
+            texts.append(part)
+            continue
         part_type = part.get("type") if isinstance(part, dict) else None
         if part_type not in _TEXT_PARTS or not isinstance(part.get(part_type), str):
             _check_no_media(content)
