@@ -7,10 +7,12 @@ prompts, rows   many prompts: in one request, or as the rows of a Triton batch
 token_ids       many prompts of ids
 unknown_keys    add this many to a JSON body
 body_bytes      pad the body to this size
+gzip_members    compress a JSON body, as this many members
 
 It defaults to two greedy tokens after "Hi". A route runs only the cases whose fields it has.
 """
 
+import gzip
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,9 +23,11 @@ Fields = dict[str, Any]
 
 _DEFAULTS = {"max_tokens": 2, "temperature": 0}
 _JSON = {"unknown_keys", "body_bytes"}
+# The inbox has no headers.
+_HTTP_JSON = _JSON | {"gzip_members"}
 _GENERATION = {"text", "max_tokens", "temperature", "stop", "guided_json", "guided_regex"}
 _SHARED = {
-    *_JSON,
+    *_HTTP_JSON,
     *_GENERATION,
     *("best_of", "beam_width", "stop_token_ids", "logit_bias", "bad_words", "guided_choice"),
     *("priority", "user", "truncate_prompt_tokens"),
@@ -31,7 +35,8 @@ _SHARED = {
 _CHAT = _SHARED | {"messages", "tools", "n", "top_logprobs"}
 _COMPLETIONS = _SHARED | {"prompts", "token_ids", "echo", "n", "top_logprobs"}
 _RESPONSES = _SHARED | {"messages", "tools", "metadata"}
-_TGI = _JSON | _GENERATION | {"top_logprobs", "truncate_prompt_tokens"}
+_MESSAGES = _SHARED | {"messages", "tools", "system"}
+_TGI = _HTTP_JSON | _GENERATION | {"top_logprobs", "truncate_prompt_tokens"}
 _TRITON = _GENERATION | {"body_bytes", "n", "beam_width", "bad_words", "bad_words_list"}
 _TRITON_BATCH = _TRITON | {"rows", "token_ids"}
 
@@ -51,12 +56,15 @@ class Route:
         return f"{self.dialect} stream" if self.streamed else self.dialect
 
     def encode_json(self, fields: Fields) -> tuple[str, bytes]:
-        own_fields = {name: value for name, value in fields.items() if name not in _JSON}
+        own_fields = {name: value for name, value in fields.items() if name not in _HTTP_JSON}
         path, body = self.write(own_fields, self.streamed)
         raw = json.dumps(body, separators=(",", ":")).encode()
         if count := fields.get("unknown_keys"):
             raw = raw[:-1] + _unknown_keys(count) + b"}"
-        return path, raw.ljust(fields.get("body_bytes", 0))
+        raw = raw.ljust(fields.get("body_bytes", 0))
+        if num_members := fields.get("gzip_members"):
+            raw = gzip.compress(raw, 1) + gzip.compress(b" ") * (num_members - 1)
+        return path, raw
 
 
 @cache
@@ -97,6 +105,28 @@ def _responses(fields: Fields, streamed: bool) -> tuple[str, Fields]:
     body = _renamed(_with_messages(_DEFAULTS | fields), messages="input", max_tokens="max_output_tokens")
     tools = [{"type": "function", **tool["function"]} for tool in fields.get("tools", ())]
     return "/v1/responses", body | {"stream": streamed, "tools": tools}
+
+
+def _messages(fields: Fields, streamed: bool) -> tuple[str, Fields]:
+    body = _renamed(_with_messages(_DEFAULTS | fields), stop="stop_sequences")
+    tools = [_renamed(tool["function"], parameters="input_schema") for tool in fields.get("tools", ())]
+    messages = list(map(_with_blocks, body["messages"]))
+    return "/v1/messages", body | {"stream": streamed, "tools": tools, "messages": messages}
+
+
+def _count_tokens(fields: Fields, streamed: bool) -> tuple[str, Fields]:
+    path, body = _messages(fields, streamed)
+    return f"{path}/count_tokens", body
+
+
+def _with_blocks(message: Fields) -> Fields:
+    if "tool_calls" not in message:
+        return message
+    return {"role": "assistant", "content": list(map(_tool_use, message["tool_calls"]))}
+
+
+def _tool_use(call: Fields) -> Fields:
+    return {"type": "tool_use", "id": call["id"], "input": {}} | _renamed(call["function"], arguments="input")
 
 
 def _native(fields: Fields, streamed: bool) -> tuple[str, Fields]:
@@ -183,16 +213,18 @@ ROUTES = [
     *_plain_and_streamed("chat", _CHAT, _chat),
     *_plain_and_streamed("completions", _COMPLETIONS, _completions),
     *_plain_and_streamed("responses", _RESPONSES, _responses),
+    *_plain_and_streamed("messages", _MESSAGES, _messages),
+    Route("count-tokens", False, _HTTP_JSON | {"text", "messages", "tools", "system"}, _count_tokens),
     Route("tgi", False, _TGI | {"best_of", "echo"}, _tgi),
     Route("tgi", True, _TGI, _tgi),
-    *_plain_and_streamed("triton-generate", _TRITON | _JSON, _triton_generate),
-    Route("triton-infer", False, _TRITON_BATCH | _JSON, _triton_infer),
+    *_plain_and_streamed("triton-generate", _TRITON | _HTTP_JSON, _triton_generate),
+    Route("triton-infer", False, _TRITON_BATCH | _HTTP_JSON, _triton_infer),
     *_plain_and_streamed("triton-grpc", _TRITON_BATCH, _triton_infer),
     *_plain_and_streamed("native", _CHAT | _COMPLETIONS, _native),
-    Route("inbox", False, _CHAT | _COMPLETIONS, _native),
-    Route("tokenize", False, _JSON | {"text", "messages", "tools"}, _tokenize),
-    Route("tgi-tokenize", False, _JSON | {"text"}, _tgi_tokenize),
-    Route("detokenize", False, _JSON | {"tokens"}, _detokenize),
+    Route("inbox", False, (_CHAT | _COMPLETIONS) - {"gzip_members"}, _native),
+    Route("tokenize", False, _HTTP_JSON | {"text", "messages", "tools"}, _tokenize),
+    Route("tgi-tokenize", False, _HTTP_JSON | {"text"}, _tgi_tokenize),
+    Route("detokenize", False, _HTTP_JSON | {"tokens"}, _detokenize),
 ]
 ROUTE_BY_NAME = {route.name: route for route in ROUTES}
 

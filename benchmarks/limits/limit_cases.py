@@ -42,7 +42,7 @@ def _message(num_tokens: int) -> Fields:
 
 
 def _tool(name: str, description: str = "") -> Fields:
-    return {"type": "function", "function": {"name": name, "description": description}}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": {}}}
 
 
 def _tools_of(num_characters: int) -> list[Fields]:
@@ -82,10 +82,37 @@ def _history_with_calls(num_calls: int) -> Fields:
     return {"messages": messages, "truncate_prompt_tokens": 100}
 
 
+def _history_with_arguments(num_values: int) -> Fields:
+    """These numbers are the slowest to write out."""
+    call = {"id": "c", "function": {"name": "f", "arguments": {"a": [3e-300] * (num_values - 1)}}}
+    messages = [_message(1), {"role": "assistant", "tool_calls": [call]}, _message(1)]
+    return {"messages": messages, "truncate_prompt_tokens": 100}
+
+
+def _blocks(count: int) -> Fields:
+    """With the message that holds them. The system prompt's are counted apart."""
+    block = {"type": "text", "text": "a"}
+    return {
+        "system": [block] * 20_000,
+        "messages": [{"role": "user", "content": [block] * (count - 1)}],
+        "truncate_prompt_tokens": 100,
+    }
+
+
+_LENIENT = ("chat", "completions", "responses", "messages", "count-tokens")
+_WITH_CALLS = ("chat", "messages", "native", "inbox")
 _NOT_CHATS = ("completions", "tgi", "triton-generate", "triton-infer", "triton-grpc", "native", "inbox")
 
 LIMITS = [
     Limit("a body of {} bytes", 8 << 20, lambda n: {"body_bytes": n}, status=413),
+    Limit(
+        "a gzip body of {} bytes when decoded",
+        8 << 20,
+        lambda n: {"body_bytes": n, "gzip_members": 1},
+        status=413,
+    ),
+    Limit("a gzip body of {} members", 1024, lambda n: {"gzip_members": n}),
+    Limit("{} ignored fields", 64, lambda n: {"unknown_keys": n}, dialects=_LENIENT),
     Limit("a body nested {} deep", 200, lambda n: {"user": _nested(n, 1, lambda value: [value])}),
     Limit(
         "prompt and reply of {} tokens",
@@ -106,7 +133,9 @@ LIMITS = [
     Limit("{} choices", 1024, _choices),
     Limit("{} beams", 16, lambda n: {"beam_width": n}),
     Limit("{} messages", 10_000, lambda n: {"messages": [_message(1)] * n}),
-    Limit("{} tool calls", 5000, _history_with_calls, dialects=("chat", "native", "inbox")),
+    Limit("{} tool calls", 5000, _history_with_calls, dialects=_WITH_CALLS),
+    Limit("{} values in a call's arguments", 100_000, _history_with_arguments, dialects=_WITH_CALLS),
+    Limit("{} messages and content blocks", 30_000, _blocks),
     Limit("{} tools", 512, lambda n: {"tools": list(map(_tool, words(n)))}),
     Limit("{} stop strings", 64, lambda n: {"stop": words(n, 1024)}),
     Limit("stop strings of {} characters", 1024, lambda n: {"stop": words(64, n)}),

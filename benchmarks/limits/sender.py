@@ -26,6 +26,7 @@ _LAST_EVENT_MARKS = {
     "chat": b"[DONE]",
     "completions": b"[DONE]",
     "responses": b'"usage":{',
+    "messages": b'"message_stop"',
     "tgi": b'"finish_reason"',
     "triton-generate": b'"model_name"',
     "native": b'"state":"completed"',
@@ -49,16 +50,25 @@ class Sender:
         path, body = route.encode_json(fields)
         if route.dialect == "inbox":
             return await self._send_to_inbox(body)
-        async with self.request("POST", path, body) as response:
+        async with self.request("POST", path, body, is_gzip="gzip_members" in fields) as response:
             outcome = await read_outcome(route, response)
         if route.dialect == "native" and outcome.status == ENDED:
             return await self._follow_native(route, outcome.request_id)
         return outcome
 
-    def request(self, method: str, path: str, body: bytes | None = None, last_event_id: str = "") -> Any:
+    def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        last_event_id: str = "",
+        is_gzip: bool = False,
+    ) -> Any:
         headers = {"authorization": f"Bearer {self.key}"}
         if last_event_id:
             headers["last-event-id"] = last_event_id
+        if is_gzip:
+            headers["content-encoding"] = "gzip"
         return self.http.request(method, path, data=body, headers=headers)
 
     async def call(self, method: str, path: str) -> None:
