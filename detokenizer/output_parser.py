@@ -19,7 +19,9 @@ class OutputParser:
         self._reasoning = REASONING_PARSERS[config.reasoning_format]
         tools = TOOL_PARSERS[config.tool_format]
         self._finder = CallFinder(self._reader, tools, config, delta)
-        self._wrapper = self._reasoning.answer_wrapper or tools.answer_wrapper
+        wrapper = self._reasoning.answer_wrapper or tools.answer_wrapper
+        # No grammar puts an answer in one, so there its tags are the answer's own.
+        self._wrapper = None if config.has_constrained_answer else wrapper
         # Often special tokens, which the text would otherwise leave out.
         self.markers = frozenset({*self._reasoning.markers, *tools.markers, *(self._wrapper or ())})
         self._reading = self._read_reply()

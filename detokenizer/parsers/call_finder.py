@@ -1,6 +1,7 @@
 """Finds the tool calls in a reply's answer and in its reasoning, and passes on the text around them."""
 
 from detokenizer.parsers.calls import CallWriter, ReadCalls, ToolParser
+from detokenizer.parsers.json_calls import read_json_calls
 from detokenizer.parsers.reader import Mismatch, Reader, Reading
 from detokenizer.reply_delta import ReplyDelta
 from tokenline.protocol.reply_formats import OutputParserConfig
@@ -27,7 +28,10 @@ class CallFinder:
 
         space += yield from reader.take_space()
         start = yield from reader.peek(*self._starts, *tools.leading_starts)
-        if not start:
+        if not start and self._config.is_call_forced:
+            yield from self.read_calls(read_json_calls, is_marked=False)
+            yield from reader.take_space()
+        elif not start:
             self._delta.add_content(space)
         # Until something has been opened, a closer is only text.
         closers: tuple[str, ...] = ()

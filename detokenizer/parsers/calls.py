@@ -8,7 +8,7 @@ from typing import Any
 
 from detokenizer.parsers.reader import Mismatch, Reader, Reading
 from detokenizer.reply_delta import ReplyDelta
-from tokenline.protocol.reply_formats import JSON_TOOL_FORMAT, OutputParserConfig
+from tokenline.protocol.reply_formats import OutputParserConfig
 
 # A call is sent once it is whole, so that no client runs one that the model never finished. Past this many
 # characters of arguments, someone is waiting to see them, and they stream.
@@ -33,8 +33,7 @@ class CallWriter:
         self._config = config
         self._delta = delta
         # A call that a grammar forces is well formed, and clients show it as an answer while it grows.
-        is_forced = config.tool_format == JSON_TOOL_FORMAT and not config.has_constrained_answer
-        self._max_held = 0 if is_forced else MAX_HELD_ARGUMENTS
+        self._max_held = 0 if config.is_call_forced and delta else MAX_HELD_ARGUMENTS
         self._held: list[str] = []
         self._length = 0
         self._is_streaming = False

@@ -127,8 +127,9 @@ def test_a_single_call_ends_the_reply(name):
     assert parsed == Parsed(calls=CALLS[:1], finish_reason="tool_calls")
 
 
-def test_a_forced_call_streams_at_once():
-    parsed = parse_text(F[: F.index("XT")], config_for("json"), "length")
+@pytest.mark.parametrize(("name", "opener"), [("json", ""), ("hermes", ""), ("hermes", "<tool_call>")])
+def test_a_forced_call_streams_at_once(name, opener):
+    parsed = parse_text(opener + F[: F.index("XT")], config_for(name, is_call_forced=True), "length")
     assert parsed == Parsed(calls=[("f", '{"s": "TE')], finish_reason="length")
 
 
@@ -236,6 +237,11 @@ def test_a_constrained_answer_is_only_text(name):
     for answer in (json.dumps({"example": REPLIES[name]}), '{"name": "f"}', '{"name": "f", "age": 3}', "[]"):
         assert parse_text(f"<think>So</think>{answer}", config) == Parsed("So", answer)
     assert parse_text(REPLIES[name], config).calls == CALLS
+
+
+def test_a_constrained_answer_keeps_tags_that_would_wrap_a_free_one():
+    answer = "<response>4</response>"
+    assert parse([answer], config_for("granite", has_constrained_answer=True)) == Parsed(content=answer)
 
 
 def test_an_answer_in_json_streams_from_its_first_key():

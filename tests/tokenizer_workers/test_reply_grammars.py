@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from tests.support.grammar_replies import tool
-from tests.support.parsed_replies import parse
+from tests.support.parsed_replies import Parsed, parse
 from tokenline.protocol.reply_formats import REASONING_FORMATS, TOOL_FORMATS
 from tokenline.protocol.request import Constraint
 
@@ -161,6 +161,42 @@ def test_other_spellings_of_a_call_are_enforced_too(any_vocabulary, tool_format,
     assert not any_vocabulary.allows(grammar, reply.replace("now", "then").replace("get", "put"))
 
 
+@pytest.mark.parametrize("form", [None, FORM], ids=["text", "form"])
+@pytest.mark.parametrize(
+    ("tool_format", "reply"),
+    [
+        ("mistral", "[TOOL_CALLS]now[CALL_ID]a1B2c3D4e[ARGS]{}"),
+        ("mistral", '[TOOL_CALLS][{"name": "now", "arguments": {}, "id": "a1B2c3D4e"}]'),
+        ("hermes", f"\n{written('hermes', ('now', {}))}"),
+        ("hermes", f"{written('hermes', ('now', {}))}\n"),
+        ("qwen3_xml", f"{written('qwen3_xml', ('now', {}))}\n"),
+        ("llama3", f"{written('llama3', ('now', {}))}\n"),
+    ],
+)
+def test_the_ids_and_space_that_a_model_is_used_to_are_allowed(any_vocabulary, tool_format, reply, form):
+    plan = any_vocabulary.plan(TOOLS, form, tool_format, "think")
+    assert any_vocabulary.allows(plan.grammar, reply)
+    assert parse([reply], plan.output_parser) == Parsed(calls=[("now", "{}")], finish_reason="tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "wrong"),
+    [
+        ({"type": "boolean"}, True, None),
+        ({"const": False}, False, True),
+        ({"type": ["integer", "null"]}, None, True),
+        ({"enum": ["a", None]}, None, False),
+        ({"type": ["string", "boolean"], "maxLength": 2}, True, None),
+    ],
+)
+def test_qwens_constants_may_be_pythons(any_vocabulary, schema, value, wrong):
+    plan = any_vocabulary.plan([tool("f", closed(a=schema))], None, "qwen3_xml")
+    reply = written("qwen3_xml", ("f", {"a": repr(value)}))
+    assert any_vocabulary.allows(plan.grammar, reply)
+    assert parse([reply], plan.output_parser).calls == [("f", dumps({"a": value}))]
+    assert not any_vocabulary.allows(plan.grammar, written("qwen3_xml", ("f", {"a": repr(wrong)})))
+
+
 def test_spelling_a_marker_out_is_no_way_around(vocabulary):
     grammar = vocabulary.plan(TOOLS, None, "hermes").grammar
     assert vocabulary.allows(grammar, list(b"<tool_calls>"))
@@ -193,7 +229,7 @@ def test_a_call_is_enforced_after_a_thought_or_inside_it(any_vocabulary, form, c
 
 def test_a_required_call_follows_the_reasoning_and_leaves_no_room_for_an_answer(any_vocabulary):
     plan = any_vocabulary.plan(TOOLS, FORM, "glm", "think", is_open=True, required_tools=("get_any",))
-    assert (plan.output_parser.tool_format, plan.output_parser.has_constrained_answer) == ("json", False)
+    assert (plan.output_parser.tool_format, plan.output_parser.has_constrained_answer) == ("glm", False)
     assert any_vocabulary.allows(plan.grammar, "Hm</think>" + as_json("get_any", {"a": 1}))
     for wrong in ['{"n": 1}', as_json("get_any", {"a": "x"}), as_json("now", {})]:
         assert not any_vocabulary.allows(plan.grammar, "Hm</think>" + wrong)
@@ -202,6 +238,33 @@ def test_a_required_call_follows_the_reasoning_and_leaves_no_room_for_an_answer(
     thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     assert any_vocabulary.allows(plan.grammar, thought + written("harmony", ("now", {})))
     assert not any_vocabulary.allows(plan.grammar, thought + as_content("harmony", "No."))
+
+
+@pytest.mark.parametrize("tool_format", sorted(TOOL_FORMATS.keys() - {"harmony"}))
+def test_a_required_call_is_in_the_models_own_format_or_in_json(any_vocabulary, tool_format):
+    plan = any_vocabulary.plan(TOOLS, None, tool_format, "think", required_tools=("get", "now"))
+    calls = [("get", GOOD), ("now", {})]
+    replies = {
+        written(tool_format, *calls): calls,
+        f"<think>Hm</think>\n{written(tool_format, *calls)}": calls,
+    }
+    if tool_format not in ("llama3", "pythonic"):
+        replies[as_json(*calls[0])] = calls[:1]
+        replies[f"<think>Hm</think>[{as_json(*calls[0])}, {as_json(*calls[1])}]"] = calls
+        replies[f"<think>Hm{written(tool_format, *calls)}"] = calls
+    for reply, expected in replies.items():
+        assert any_vocabulary.allows(plan.grammar, reply), reply
+        parsed = parse(list(reply), plan.output_parser)
+        assert [(name, json.loads(arguments)) for name, arguments in parsed.calls] == expected
+        assert (parsed.content, parsed.finish_reason) == ("", "tool_calls")
+    for wrong in [
+        "",
+        " ",
+        "No.",
+        written(tool_format, ("get", {})),
+        written(tool_format, ("get_any", {"a": 1})),
+    ]:
+        assert not any_vocabulary.allows(plan.grammar, wrong)
 
 
 @pytest.mark.parametrize(

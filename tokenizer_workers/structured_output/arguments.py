@@ -29,7 +29,19 @@ from tokenline.schemas.limits import MAX_GRAMMAR_CHARACTERS
 _MAX_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
 _COMMA = regex(", ?")
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": _INTEGER + r"(\.[0-9]+)?"}
+_SCALARS = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "integer": _INTEGER,
+    "number": _INTEGER + r"(\.[0-9]+)?",
+}
+
+
+def _python_constants(case: Case) -> list[str]:
+    """Templates print these as Python does, and so their models do."""
+    if case["type"] == "boolean":
+        return [str(value) for value in case.get("enum", [True, False])]
+    return ["None"] if case["type"] == "null" else []
 
 
 class Arguments(ABC):
@@ -115,10 +127,14 @@ class _TaggedArguments(Arguments):
         strings = [unquoted_string(case) for case in all_cases if case["type"] == "string"]
         others = [case for case in all_cases if case["type"] != "string"]
         end = self._builder.sequence(*closing)
+        constants = [constant for case in others for constant in _python_constants(case)]
         if not strings:
-            return self._any([f"{self._json(schema)} {end}"])
+            in_python = [f"{self._builder.sequence(constant)} {end}" for constant in constants]
+            return self._any([f"{self._json(schema)} {end}", *in_python])
         if all("enum" in case for case in all_cases if case["type"] == "string"):
-            listed = self._builder.sequence(without(one_of(strings), self.value_ends), *closing)
+            listed = self._builder.sequence(
+                without(one_of([*strings, *constants]), self.value_ends), *closing
+            )
             return self._any([listed, *(f"{self._json(case)} {end}" for case in others)])
         # The lexer cannot follow a string and a scalar apart, so they are one terminal.
         scalars = [self._scalar(case) for case in others if case["type"] in _SCALARS]
@@ -173,11 +189,8 @@ class PythonicArguments(Arguments):
     def _python_spellings(self, schema: Schema) -> list[tuple[Part, ...]]:
         spellings: list[tuple[Part, ...]] = []
         for case in self._cases(schema):
-            if case["type"] == "null":
-                spellings.append(("None",))
-            elif case["type"] == "boolean":
-                spellings += [(str(value),) for value in case.get("enum", [True, False])]
-            elif case == {"type": "string"}:
+            spellings += [(constant,) for constant in _python_constants(case)]
+            if case == {"type": "string"}:
                 spellings.append((regex(r"""'([^'\\\x00-\x1f]|\\['"\\nrt])*'"""),))
             elif case["type"] == "string":
                 spellings.append(("'", all_of([unquoted_string(case), regex(r"[^'\\\x00-\x1f]*")]), "'"))

@@ -79,14 +79,14 @@ class GrammarPlanner:
             config = replace(
                 config,
                 reasoning_format=config.reasoning_format if may_reason or allows_text else None,
-                tool_format=JSON_TOOL_FORMAT if is_required else config.tool_format,
+                tool_format=config.tool_format or (JSON_TOOL_FORMAT if is_required else None),
             )
         config = replace(
             config,
             tool_names=tuple(function["name"] for function in functions),
-            tool_parameters={} if is_required else config.tool_parameters,
             single_call=chat.single_call,
             has_constrained_answer=answer is not None,
+            is_call_forced=is_required,
         )
         param = constraint.param if constraint and not functions else "tools"
         try:

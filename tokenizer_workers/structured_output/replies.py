@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenizer_workers.structured_output.lark_builder import (
     ANY_TEXT,
@@ -10,11 +10,12 @@ from tokenizer_workers.structured_output.lark_builder import (
     LarkBuilder,
     Terminal,
     not_starting_with,
+    regex,
     without,
 )
 from tokenizer_workers.structured_output.reasoning import THOUGHTS
 from tokenizer_workers.structured_output.tool_calls import Calls, CallWriter, Tool
-from tokenline.protocol.reply_formats import OutputParserConfig
+from tokenline.protocol.reply_formats import JSON_TOOL_FORMAT, OutputParserConfig
 
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 # A grammar of its own, so that its rule names and its `%ignore` stay inside it.
@@ -43,7 +44,12 @@ def reply_grammar(form: ReplyForm, special_tokens: Mapping[str, int]) -> str:
     if config.reasoning_format == "harmony":
         start = _harmony_reply(builder, form, writer)
     else:
-        start = _MarkedReply(builder, form, writer.calls() if writer else Calls({})).expression()
+        calls = writer.calls() if writer else Calls({})
+        if config.is_call_forced and not calls.bare:
+            # A model that was not about to call may never find its own marker likely.
+            as_json = CallWriter(builder, form.tools, JSON_TOOL_FORMAT, config.single_call, in_text=False)
+            calls = replace(calls, bare=as_json.calls().bare)
+        start = _MarkedReply(builder, form, calls).expression()
     if form.answer is None:
         return builder.text(start)
     grammars = {"reply": builder.text(start), "answer": form.answer}
@@ -88,20 +94,28 @@ class _MarkedReply:
 
     def _content(self, other_markers: list[str]) -> str:
         form, calls = self._form, self._calls
-        alternatives = [calls.bare] if calls.bare else []
+        alternatives = [self._with_space_after(calls.bare)] if calls.bare else []
         if form.answer is not None:
             alternatives.append(_ANSWER)
         if not form.allows_text:
-            return self._builder.rule(*alternatives, *self._marked_calls(""))
+            # Some templates put space before a call. Only a line break is unlikely to begin an answer.
+            space = SPACE if form.answer is None else regex(r"\n?")
+            return self._builder.rule(*alternatives, *self._marked_calls(space))
         text = without(ANY_TEXT, [*calls.after_marker, *other_markers])
         text = self._builder.terminal(not_starting_with(text, [calls.bare_start] if calls.bare_start else []))
         return self._builder.rule(*alternatives, self._builder.sequence(text), *self._marked_calls(text))
 
-    def _marked_calls(self, text_before: Terminal | str) -> list[str]:
+    def _marked_calls(self, text_before: Terminal) -> list[str]:
         return [
-            f"{self._builder.sequence(text_before, marker)} {calls}"
+            f"{self._builder.sequence(text_before, marker)} {self._with_space_after(calls)}"
             for marker, calls in self._calls.after_marker.items()
         ]
+
+    def _with_space_after(self, calls: str) -> str:
+        """Space may set off the next call, so a model that wrote some would otherwise have to make one."""
+        if self._form.config.tool_format == JSON_TOOL_FORMAT:
+            return calls
+        return f"{calls} {self._builder.sequence(SPACE)}"
 
 
 def _harmony_reply(builder: LarkBuilder, form: ReplyForm, writer: CallWriter | None) -> str:

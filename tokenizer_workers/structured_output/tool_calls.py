@@ -30,6 +30,7 @@ from tokenline.protocol.reply_formats import JSON_TOOL_FORMAT
 
 _COMMA = regex(", ?")
 _COLON = regex(": ?")
+_MISTRAL_ID = regex("[a-zA-Z0-9]{9}")
 # The formats whose arguments are not JSON.
 ARGUMENT_SYNTAXES: dict[str, type[Arguments]] = {
     "qwen3_xml": QwenXmlArguments,
@@ -100,9 +101,7 @@ class CallWriter:
                 call = self._by_name(lambda name: text(f"call:{name}{{"))
                 return self._each_between("<|tool_call>", call, "}", "<tool_call|>")
             case "mistral":
-                named = self._by_name(lambda name: text(name, "[ARGS]"))
-                each = self._each_between("[TOOL_CALLS]", named).after_marker["[TOOL_CALLS]"]
-                return Calls({"[TOOL_CALLS]": self._builder.rule(each, self._json_list())})
+                return self._mistral()
             case "granite":
                 return Calls(dict.fromkeys(["<|tool_call|>", "<tool_call>"], self._json_list()))
             case "phi4_mini":
@@ -135,6 +134,17 @@ class CallWriter:
             return f"({before} | {after}) {header_end}"
 
         return self._by_name(header)
+
+    def _mistral(self) -> Calls:
+        """Some versions give each call an id, in either form."""
+        text = self._builder.sequence
+
+        def head(name: str) -> str:
+            return f"({text(name, '[ARGS]')} | {text(name, '[CALL_ID]', _MISTRAL_ID, '[ARGS]')})"
+
+        each = self._each_between("[TOOL_CALLS]", self._by_name(head)).after_marker["[TOOL_CALLS]"]
+        call_id = text(_COMMA, '"id"', _COLON, '"', _MISTRAL_ID, '"')
+        return Calls({"[TOOL_CALLS]": self._builder.rule(each, self._json_list(f"({call_id})?"))})
 
     def _pythonic(self) -> Calls:
         later = self._python_call()
@@ -185,19 +195,22 @@ class CallWriter:
             return self._builder.sequence(*parts)
         return self._builder.sequence(SPACE, *parts) if self._in_text else self._builder.lexemes(*parts)
 
-    def _json_call(self, *before: Part, key: Part = '"arguments"', is_bare: bool = False) -> str:
+    def _json_call(
+        self, *before: Part, key: Part = '"arguments"', is_bare: bool = False, last_keys: str = ""
+    ) -> str:
         colon, comma = (": ", ", ") if self._format == JSON_TOOL_FORMAT else (_COLON, _COMMA)
 
         def head(name: str) -> str:
             return self._head([*before, "{", '"name"', colon, json.dumps(name), comma, key, colon], is_bare)
 
-        return f'{self._by_name(head)} "}}"'
+        return f'{self._by_name(head)} {last_keys} "}}"'
 
     def _python_call(self, *before: Part, is_bare: bool = False) -> str:
         return self._by_name(lambda name: self._head([*before, f"{name}("], is_bare)) + ' ")"'
 
-    def _json_list(self) -> str:
-        return self._rest_of_list(self._json_call(SPACE, "["), self._json_call())
+    def _json_list(self, last_keys: str = "") -> str:
+        first = self._json_call(SPACE, "[", last_keys=last_keys)
+        return self._rest_of_list(first, self._json_call(last_keys=last_keys))
 
     def _rest_of_list(self, first: str, later: str | None = None) -> str:
         comma = self._builder.sequence(", " if self._format == JSON_TOOL_FORMAT else _COMMA)

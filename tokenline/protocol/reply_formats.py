@@ -52,5 +52,7 @@ class OutputParserConfig:
     tool_parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
     # A grammar allows either calls or one answer of a given form, so a marker inside the answer is only text.
     has_constrained_answer: bool = False
+    # A grammar allows only calls: in `tool_format`, or as bare JSON.
+    is_call_forced: bool = False
     # The reply goes on from the middle of a message, so a space that it begins with is part of the text.
     continues_message: bool = False
