@@ -279,6 +279,20 @@ def test_a_schema_that_a_syntax_cannot_express_is_enforced_as_json(vocabulary, t
     assert not vocabulary.allows(plan.grammar, write("f", {"ab": "x"}))
 
 
+@pytest.mark.parametrize(
+    ("tool_format", "schema", "fallback"),
+    [
+        ("qwen3_xml", closed(**{f"p{index}": {"type": "null"} for index in range(3000)}), "hermes"),
+        ("gemma4", closed(a={"type": "array", "prefixItems": [{"type": "null"}] * 3000}), "json"),
+    ],
+    ids=["keys", "items"],
+)
+def test_a_schema_too_long_for_llguidances_stack_is_enforced_as_json(
+    vocabulary, tool_format, schema, fallback
+):
+    assert vocabulary.plan([tool("f", schema)], None, tool_format).output_parser.tool_format == fallback
+
+
 NODE = closed(
     label={"type": "string", "maxLength": 3}, next={"anyOf": [{"$ref": "#/$defs/Node"}, {"type": "null"}]}
 )

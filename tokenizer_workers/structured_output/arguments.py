@@ -27,6 +27,8 @@ from tokenline.schemas.limits import MAX_GRAMMAR_CHARACTERS
 
 # Each value takes its own copy of the definitions that it needs, so a grammar can outgrow its schemas.
 _MAX_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
+# The rule for a key, or for an item of a tuple, refers to the next one's. llguidance follows them on its stack.
+_MAX_CHAINED_RULES = 256
 _COMMA = regex(", ?")
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _SCALARS = {
@@ -54,6 +56,7 @@ class Arguments(ABC):
     def __init__(self, builder: LarkBuilder, schema: ReducedSchema) -> None:
         self._builder = builder
         self._schema = schema
+        self._num_chained_rules = 0
 
     def expression(self) -> str:
         objects = [case for case in self._cases(self._schema.root) if case["type"] == "object"]
@@ -77,6 +80,7 @@ class Arguments(ABC):
         if not properties and others is not False:
             member = self._member(regex(self.key_pattern), others)
             return f"({member} ({separator} {member})*)?"
+        self._count_chained_rules(len(properties))
         # From the last key back: the rest of the members, with one written already and with none.
         rest = first = '""'
         for key in reversed(self._in_order(list(properties))):
@@ -91,6 +95,11 @@ class Arguments(ABC):
                 first = self._builder.rule(f"{member} {rest}", first)
                 rest = self._builder.rule(f"{separator} {member} {rest}", rest)
         return first
+
+    def _count_chained_rules(self, count: int) -> None:
+        self._num_chained_rules += count
+        if self._num_chained_rules > _MAX_CHAINED_RULES:
+            raise NotWritable
 
     def _cases(self, schema: Schema) -> list[Case]:
         if self._builder.num_characters > _MAX_CHARACTERS:
@@ -244,6 +253,7 @@ class GemmaArguments(Arguments):
         if most == 0:
             return ""
         leading = (leading or [later])[:most]
+        self._count_chained_rules(len(leading))
         rest = ""
         if most is None or most > len(leading):
             most_later = "" if most is None else most - len(leading)
