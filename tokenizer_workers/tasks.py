@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tokenizer_workers.input_processor import InputProcessor
+from tokenizer_workers.json_arrays import prompt_with_lists, request_with_lists
 from tokenizer_workers.progress import OnStep
 from tokenline.errors import TokenlineError
 from tokenline.protocol import codec
@@ -76,7 +77,8 @@ def answer(processor: InputProcessor, message: TaskMessage, on_step: OnStep) -> 
     try:
         if isinstance(message, TokenizerCall):
             return _answer_call(processor, message, on_step)
-        job = processor.process_request(message.request, message.max_sequence_tokens, on_step)
+        request = request_with_lists(message.request)
+        job = processor.process_request(request, message.max_sequence_tokens, on_step)
         return Tokenized(message.attempt, job)
     except TokenlineError as error:
         return _failure(task_id(message), isinstance(message, Tokenize), error)
@@ -86,7 +88,8 @@ def _answer_call(processor: InputProcessor, call: TokenizerCall, on_step: OnStep
     if isinstance(call.prompt, bytes):
         text = processor.detokenize(unpack_token_ids(call.prompt), on_step)
         return TokenizerResult(call.call_id, text=text)
-    tokens = processor.tokenize(call.prompt, call.add_special_tokens, call.with_spans, on_step)
+    prompt = prompt_with_lists(call.prompt)
+    tokens = processor.tokenize(prompt, call.add_special_tokens, call.with_spans, on_step)
     return TokenizerResult(call.call_id, token_ids=tokens.ids.tobytes(), spans=tokens.spans.tobytes())
 
 

@@ -60,6 +60,34 @@ def test_tools_with_a_form_give_a_call_or_an_answer(scripted_server, script, too
     )
 
 
+# As pydantic writes an optional model, and zod an optional integer.
+WITH_ARRAYS = {
+    "type": "object",
+    "properties": {
+        "inner": {"anyOf": [{"$ref": "#/$defs/Inner"}, {"type": "null"}]},
+        "count": {"type": ["integer", "null"], "maximum": 4},
+    },
+    "required": ["inner", "count"],
+    "$defs": {"Inner": SCHEMA},
+}
+
+
+@pytest.mark.parametrize("count", [4, 5])
+def test_a_schemas_arrays_reach_the_grammar(scripted_server, count):
+    value = {"inner": {"n": 4}, "count": count}
+    answer = reply(scripted_server, json.dumps(value), guided_json=WITH_ARRAYS)[1]
+    call = CALL.replace('{"n": 4}', json.dumps(value))
+    ((_, arguments),) = reply(scripted_server, call, tools=[tool("add", WITH_ARRAYS)])[2]
+    for written in (json.loads(answer), arguments):
+        assert written["inner"] == {"n": 4} and (written == value) == (count == 4)
+
+
+def test_documents_are_taken(scripted_server):
+    documents = {"documents": [{"text": "Four"}]}
+    for body in (documents, {"chat_template_kwargs": documents}):
+        assert reply(scripted_server, "4", **body) == ("", "4", [], "stop")
+
+
 def test_a_marker_inside_an_answer_is_text(scripted_server):
     answer = "Write <tool_call> or </think>."
     scripted_server.script("Write ")

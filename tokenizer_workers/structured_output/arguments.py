@@ -27,7 +27,7 @@ from tokenline.schemas.limits import MAX_GRAMMAR_CHARACTERS
 
 # Each value takes its own copy of the definitions that it needs, so a grammar can outgrow its schemas.
 _MAX_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
-# The rule for a key, or for an item of a tuple, refers to the next one's. llguidance follows them on its stack.
+# The rule for a key or a tuple's item refers to the next one's, and llguidance follows them on its stack.
 _MAX_CHAINED_RULES = 256
 _COMMA = regex(", ?")
 _INTEGER = "-?(0|[1-9][0-9]*)"
