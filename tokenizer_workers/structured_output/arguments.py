@@ -27,9 +27,23 @@ from tokenline.schemas.limits import MAX_GRAMMAR_CHARACTERS
 
 # Each value takes its own copy of the definitions that it needs, so a grammar can outgrow its schemas.
 _MAX_CHARACTERS = 4 * MAX_GRAMMAR_CHARACTERS
+# The rule for a key or a tuple's item refers to the next one's, and llguidance follows them on its stack.
+_MAX_CHAINED_RULES = 256
 _COMMA = regex(", ?")
 _INTEGER = "-?(0|[1-9][0-9]*)"
-_SCALARS = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": _INTEGER + r"(\.[0-9]+)?"}
+_SCALARS = {
+    "null": "null|None",
+    "boolean": "true|false|True|False",
+    "integer": _INTEGER,
+    "number": _INTEGER + r"(\.[0-9]+)?",
+}
+
+
+def _python_constants(case: Case) -> list[str]:
+    """Templates print these as Python does, and so their models do."""
+    if case["type"] == "boolean":
+        return [str(value) for value in case.get("enum", [True, False])]
+    return ["None"] if case["type"] == "null" else []
 
 
 class Arguments(ABC):
@@ -42,6 +56,7 @@ class Arguments(ABC):
     def __init__(self, builder: LarkBuilder, schema: ReducedSchema) -> None:
         self._builder = builder
         self._schema = schema
+        self._num_chained_rules = 0
 
     def expression(self) -> str:
         objects = [case for case in self._cases(self._schema.root) if case["type"] == "object"]
@@ -65,6 +80,7 @@ class Arguments(ABC):
         if not properties and others is not False:
             member = self._member(regex(self.key_pattern), others)
             return f"({member} ({separator} {member})*)?"
+        self._count_chained_rules(len(properties))
         # From the last key back: the rest of the members, with one written already and with none.
         rest = first = '""'
         for key in reversed(self._in_order(list(properties))):
@@ -79,6 +95,11 @@ class Arguments(ABC):
                 first = self._builder.rule(f"{member} {rest}", first)
                 rest = self._builder.rule(f"{separator} {member} {rest}", rest)
         return first
+
+    def _count_chained_rules(self, count: int) -> None:
+        self._num_chained_rules += count
+        if self._num_chained_rules > _MAX_CHAINED_RULES:
+            raise NotWritable
 
     def _cases(self, schema: Schema) -> list[Case]:
         if self._builder.num_characters > _MAX_CHARACTERS:
@@ -115,10 +136,14 @@ class _TaggedArguments(Arguments):
         strings = [unquoted_string(case) for case in all_cases if case["type"] == "string"]
         others = [case for case in all_cases if case["type"] != "string"]
         end = self._builder.sequence(*closing)
+        constants = [constant for case in others for constant in _python_constants(case)]
         if not strings:
-            return self._any([f"{self._json(schema)} {end}"])
+            in_python = [f"{self._builder.sequence(constant)} {end}" for constant in constants]
+            return self._any([f"{self._json(schema)} {end}", *in_python])
         if all("enum" in case for case in all_cases if case["type"] == "string"):
-            listed = self._builder.sequence(without(one_of(strings), self.value_ends), *closing)
+            listed = self._builder.sequence(
+                without(one_of([*strings, *constants]), self.value_ends), *closing
+            )
             return self._any([listed, *(f"{self._json(case)} {end}" for case in others)])
         # The lexer cannot follow a string and a scalar apart, so they are one terminal.
         scalars = [self._scalar(case) for case in others if case["type"] in _SCALARS]
@@ -173,11 +198,8 @@ class PythonicArguments(Arguments):
     def _python_spellings(self, schema: Schema) -> list[tuple[Part, ...]]:
         spellings: list[tuple[Part, ...]] = []
         for case in self._cases(schema):
-            if case["type"] == "null":
-                spellings.append(("None",))
-            elif case["type"] == "boolean":
-                spellings += [(str(value),) for value in case.get("enum", [True, False])]
-            elif case == {"type": "string"}:
+            spellings += [(constant,) for constant in _python_constants(case)]
+            if case == {"type": "string"}:
                 spellings.append((regex(r"""'([^'\\\x00-\x1f]|\\['"\\nrt])*'"""),))
             elif case["type"] == "string":
                 spellings.append(("'", all_of([unquoted_string(case), regex(r"[^'\\\x00-\x1f]*")]), "'"))
@@ -231,6 +253,7 @@ class GemmaArguments(Arguments):
         if most == 0:
             return ""
         leading = (leading or [later])[:most]
+        self._count_chained_rules(len(leading))
         rest = ""
         if most is None or most > len(leading):
             most_later = "" if most is None else most - len(leading)
