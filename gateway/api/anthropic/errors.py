@@ -24,6 +24,9 @@ def anthropic_error_body(error: TokenlineError) -> dict[str, Any]:
     if isinstance(error, ContextLengthExceeded):
         # Clients look for these words, and then shorten the conversation.
         fields["message"] = f"prompt is too long: {error.message}"
+    if error.param == "thread":
+        # The SDK's tool runner asks for a thread, and goes on without one only after this code.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": fields}
 
 
