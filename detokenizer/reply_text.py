@@ -29,6 +29,8 @@ class _ReplyTextUnderCurrentRules:
         config = job.output_parser
         self._sampling = job.sampling
         self._vocabulary = vocabulary
+        # An EOS that is ordinary text would make the answer break its grammar.
+        self._never_included = job.grammar.other_eos if job.grammar else ()
         self._num_tokens = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stop_strings = StopStrings(job.sampling)
@@ -67,7 +69,8 @@ class _ReplyTextUnderCurrentRules:
         sampling = self._sampling
         parser = self._parser
         piece = self._vocabulary.piece(token)
-        is_stop_token = finish_reason == "stop" and not sampling.include_stop_str_in_output
+        is_included = sampling.include_stop_str_in_output and token not in self._never_included
+        is_stop_token = finish_reason == "stop" and not is_included
         if not is_stop_token and not (sampling.skip_special_tokens and token in self._vocabulary.special):
             if self._strips_space and piece:
                 self._strips_space = False

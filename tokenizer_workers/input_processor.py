@@ -73,11 +73,9 @@ class InputProcessor:
                     may_reason = self._reasoning_habit.may_reason(output_parser, prompt, text)
                     plan = planner.chat_reply(prompt, request.constraint, output_parser, may_reason)
                     grammar_text, output_parser = plan.grammar, plan.output_parser
-                token_ids = self._tokenize_prompt(text, request.truncate, max_sequence_tokens, param, on_step)
+                token_ids = self._tokenize_prompt(text, request, max_sequence_tokens, param, on_step)
             elif isinstance(prompt, str):
-                token_ids = self._tokenize_prompt(
-                    prompt, request.truncate, max_sequence_tokens, param, on_step
-                )
+                token_ids = self._tokenize_prompt(prompt, request, max_sequence_tokens, param, on_step)
             else:
                 token_ids = prompt
             if request.truncate:
@@ -159,9 +157,10 @@ class InputProcessor:
         return text
 
     def _tokenize_prompt(
-        self, text: str, truncate: int | None, max_sequence_tokens: int, param: str, on_step: OnStep
+        self, text: str, request: Request, max_sequence_tokens: int, param: str, on_step: OnStep
     ) -> Sequence[int]:
         """Text that cannot fit is cut or refused first, so that no time is spent tokenizing it."""
+        truncate = request.truncate
         if truncate:
             num_tokens_kept = min(truncate, max_sequence_tokens) + _TRUNCATION_MARGIN_TOKENS
             text = text[-num_tokens_kept * self._max_chars_per_token :]
@@ -178,7 +177,7 @@ class InputProcessor:
                 param,
                 on_step,
                 # A chat template writes the BOS itself.
-                add_special_tokens=param == "prompt",
+                add_special_tokens=param == "prompt" and request.add_special_tokens,
                 max_tokens=None if is_cut_short_enough else max_counted,
             )
         except TooManyTokens:

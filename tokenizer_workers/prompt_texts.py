@@ -18,7 +18,9 @@ def echoed_texts(
     for index, (text, token_ids) in enumerate(zip(request.prompts, prompts, strict=True)):
         if not isinstance(text, str) or len(token_ids) == request.truncate:
             continue
-        tokens = encoder.encode(text, "prompt", on_step, add_special_tokens=True, with_spans=True)
+        tokens = encoder.encode(
+            text, "prompt", on_step, add_special_tokens=request.add_special_tokens, with_spans=True
+        )
         if tuple(tokens.ids) == token_ids:
             # Spans can overlap and leave gaps, and an added BOS or EOS has none.
             stops = accumulate(tokens.spans[1:-2:2], max)

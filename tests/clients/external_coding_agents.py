@@ -11,6 +11,8 @@ from tests.support.scripted_server import ScriptedServer
 NODE_MODULES = CLIENTS / "node/node_modules"
 NOTE = "The heron left at noon."
 THOUGHT = "<think>I should look.</think>"
+# Codex asks the models that it knows for a reasoning effort, so the prompt opens the thought.
+END_OF_THOUGHT = "Well.</think>"
 AFTER_A_TOOL = r"<\|im_start\|>tool"
 CODEX_CONFIG = """\
 model = "{model}"
@@ -73,7 +75,8 @@ def test_codex_calls_a_tool_in_a_namespace_and_gives_a_typed_answer(scripted_ser
 def test_codex_applies_a_patch_with_its_custom_tool(impersonator, tmp_path):
     client = IsolatedClient(impersonator, tmp_path)
     patch = '*** Begin Patch\n*** Add File: new.txt\n+Say "héron"\n*** End Patch\n'
-    impersonator.script(tool_call("apply_patch", input=patch), when={AFTER_A_TOOL: "Written."})
+    call = tool_call("apply_patch", input=patch)
+    impersonator.script(END_OF_THOUGHT + call, when={AFTER_A_TOOL: END_OF_THOUGHT + "Written."})
     answer = run_codex(impersonator, client, "--sandbox", "workspace-write", "Write it.", model="gpt-5.5")
     assert (answer, (client.workspace / "new.txt").read_text()) == ("Written.", 'Say "héron"\n')
     assert "Success. Updated the following files" in impersonator.last_prompt
@@ -82,7 +85,8 @@ def test_codex_applies_a_patch_with_its_custom_tool(impersonator, tmp_path):
 def test_codex_runs_code_with_tools_that_it_declares_in_the_input(impersonator, tmp_path):
     client = IsolatedClient(impersonator, tmp_path)
     call = tool_call("exec", input="text('Product: ' + 6 * 7)")
-    impersonator.script(call, when={"Product: 42": "It is 42.", AFTER_A_TOOL: "It failed."})
+    replies = {"Product: 42": END_OF_THOUGHT + "It is 42.", AFTER_A_TOOL: END_OF_THOUGHT + "It failed."}
+    impersonator.script(END_OF_THOUGHT + call, when=replies)
     assert run_codex(impersonator, client, "Multiply.", model="gpt-6.3-astra") == "It is 42."
     assert "Product: 42" in impersonator.last_prompt
 

@@ -4,7 +4,7 @@ import re
 import pytest
 from huggingface_hub import InferenceClient, errors
 
-from tests.support.checkpoints import BROKEN_TOKEN, CAT, EOS
+from tests.support.checkpoints import BROKEN_TOKEN, CAT, EOS, FULL_STOP
 from tests.support.streams import frames
 from tokenline.cli import tgi_flags
 from tokenline.cli.main import build_parser
@@ -88,7 +88,7 @@ def test_how_a_reply_ends(server):
         return reply["generated_text"], reply["details"]["finish_reason"], reply["details"]["tokens"][-1]
 
     text, reason, last = ending("yes")
-    assert (text, reason, last["special"], last["text"]) == ("yes", "eos_token", True, "<|endoftext|>")
+    assert (text, reason) == ("yes", "eos_token") and last["id"] in (EOS, FULL_STOP)
     assert ending("one two three", stop=["e tw"])[:2] == ("one tw", "stop_sequence")
 
 

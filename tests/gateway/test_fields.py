@@ -159,12 +159,9 @@ def test_every_field_of_the_openai_sdk_has_a_kind(body_type, sdk_types):
     assert names - body_type.model_fields.keys() - HINTS - NO_OP_VALUES.keys() == set()
 
 
-def test_add_special_tokens_is_taken_at_what_each_route_does():
-    prompt = {"prompt": "Hi"}
+def test_a_chat_takes_add_special_tokens_only_as_false():
     assert read(CHAT | {"add_special_tokens": False}) == read(CHAT)
-    assert read(prompt | {"add_special_tokens": True}, CompletionBody) == read(prompt, CompletionBody)
     assert refusal(CHAT | {"add_special_tokens": True}).param == "add_special_tokens"
-    assert refusal(prompt | {"add_special_tokens": False}, CompletionBody).param == "add_special_tokens"
 
 
 @pytest.mark.parametrize("fields", [{"tools": TOOLS}, CHAT, {"top_logprobs": 2}])

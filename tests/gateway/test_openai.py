@@ -172,3 +172,18 @@ def test_null_is_unset_and_neutral_values_are_accepted(server):
     )
     relaxed |= {"echo": False, "best_of": 1, "user": "someone", "top_k": -1, "n": 1.0}
     assert complete(server, max_tokens=3, **relaxed)["choices"] == complete(server, max_tokens=3)["choices"]
+
+
+def test_a_completion_can_do_without_the_tokenizers_bos(server):
+    def echoed(**fields):
+        body = {"prompt": " cat", "max_tokens": 0, "echo": True, "return_token_ids": True}
+        (choice,) = server.http.post("/v1/completions", json=body | fields).json()["choices"]
+        return choice["prompt_token_ids"], choice["text"]
+
+    assert echoed() == ([50256, 3797], " cat")
+    assert echoed(add_special_tokens=False) == ([3797], " cat")
+
+
+def test_a_full_context_is_refused_in_the_words_that_proxies_look_for(server):
+    refusal = server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 10**6})
+    assert "This model's maximum context length is" in refusal.json()["error"]["message"]

@@ -111,6 +111,8 @@ class Request:
     timeout: float | None = None
     constraint: Constraint | None = None
     bad_words: tuple[str, ...] = ()
+    # For prompts of text. A chat template writes its own.
+    add_special_tokens: bool = True
     # Keep only this many of each prompt's last tokens.
     truncate: int | None = None
     # Lower `max_tokens` to what fits, in place of refusing.

@@ -51,6 +51,8 @@ def resolve_max_tokens(
         param = "min_tokens"
     raise ContextLengthExceeded(
         f"The prompt has {num_prompt_tokens} tokens and the reply needs {tokens_needed}, "
-        f"but together they may have at most {max_sequence_tokens}.",
+        f"but together they may have at most {max_sequence_tokens}. "
+        # Proxies and agents look for OpenAI's words, and then shorten the conversation.
+        f"This model's maximum context length is {max_sequence_tokens} tokens.",
         param,
     )

@@ -1,5 +1,6 @@
 """The bodies of /v1/chat/completions and /v1/completions."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from tokenline.errors import InvalidRequest
@@ -55,16 +56,16 @@ class ChatBody(StreamFields, ChatFields):
 
 
 class CompletionBody(StreamFields):
-    no_op_values: ClassVar = {"add_special_tokens": (True,)}
     unsupported_fields: ClassVar = frozenset({"messages", "top_logprobs", *TemplateFields.model_fields})
 
     prompt: Prompts
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    add_special_tokens: bool = True
 
     def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
         self.check_streamable()
-        return self.build_request(
+        request = self.build_request(
             served_model,
             random_seed,
             prompts=prompts_of(self.prompt),
@@ -72,3 +73,4 @@ class CompletionBody(StreamFields):
             default_max_tokens=_COMPLETION_MAX_TOKENS,
             echo=self.echo,
         )
+        return replace(request, add_special_tokens=self.add_special_tokens)
