@@ -145,3 +145,12 @@ def test_the_template_fingerprint_has_each_setting_and_the_date_that_a_template_
     assert len(set(different)) == len(different)
     assert fingerprint(tuesday, port=1) == fingerprint()
     assert fingerprint(tuesday, chat_template=dated, template_date=monday) == fingerprint(chat_template=dated)
+
+
+def test_another_grammar_library_gives_another_fingerprint(hashed_model, monkeypatch):
+    def fingerprint(llguidance):
+        versions = {"llguidance": llguidance}
+        monkeypatch.setattr("tokenline.runtime.fingerprints.version", lambda name: versions.get(name, "1"))
+        return TemplateFingerprint(ModelFiles(str(hashed_model)), Settings()).on(date.today())
+
+    assert fingerprint("1.9") == fingerprint("1.9") != fingerprint("2.0")

@@ -34,6 +34,8 @@ _TOKENIZER_PATTERNS = (
     "processor_config.json",
 )
 _PACKAGES = ("broker", "detokenizer", "gateway", "gpu_workers", "tokenizer_workers", "tokenline")
+# They turn a request into a prompt and a grammar.
+_TEXT_LIBRARIES = ("jinja2", "llguidance", "tokenizers", "transformers")
 _SOURCE_SUFFIXES = (".py", ".h", ".cpp")
 
 
@@ -70,6 +72,7 @@ class TemplateFingerprint:
                 settings.tool_call_parser,
                 settings.reasoning_parser,
                 settings.trust_remote_code,
+                [version(library) for library in _TEXT_LIBRARIES],
             ]
         )
 
