@@ -5,12 +5,14 @@ from contextlib import contextmanager
 
 from tests.support.metrics import growth, scrape
 from tests.support.waiting import wait_until
+from tokenline.schemas.limits import MAX_BODY_BYTES
 
 _CALLERS_ERRORS = {
     "invalid_request",
     "unsupported_parameter",
     "context_length_exceeded",
     "request_mismatch",
+    "request_too_large",
     "not_found",
     "model_not_found",
     "deadline_exceeded",
@@ -29,6 +31,8 @@ def assert_no_fault(response, body):
     may_time_out = isinstance(body, dict) and body.get("timeout") is not None
     if response.status_code == 504:
         assert may_time_out and response.json()["error"]["code"] == "deadline_exceeded", (body, response.text)
+    elif response.status_code == 413:
+        assert len(json.dumps(body)) > MAX_BODY_BYTES, (body, response.text)
     elif response.status_code >= 300:
         assert response.status_code in _REFUSALS, (body, response.status_code, response.text)
     elif is_stream(response):
