@@ -51,6 +51,9 @@ class InputProcessor:
             grammars = Grammars(files, self._vocab_size)
             self._grammar_checker = GrammarChecker(grammars, self._eos_token_ids[-1], vocabulary)
 
+    def log_template_choices(self) -> None:
+        self._chat_renderer.log_choices()
+
     def process_request(
         self, request: Request, max_sequence_tokens: int, on_step: OnStep = ignore_step
     ) -> Job:

@@ -15,16 +15,22 @@ from tokenline.runtime.stage import Stage
 
 def serve(stage: Stage) -> NoReturn:
     files = ModelFiles.of(stage.settings)
-    runner = TaskRunner(InputProcessor(files, stage.settings), stage.settings.stall_timeout)
+    processor = InputProcessor(files, stage.settings)
+    runner = TaskRunner(processor, stage.settings.stall_timeout)
     status = stage.status(tokenizer_fingerprint=tokenizer_fingerprint(files))
     template = TemplateFingerprint(files, stage.settings)
     link = TokenizerLink(
         stage, lambda: replace(status, template_fingerprint=template.on(date.today())), runner.held_attempts
     )
+    # Not at once, since a start-up that fails is to print only its cause.
+    has_logged_choices = False
     while True:
         for message in link.receive(runner.output_fds()):
             stage.report_progress()
             if isinstance(message, Tokenize | TokenizerCall):
+                if not has_logged_choices:
+                    processor.log_template_choices()
+                    has_logged_choices = True
                 runner.submit(message)
                 _flush_outbox(runner, link)
             elif isinstance(message, Abort):

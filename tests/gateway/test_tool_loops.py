@@ -78,3 +78,9 @@ def test_parallel_calls_are_whole_and_are_taken_back(ask, scripted_server, mode,
 def test_text_after_a_call_keeps_its_bracket(ask):
     message = ask(f"</think>{CALL}\n[1] see", **TOOL_MODES["auto"]).message
     assert (len(message.tool_calls), message.content) == (1, "[1] see")
+
+
+def test_the_log_says_once_how_replies_are_read(scripted_server):
+    for _ in range(2):
+        scripted_server.client.generate(prompt="Hi", max_tokens=1)
+    assert scripted_server.log.count("Tool calls are read as hermes") == 1

@@ -152,9 +152,10 @@ def test_a_continued_harmony_answer_is_plain_text():
     assert (chosen.tool_format, chosen.reasoning_format) == (None, None)
 
 
-def test_the_choice_is_logged_at_the_start_and_a_request_renders_once(caplog, monkeypatch):
+def test_the_choice_is_logged_and_a_request_renders_once(caplog, monkeypatch):
     with caplog.at_level(logging.INFO):
         renderer = make_renderer(writing(CALLS["glm"]) + "{{ strftime_now('%Y') }}")
+        renderer.log_choices()
         rendered = []
         monkeypatch.setattr(
             "transformers.PreTrainedTokenizerFast.apply_chat_template",

@@ -61,6 +61,8 @@ class ChatRenderer:
                 self.render(_SAMPLE)
         except (OSError, ValueError, InvalidRequest) as error:
             raise StartupError(f"Cannot use {' with '.join(culprits)}: {error}") from error
+
+    def log_choices(self) -> None:
         for name, probed in self._templates.items():
             self._log_choices(name, probed)
 
