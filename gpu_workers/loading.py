@@ -19,11 +19,12 @@ from gpu_workers.limits import batch_limits, cache_bytes, choose_scheduler_confi
 from gpu_workers.memory import check_weights_fit, out_of_gpu_memory
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.models.architecture import Architecture
+from gpu_workers.models.checkpoint_formats import open_checkpoint
 from gpu_workers.models.config import NeedsFallback
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
 from gpu_workers.platform_fingerprint import platform_fingerprint, rotary_frequencies
-from gpu_workers.weights.checkpoint import Checkpoint
+from gpu_workers.weights.reader import WeightReader
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.file_digests import FileVersion
 from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
@@ -55,7 +56,7 @@ def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None
 
 def load_weights(
     architecture: Architecture,
-    checkpoint: Checkpoint,
+    checkpoint: WeightReader,
     backend: Backend,
     tp_group: TensorParallelGroup,
     on_layer_loaded: Callable[[int, int], None] | None = None,
@@ -126,7 +127,7 @@ def _join_group_and_load(
         join_group()
         log_progress = _progress_logger(files.name)
     before_reading()
-    checkpoint = Checkpoint(files.weights(), architecture.renames)
+    checkpoint = open_checkpoint(files, architecture)
     return load_weights(architecture, checkpoint, backend, tp_group, log_progress)
 
 

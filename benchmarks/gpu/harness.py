@@ -22,7 +22,8 @@ from gpu_workers.limits import batch_limits, choose_scheduler_config
 from gpu_workers.loading import load_weights
 from gpu_workers.models.registry import describe
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
-from gpu_workers.weights.checkpoint import Checkpoint, WeightName
+from gpu_workers.weights.checkpoint import Checkpoint
+from gpu_workers.weights.reader import WeightName
 from tokenline.protocol.request import Job
 from tokenline.runtime.settings import Settings
 

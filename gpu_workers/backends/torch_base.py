@@ -10,6 +10,7 @@ from gpu_workers.backends.paged_attention import AttentionMetadata
 from gpu_workers.batch import Batch
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, CacheBytes, KVCacheSpec
 from gpu_workers.layers.operations import FusedLinear, Linear
+from gpu_workers.layers.weight import dense
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from gpu_workers.sampling.sampler import sample
 
@@ -25,7 +26,9 @@ class TorchBackend:
         return replace(linear, proj=self._to_device(linear.proj), up_proj=up_proj)
 
     def _to_device(self, linear: Linear) -> Linear:
-        weight = torch.empty(linear.weight.shape, dtype=self.dtype, device=self.device).copy_(linear.weight)
+        weight = torch.empty(linear.weight.shape, dtype=self.dtype, device=self.device).copy_(
+            dense(linear.weight)
+        )
         self.weight_bytes += weight.nbytes
         return Linear(weight, None if linear.bias is None else linear.bias.to(self.device))
 

@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 
+from gpu_workers.layers.weight import Weight
+
 Activation = Literal["none", "silu", "gelu_tanh", "sigmoid"]
 # A back end's handle on activations: one row for each token of the batch.
 Rows = TypeVar("Rows")
@@ -29,7 +31,7 @@ class Norm:
 class Linear:
     """`weight` is [outputs, inputs]."""
 
-    weight: torch.Tensor
+    weight: Weight
     bias: torch.Tensor | None = None
 
 

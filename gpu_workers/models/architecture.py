@@ -6,7 +6,7 @@ from typing import Literal
 
 from gpu_workers.layers.operations import Activation, ClampedSwiGLU
 from gpu_workers.layers.rotary import LongRopeScaling, QueryScaling, RotaryEmbedding
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable
 
-import torch
-
 from gpu_workers.layers.decoder_layer import DecoderLayer
 from gpu_workers.layers.embedding import Embedding, LMHead
 from gpu_workers.layers.operations import FusedLinear, PackedLinear, WeightPacker
 from gpu_workers.layers.per_layer_input import PerLayerEmbedding, PerLayerInput
+from gpu_workers.layers.weight import are_equal
 from gpu_workers.models.architecture import Architecture, LayerConfig, NormConfig, PerLayerInputConfig
 from gpu_workers.models.decoder import Decoder
 from gpu_workers.models.feed_forward_loader import load_feed_forward
 from gpu_workers.models.mixer_loader import MixerLoader
 from gpu_workers.models.shard_reader import ShardReader, rounding_error
-from gpu_workers.weights.checkpoint import Checkpoint, WeightName
+from gpu_workers.weights.reader import WeightName, WeightReader
 
 
 class DecoderLoader:
     def __init__(
-        self, model: Architecture, checkpoint: Checkpoint, packer: WeightPacker, rank: int, num_ranks: int
+        self, model: Architecture, checkpoint: WeightReader, packer: WeightPacker, rank: int, num_ranks: int
     ) -> None:
         self._model = model
         self._reader = ShardReader(checkpoint, packer, rank, num_ranks, model.hidden_size)
@@ -59,7 +58,7 @@ class DecoderLoader:
         # As in Transformers, a stored head that differs from the embedding wins over the config.
         if not model.tie_word_embeddings or (has_head and has_table):
             head = reader.linear(model.lm_head, token_shard)
-        is_tied = head is table or (model.tie_word_embeddings and torch.equal(head.weight, table.weight))
+        is_tied = head is table or (model.tie_word_embeddings and are_equal(head.weight, table.weight))
         lm_head = self._lm_head(FusedLinear(head, reader.norm(model.final_norm), scale=model.logits_scale))
         positions, position_shard = self._position_embedding()
         embedding = Embedding(

@@ -17,7 +17,7 @@ from gpu_workers.models.architecture import (
     RouterConfig,
 )
 from gpu_workers.models.shard_reader import ShardReader, rounding_error
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 from tokenline.errors import StartupError
 
 

@@ -27,7 +27,7 @@ from gpu_workers.models.architecture import (
     ShortConvConfig,
 )
 from gpu_workers.models.shard_reader import ShardReader, concatenate, select_outputs
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 
 class LoadedMixer(NamedTuple):

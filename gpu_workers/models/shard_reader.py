@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from gpu_workers.distributed.shards import split_evenly
+from gpu_workers.layers import weight as weights
 from gpu_workers.layers.operations import FusedLinear, Linear, Norm, PackedLinear, WeightPacker
 from gpu_workers.models.architecture import NormConfig
-from gpu_workers.weights.checkpoint import Checkpoint, WeightName
 from gpu_workers.weights.quantization import round_trip
+from gpu_workers.weights.reader import WeightName, WeightReader
 
 # Back ends pad outputs to panels of about this many columns, so finer shards would gain nothing.
 _SHARD_UNIT = 64
@@ -16,7 +17,7 @@ _SHARD_UNIT = 64
 
 @dataclass(frozen=True)
 class ShardReader:
-    checkpoint: Checkpoint
+    checkpoint: WeightReader
     packer: WeightPacker
     rank: int
     num_ranks: int
@@ -64,7 +65,11 @@ class ShardReader:
 def rounding_error(linear: FusedLinear, dtype: torch.dtype) -> FusedLinear | None:
     """What holding it in `dtype` loses, if it was stored more finely than in bf16."""
     weight = linear.proj.weight
-    if dtype == torch.float32 or weight.dtype in (dtype, torch.bfloat16):
+    if (
+        not isinstance(weight, torch.Tensor)
+        or dtype == torch.float32
+        or weight.dtype in (dtype, torch.bfloat16)
+    ):
         return None
     return replace(linear, proj=Linear(weight - round_trip(weight, dtype)))
 
@@ -74,7 +79,7 @@ def select_outputs(linear: Linear, outputs: torch.Tensor) -> Linear:
 
 
 def concatenate(parts: list[Linear]) -> Linear:
-    weight = torch.cat([part.weight for part in parts])
+    weight = weights.concatenate([part.weight for part in parts])
     if all(part.bias is None for part in parts):
         return Linear(weight)
     biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]

@@ -4,15 +4,16 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from gpu_workers.layers.operations import Linear
+from gpu_workers.weights.reader import WeightName
 from tokenline.errors import StartupError
+from tokenline.runtime.model_files import ModelFiles
 
 # A checkpoint may have been saved with or without its outer modules.
 _OUTER_MODULES = ("model.", "language_model.", "model.", "transformer.")
@@ -22,20 +23,6 @@ _SAFETENSORS_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _MAX_MAPPED_BYTES = 256 << 20
 
 Index = tuple[slice | int, ...]
-
-
-@dataclass(frozen=True)
-class WeightName:
-    """A weight's name in the checkpoint, less its `.weight` ending. `{}` stands for the layer's index."""
-
-    pattern: str
-    # Stored as [inputs, outputs].
-    transposed: bool = False
-    # In a tensor that holds several weights: where its outputs start, and how far apart they are.
-    offset: int = 0
-    stride: int = 1
-    # Its place in a bare parameter that stacks all experts, whose bias is named with `_bias`.
-    expert: int | None = None
 
 
 class Checkpoint:
@@ -52,6 +39,10 @@ class Checkpoint:
                 for old, new in (renames or {}).items():
                     name = name.replace(old, new)
                 self._locations[name] = (path, full_name)
+
+    @classmethod
+    def of(cls, files: ModelFiles, renames: Mapping[str, str]) -> Self:
+        return cls(files.weights(), renames)
 
     def has(self, tensor_name: str) -> bool:
         return tensor_name in self._locations

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tokenline.runtime.cores import usable_cores
 from tokenline.runtime.file_digests import file_digest, sampled_pages
-from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.model_files import QUANTIZATION_FILES, ModelFiles
 from tokenline.runtime.settings import Settings
 
 _HEX_DIGITS = 16
@@ -32,6 +32,7 @@ _TOKENIZER_PATTERNS = (
     "additional_chat_templates/*.jinja",
     "chat_template.json",
     "processor_config.json",
+    *QUANTIZATION_FILES,
 )
 _PACKAGES = ("broker", "detokenizer", "gateway", "gpu_workers", "tokenizer_workers", "tokenline")
 # They turn a request into a prompt and a grammar.

@@ -27,11 +27,13 @@ _TOKENIZER_FILES = [
     "chat_template.json",
     "processor_config.json",
 ]
+# Where ModelOpt, AutoGPTQ and AutoAWQ say how they quantized, if config.json does not.
+QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _METADATA_FILES = [
     "config.json",
     "generation_config.json",
     *_TOKENIZER_FILES,
-    "hf_quant_config.json",
+    *QUANTIZATION_FILES,
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
 ]
@@ -91,8 +93,6 @@ class ModelFiles:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Refuses a model whose config.json hides that it is quantized. Its tokenizer can still be used."""
-        self._check_not_quantized()
         return self._config
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -103,7 +103,6 @@ class ModelFiles:
 
     def weights(self) -> list[Path]:
         """The files that Transformers would load."""
-        self._check_not_quantized()
         if not self._weights:
             names = self._download_weights() if self._on_hub else self._find_weights()
             self._weights = [self.folder / name for name in names]
@@ -135,17 +134,6 @@ class ModelFiles:
         return bool(self.read_json("tokenizer_config.json").get("chat_template")) or self._has(
             "chat_template.jinja"
         )
-
-    def _check_not_quantized(self) -> None:
-        content = self.read_json("hf_quant_config.json")
-        section = content.get("quantization", content)
-        method = section.get("quant_algo", "absent") if isinstance(section, dict) else section
-        # It is null if only the KV cache was meant to be quantized.
-        if content and method is not None:
-            raise StartupError(
-                f"Quantized checkpoints are not supported (`quant_algo` in the hf_quant_config.json of "
-                f"{self.name} is {method}); use the model's original weights."
-            )
 
     def _has(self, name: str) -> bool:
         return (self.folder_of(name) / name).is_file()

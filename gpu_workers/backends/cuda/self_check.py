@@ -23,7 +23,8 @@ from gpu_workers.models.architecture import Architecture, MLPConfig
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.sampling import sampler as reference_sampler
 from gpu_workers.sampling.interface import SamplerInput
-from gpu_workers.weights.checkpoint import Checkpoint, WeightName
+from gpu_workers.weights.checkpoint import Checkpoint
+from gpu_workers.weights.reader import WeightName
 
 # Enough rows for the largest tiling; then the middle one, and a row alone.
 _BATCH_SIZES = (MEDIUM_TILING_ROWS + 6, SMALL_TILING_ROWS + 6, 1)

@@ -15,7 +15,7 @@ from gpu_workers.models.architecture import (
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import gemma3, llama
 from gpu_workers.models.rope_config import read_rotary_by_layer_type
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 _ROPE = {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
 

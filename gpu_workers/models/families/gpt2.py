@@ -2,7 +2,7 @@
 
 from gpu_workers.models.architecture import Architecture, AttentionConfig, LayerConfig, MLPConfig, NormConfig
 from gpu_workers.models.config import Config
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 
 def describe(config: Config) -> Architecture:

@@ -6,7 +6,7 @@ from gpu_workers.layers.operations import ClampedSwiGLU
 from gpu_workers.models.architecture import Architecture, ExpertsConfig, RouterConfig
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import llama
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 _ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpu_workers.models.architecture import Architecture, LayerConfig, MLPConfig, NormConfig, ShortConvConfig
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import llama
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 # Published configs repeat other keys under these names, or say how the weights were first drawn.
 _REPEATED_KEYS = ("block_dim", "block_norm_eps", "conv_dim", "conv_dim_out", "num_heads", "theta")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import llama
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 _QKV, _GATE_UP = "layers.{}.self_attn.qkv_proj", "layers.{}.mlp.gate_up_proj"
 

@@ -13,7 +13,7 @@ from gpu_workers.models.architecture import (
 from gpu_workers.models.config import Config
 from gpu_workers.models.families import llama
 from gpu_workers.models.rope_config import rope_section
-from gpu_workers.weights.checkpoint import WeightName
+from gpu_workers.weights.reader import WeightName
 
 
 def describe(config: Config) -> Architecture:
