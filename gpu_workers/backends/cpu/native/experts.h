@@ -14,20 +14,27 @@ struct ExpertLinear {
   std::vector<PackedWeight> weights;
   Epilogue epilogue;
   const Routing* routing;
+  Matrix residual;
   Matrix output;
 
-  void run(const Step& step) const { weights[0].scales ? multiply<int16_t>(step) : multiply<Operand>(step); }
+  void run(const Step& step) const {
+    visit_matmul(weights[0], [&]<class Matmul>() { multiply<Matmul>(step); });
+  }
 
  private:
   struct Band {
     int expert, first_row, end_row;
   };
 
-  template <class Element>
+  template <class Matmul>
   void multiply(const Step& step) const {
     static thread_local std::vector<Band> band_scratch;
-    const auto source_row = [&](int row) { return input_is_by_token ? routing->tokens[row] : row; };
-    const auto operands = Operands<Element>::prepare(step, input, norm, routing->tokens.size(), source_row);
+    const auto source_of = [&](int row) {
+      const int expert = std::ranges::upper_bound(routing->starts, row) - routing->starts.begin() - 1;
+      return RowSource{input_is_by_token ? routing->tokens[row] : row, weights[expert].format};
+    };
+    const auto operands =
+        Operands<typename Matmul::Element>::prepare(step, input, norm, routing->tokens.size(), source_of);
 
     // By reference, since the other threads have thread-locals of their own.
     std::vector<Band>& bands = band_scratch;
@@ -39,13 +46,12 @@ struct ExpertLinear {
         bands.push_back({expert, first + rows * band / count, first + rows * (band + 1) / count});
     }
     const int panels = weights[0].panels, items = bands.size() * panels;
-    const Matrix no_residual{};
     step.pool.run(items, [&](int item) {
       const Band& band = bands[item / panels];
       const int next = std::min(item + 1, items - 1);
       const uint32_t* next_panel = weights[bands[next / panels].expert].panel(next % panels);
-      const PanelMatmul matmul{weights[band.expert], epilogue, no_residual, output};
-      matmul.run(operands, band.first_row, band.end_row, item % panels, next_panel);
+      const PanelMatmul matmul{weights[band.expert], epilogue, residual, output};
+      matmul.run<Matmul>(operands, band.first_row, band.end_row, item % panels, next_panel);
     });
   }
 };

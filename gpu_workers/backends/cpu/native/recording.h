@@ -21,11 +21,41 @@ Value field_of(nb::handle spec, const char* name) {
 void require_fit(const PackedWeight& weight, const Matrix& input) {
   // A rank's shard may be empty, and then has no scales either way.
   if (weight.panels == 0) return;
-  require(weight.lines == divide_up(input.width, weight.scales ? 4 : 2), "the weight does not fit its input");
+  const bool fits = weight.format ? weight.format->num_inputs == input.width
+                                  : weight.lines == divide_up(input.width, weight.scales ? 4 : 2);
+  require(fits, "the weight does not fit its input");
+}
+
+// `layout` is a GroupedLayout of grouped_packing.py.
+GroupedFormat read_format(nb::handle layout) {
+  const auto levels_of = [&](const char* name) {
+    std::vector<Level> levels;
+    for (nb::handle level : layout.attr(name))
+      levels.push_back({NumberType(field_of<int>(level, "type")), field_of<int>(level, "group_size"),
+                        field_of<size_t>(level, "start")});
+    return levels;
+  };
+  const auto input_order = field_of<std::optional<Indices>>(layout, "input_order");
+  return {.code_type = CodeType(field_of<int>(layout, "code_type")),
+          .num_inputs = field_of<int>(layout, "num_inputs"),
+          .group_size = field_of<int>(layout, "group_size"),
+          .scales = levels_of("scales"),
+          .offsets = levels_of("offsets"),
+          .zero_points = levels_of("zero_points"),
+          .centre = field_of<int>(layout, "centre"),
+          .zero_point = field_of<int>(layout, "zero_point"),
+          .table = field_of<std::array<uint8_t, 16>>(layout, "table"),
+          .input_order = input_order ? input_order->data() : nullptr,
+          .codes_start = field_of<size_t>(layout, "codes_start"),
+          .strip_bytes = field_of<size_t>(layout, "strip_bytes")};
 }
 
 void define_operands(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<GroupedFormat>(module, "GroupedFormat").def("__init__", [](GroupedFormat* self, nb::handle layout) {
+    new (self) GroupedFormat(read_format(layout));
+  });
+
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -47,14 +77,19 @@ void define_operands(nb::module_& module) {
 
   nb::class_<PackedWeight>(module, "PackedWeight").def(
       "__init__",
-      [](PackedWeight* self, PackedWords words, MaybeFloats scales, MaybeFloats bias) {
+      [](PackedWeight* self, PackedWords words, MaybeFloats scales, MaybeFloats bias, const GroupedFormat* format) {
         *self = {reinterpret_cast<const uint32_t*>(words.data()), int(words.shape(1)),
-                 int(words.shape(0) / kPanelStrips), data_or_null(scales), data_or_null(bias)};
+                 int(words.shape(0) / kPanelStrips), data_or_null(scales), data_or_null(bias), format};
       },
-      "words"_a, "scales"_a.none(), "bias"_a.none());
+      "words"_a, "scales"_a.none(), "bias"_a.none(), "format"_a.none());
+
+  nb::enum_<Gating>(module, "Gating")
+      .value("none", Gating::none)
+      .value("in_panel", Gating::in_panel)
+      .value("by_residual", Gating::by_residual);
 
   nb::class_<Epilogue>(module, "Epilogue")
-      .def(nb::init<Activation, bool, float, float, float>(), "activation"_a, "gated"_a, "scale"_a, "swiglu_alpha"_a,
+      .def(nb::init<Activation, Gating, float, float, float>(), "activation"_a, "gating"_a, "scale"_a, "swiglu_alpha"_a,
            "swiglu_limit"_a);
 
   // The part of each slab, or of each slot, that begins at `offset`.
@@ -143,12 +178,13 @@ void define_matmuls(nb::class_<Program>& program) {
       .def(
           "expert_linear",
           [](Program& self, Matrix input, bool input_is_by_token, MaybeNorm norm, std::vector<PackedWeight> weights,
-             Epilogue epilogue, Routing& routing, Matrix output) {
+             Epilogue epilogue, Routing& routing, MaybeMatrix residual, Matrix output) {
             for (const PackedWeight& weight : weights) require_fit(weight, input);
-            self.add(
-                ExpertLinear{input, input_is_by_token, norm.value_or(Norm{}), weights, epilogue, &routing, output});
+            self.add(ExpertLinear{input, input_is_by_token, norm.value_or(Norm{}), weights, epilogue, &routing,
+                                  residual.value_or(Matrix{}), output});
           },
-          "input"_a, "input_is_by_token"_a, "norm"_a.none(), "weights"_a, "epilogue"_a, "routing"_a, "output"_a)
+          "input"_a, "input_is_by_token"_a, "norm"_a.none(), "weights"_a, "epilogue"_a, "routing"_a,
+          "residual"_a.none(), "output"_a)
       .def(
           "combine_experts",
           [](Program& self, Matrix input, Routing& routing, MaybeMatrix residual, Matrix output) {

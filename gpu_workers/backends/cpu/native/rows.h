@@ -26,10 +26,21 @@ struct Embed {
       if (index < 0 || index >= count) {
         std::fill_n(target, output.width, 0.0f);
       } else {
-        for (int column = 0; column < output.width; ++column) target[column] = table.at(index, column);
+        read_entry(index, target);
       }
       add_residual(residual, row, output);
     });
+  }
+
+ private:
+  void read_entry(int index, float* target) const {
+    visit_matmul(table, [&]<class Matmul>() {
+      const Matmul panel(table, index / kPanelColumns, table.panel(index / kPanelColumns), 1);
+      panel.read_column(index % kPanelColumns, output.width, target);
+    });
+    if (!table.format || !table.format->input_order) return;
+    const std::vector<float> stored(target, target + output.width);
+    for (int input = 0; input < output.width; ++input) target[table.format->input_order[input]] = stored[input];
   }
 };
 
