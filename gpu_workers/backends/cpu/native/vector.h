@@ -12,13 +12,20 @@
 #include <limits>
 #include <type_traits>
 
-// PATH_AVX512F is PATH_AVX512 without its bf16 and VNNI instructions.
-#if defined(PATH_AVX512) || defined(PATH_AVX512F)
+// CMakeLists.txt defines one PATH_ macro. These say which real instructions that path has.
+#if defined(PATH_AVX512) || defined(PATH_AVX512VNNI) || defined(PATH_AVX512F)
 #define HAS_AVX512
+#elif defined(PATH_AVXVNNI) || defined(PATH_AVX2)
+#define HAS_AVX2  // And nothing wider.
+#endif
+#if defined(PATH_AVX512) || defined(PATH_AVX512VNNI) || defined(PATH_AVXVNNI)
+#define HAS_VNNI
 #endif
 
-#if defined(HAS_AVX512) || defined(PATH_AVX2)
+#if defined(HAS_AVX512) || defined(HAS_AVX2)
 #include <immintrin.h>
+#elif defined(PATH_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -29,10 +36,10 @@ namespace PATH_NAMESPACE {
 #if defined(PATH_AVX512) || defined(PATH_AVX512_EMULATED)
 constexpr int kLanes = 16;
 using Operand = uint16_t;  // The processor multiplies bf16 by bf16.
-#elif defined(PATH_AVX512F)
+#elif defined(HAS_AVX512) || defined(PATH_AVX512F_EMULATED)
 constexpr int kLanes = 16;
 using Operand = float;  // Weights are widened, so activations need no rounding.
-#elif defined(PATH_AVX2)
+#elif defined(HAS_AVX2)
 constexpr int kLanes = 8;
 using Operand = float;
 #else
@@ -63,7 +70,7 @@ INLINE Vector splat(float value) { return value - Vector{}; }
 INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
 #if defined(HAS_AVX512)
   return _mm512_fmadd_ps(left, right, sum);
-#elif defined(PATH_AVX2)
+#elif defined(HAS_AVX2)
   return _mm256_fmadd_ps(left, right, sum);
 #else
   return left * right + sum;
@@ -75,7 +82,7 @@ const Words kHighHalves = Words{} + 0xffff0000u;
 // A word holds two bf16 values that are neighbours along the inner dimension.
 template <int Half>
 INLINE Vector widen(Words pairs) {
-#if defined(PATH_AVX2)
+#if defined(HAS_AVX2)
   if constexpr (Half == 1) {
     // The mask stays in memory: a tile has no register to spare for it.
     asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
@@ -88,7 +95,7 @@ INLINE Vector widen(Words pairs) {
 // A tile's sums fill the register file. Left to choose the instruction's form, compilers move
 // sums between registers and spill them, which halves the speed; these two fix the form.
 INLINE void accumulate_fma(Vector& sum, Vector left, Vector right) {
-#if defined(HAS_AVX512) || defined(PATH_AVX2)
+#if defined(HAS_AVX512) || defined(HAS_AVX2)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #else
   sum = multiply_add(left, right, sum);
@@ -107,8 +114,10 @@ INLINE void accumulate_bf16_pairs(Vector& sum, Words left, Words right) {
 INLINE Words widen_bytes(const int8_t* source) {
 #if defined(HAS_AVX512)
   return (Words)_mm512_cvtepi8_epi16(load<__m256i>(source));
-#elif defined(PATH_AVX2)
+#elif defined(HAS_AVX2)
   return (Words)_mm256_cvtepi8_epi16(load<__m128i>(source));
+#elif defined(PATH_NEON)
+  return (Words)vmovl_s8(vld1_s8(source));
 #else
   using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
   using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
@@ -117,9 +126,15 @@ INLINE Words widen_bytes(const int8_t* source) {
 }
 
 INLINE void accumulate_int16_pairs(Integers& sum, Words left, Words right) {
-#if defined(PATH_AVX512)
+#if defined(PATH_AVXVNNI)
+  // Without the prefix, the assembler chooses AVX-512's encoding.
+  asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#elif defined(HAS_VNNI)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
-#elif defined(PATH_AVX512F) || defined(PATH_AVX2)
+#elif defined(PATH_NEON)
+  const int16x8_t first = (int16x8_t)left, second = (int16x8_t)right;
+  sum += (Integers)vpaddq_s32(vmull_s16(vget_low_s16(first), vget_low_s16(second)), vmull_high_s16(first, second));
+#elif defined(HAS_AVX512) || defined(HAS_AVX2)
   Integers products;
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
 #else
@@ -131,8 +146,10 @@ INLINE void accumulate_int16_pairs(Integers& sum, Words left, Words right) {
 INLINE bool any(Integers mask) {
 #if defined(HAS_AVX512)
   return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
-#elif defined(PATH_AVX2)
+#elif defined(HAS_AVX2)
   return _mm256_movemask_ps((__m256)mask) != 0;
+#elif defined(PATH_NEON)
+  return vmaxvq_u32((uint32x4_t)mask) != 0;
 #else
   int32_t found = 0;
   for (int lane = 0; lane < kLanes; ++lane) found |= mask[lane];
@@ -144,6 +161,24 @@ INLINE bool any(Integers mask) {
 INLINE Words round_to_bf16(Words bits) {
   Words rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
   return (bits & 0x7fffffffu) > 0x7f800000u ? Words{} + 0x7fc0u : rounded;
+}
+
+// Exact, for denormals and infinities too.
+INLINE Vector widen_float16(Halves halves) {
+#if defined(HAS_AVX512)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);  // GCC 12 warns falsely of the form without a mask.
+#elif defined(HAS_AVX2)
+  return _mm256_cvtph_ps((__m128i)halves);
+#elif defined(PATH_NEON)
+  return (Vector)vcvt_f32_f16((float16x4_t)halves);
+#else
+  const Integers bits = __builtin_convertvector(halves, Integers), size = bits & 0x7fff;
+  // Masks from shifts, since compilers take wide comparisons apart lane by lane.
+  const Integers is_denormal = (size - 0x400) >> 31, is_not_finite = (0x7bff - size) >> 31;
+  const Integers normal = ((size << 13) + ((127 - 15) << 23)) | (is_not_finite & 0x7f800000);
+  const Integers denormal = (Integers)(__builtin_convertvector(size, Vector) * 0x1p-24f);
+  return (Vector)((Words)((denormal & is_denormal) | (normal & ~is_denormal)) | (Words)(bits ^ size) << 16);
+#endif
 }
 
 INLINE float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
