@@ -53,7 +53,7 @@ def _cpu_backend(settings: Settings) -> Backend:
     if name not in native:
         choices = ", ".join(["auto", *native, "reference"])
         raise StartupError(f"--backend {name} cannot run here. Choose from: {choices}.")
-    return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize == "int8")
+    return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize)
 
 
 def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:

@@ -54,6 +54,8 @@ class FusedLinear:
     scale: float = 1.0
     # In place of `activation`.
     clamped_swiglu: ClampedSwiGLU | None = None
+    # An embedding or a head, which suffers most from rounding.
+    is_vocabulary: bool = False
 
 
 @dataclass(frozen=True)

@@ -59,10 +59,11 @@ class DecoderLoader:
         if not model.tie_word_embeddings or (has_head and has_table):
             head = reader.linear(model.lm_head, token_shard)
         is_tied = head is table or (model.tie_word_embeddings and are_equal(head.weight, table.weight))
-        lm_head = self._lm_head(FusedLinear(head, reader.norm(model.final_norm), scale=model.logits_scale))
+        final_norm = reader.norm(model.final_norm)
+        lm_head = self._lm_head(FusedLinear(head, final_norm, scale=model.logits_scale, is_vocabulary=True))
         positions, position_shard = self._position_embedding()
         embedding = Embedding(
-            tokens=lm_head.weight if is_tied else reader.pack(table),
+            tokens=lm_head.weight if is_tied else reader.pack_table(table),
             positions=positions,
             token_shard=token_shard,
             position_shard=position_shard,
@@ -75,7 +76,7 @@ class DecoderLoader:
     def _position_embedding(self) -> tuple[PackedLinear | None, range]:
         reader, name = self._reader, self._model.embed_positions
         shard = reader.split_columns(self._model.max_model_len)[reader.rank]
-        return name and reader.pack(reader.linear(name, shard)), shard
+        return name and reader.pack_table(reader.linear(name, shard)), shard
 
     def _lm_head(self, head: FusedLinear) -> LMHead:
         model, packer = self._model, self._reader.packer
@@ -110,7 +111,7 @@ class DecoderLoader:
             reader.split_columns(width),
         )
         embedding = Embedding(
-            tokens=reader.pack(reader.linear(WeightName("embed_tokens_per_layer"), token_shard, width)),
+            tokens=reader.pack_table(reader.linear(WeightName("embed_tokens_per_layer"), token_shard, width)),
             positions=None,
             token_shard=token_shard,
             position_shard=range(0),

@@ -8,7 +8,7 @@ from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.layers import weight as weights
 from gpu_workers.layers.operations import FusedLinear, Linear, Norm, PackedLinear, WeightPacker
 from gpu_workers.models.architecture import NormConfig
-from gpu_workers.weights.quantization import round_trip
+from gpu_workers.weights.quantization import round_trip, vocabulary_dtype
 from gpu_workers.weights.reader import WeightName, WeightReader
 
 # Back ends pad outputs to panels of about this many columns, so finer shards would gain nothing.
@@ -61,10 +61,15 @@ class ShardReader:
     def pack(self, linear: Linear, norm: Norm | None = None) -> PackedLinear:
         return self.packer.pack(FusedLinear(linear, norm))
 
+    def pack_table(self, entries: Linear) -> PackedLinear:
+        return self.packer.pack(FusedLinear(entries, is_vocabulary=True))
+
 
 def rounding_error(linear: FusedLinear, dtype: torch.dtype) -> FusedLinear | None:
     """What holding it in `dtype` loses, if it was stored more finely than in bf16."""
     weight = linear.proj.weight
+    # A router is held in bf16 under any quantization.
+    dtype = vocabulary_dtype(dtype) if linear.is_vocabulary or dtype.is_floating_point else torch.bfloat16
     if (
         not isinstance(weight, torch.Tensor)
         or dtype == torch.float32

@@ -115,7 +115,9 @@ class Settings:
     backend: str = _setting(
         "auto", str, "auto, cpu, cpu-avx512, cpu-avx512f, cpu-avx2, cpu-portable or reference"
     )
-    quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
+    quantize: str | None = _setting(
+        None, values.one_of("int8", "int4"), "int8 or int4 rounds the weights as they load"
+    )
     speculate: int = _setting(
         16, values.integer(0, 64), "most draft tokens for a sequence, by n-gram lookup; 0 is off"
     )

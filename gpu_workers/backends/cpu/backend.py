@@ -15,6 +15,8 @@ from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec, blocks_for
 from gpu_workers.layers.operations import FusedLinear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
+from gpu_workers.weights.quantization import vocabulary_dtype
+from tokenline.errors import StartupError
 
 
 def load_kernels(path: str) -> Any:
@@ -40,11 +42,11 @@ class CpuBackend:
     device = CPU
     has_window_blocks = True
 
-    def __init__(self, path: str, threads: int, int8: bool) -> None:
+    def __init__(self, path: str, threads: int, quantize: str | None) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
         torch.set_num_threads(1)
         self.name = f"cpu-{path}"
-        self.dtype = torch.int8 if int8 else torch.bfloat16
+        self.dtype = getattr(torch, quantize or "bfloat16")
         # The bf16 instructions do twice the arithmetic, so a step of the same length holds twice the tokens.
         speedup = 2 if path == "avx512" else 1
         self.step_budget = StepBudget.for_cpu(
@@ -53,22 +55,28 @@ class CpuBackend:
         self.weight_bytes = 0
         self._kernels = load_kernels(path)
         self._pool = self._kernels.ThreadPool(threads)
-        self._packer = Packer(self.dtype)
-        self._router_packer = Packer(torch.bfloat16) if int8 else self._packer
+        self._packer = Packer()
         # For one token, in any matmul.
         self._widest_input = 0
 
     def pack(self, linear: FusedLinear) -> CpuLinear:
-        return self._count(self._packer.pack(linear))
+        dtype = vocabulary_dtype(self.dtype) if linear.is_vocabulary else self.dtype
+        return self._count(self._packer.pack(linear, dtype))
 
     def pack_router(self, linear: FusedLinear) -> CpuLinear:
-        return self._count(self._router_packer.pack(linear))
+        return self._count(self._packer.pack(linear, torch.bfloat16))
 
     def pack_experts(self, experts: Iterable[FusedLinear], top_k: int) -> list[CpuLinear]:
-        return [self._count(self._packer.pack(expert), rows_per_token=top_k) for expert in experts]
+        packed = [self._count(self._packer.pack(expert, self.dtype), top_k) for expert in experts]
+        if len({expert.kernels for expert in packed}) > 1 or len(packed[0].parts) > 1:
+            raise StartupError(
+                "The experts of one layer are quantized in ways that cannot run together, "
+                "as when only some of them are quantized."
+            )
+        return packed
 
     def _count(self, packed: CpuLinear, rows_per_token: int = 1) -> CpuLinear:
-        self.weight_bytes += packed.words.nbytes + (0 if packed.scales is None else packed.scales.nbytes)
+        self.weight_bytes += packed.nbytes
         self._widest_input = max(self._widest_input, rows_per_token * packed.num_inputs)
         return packed
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
-from gpu_workers.backends.cpu.packing import STRIP_COLUMNS, round_up
+from gpu_workers.backends.cpu.panels import STRIP_COLUMNS, round_up
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, CacheBytes, KVCacheSpec, LayerCacheSpec

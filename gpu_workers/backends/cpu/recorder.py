@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
 from gpu_workers.backends.cpu.cache import STATE_STRIP_COLUMNS, CpuCache
-from gpu_workers.backends.cpu.packing import PANEL_COLUMNS, STRIP_COLUMNS, CpuLinear, pad_rows, round_up
+from gpu_workers.backends.cpu.packing import CpuLinear, PackedMatrix
+from gpu_workers.backends.cpu.panels import PANEL_COLUMNS, STRIP_COLUMNS, pad_rows, round_up
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
@@ -66,9 +67,9 @@ class Recorder:
     def embed(
         self, table: CpuLinear, shard: range, by_position: bool = False, residual: Buffer | None = None
     ) -> Buffer:
-        output = self._new_buffer(table.num_inputs, RowKind())
+        output, (entries,) = self._new_buffer(table.num_inputs, RowKind()), table.parts
         self._program().embed(
-            table=self._weight(table),
+            table=self._weight(entries),
             first=shard.start,
             count=len(shard),
             by_position=by_position,
@@ -140,12 +141,25 @@ class Recorder:
     # Matmuls
 
     def linear(self, rows: Buffer, weight: CpuLinear, residual: Buffer | None = None) -> Buffer:
-        output = self._new_buffer(weight.num_outputs, rows.kind)
+        if weight.up_proj:
+            assert residual is None
+            residual = self.linear(rows, weight.up_proj)
+        if len(weight.parts) == 1:
+            return self._matmul(rows, weight, weight.parts[0], residual)
+        outputs, first = [], 0
+        for part in weight.parts:
+            own_residual = residual and self.slice_columns(residual, range(first, first + part.num_outputs))
+            outputs.append(self._matmul(rows, weight, part, own_residual))
+            first += part.num_outputs
+        return self.concatenate(outputs)
+
+    def _matmul(self, rows: Buffer, linear: CpuLinear, part: PackedMatrix, residual: Buffer | None) -> Buffer:
+        output = self._new_buffer(part.num_outputs, rows.kind)
         self._program().linear(
             input=rows.matrix,
-            norm=self._norm(weight.norm),
-            weight=self._weight(weight),
-            epilogue=self._epilogue(weight),
+            norm=self._norm(linear.norm),
+            weight=self._weight(part),
+            epilogue=self._epilogue(linear),
             residual=residual and residual.matrix,
             output=output.matrix,
         )
@@ -173,14 +187,17 @@ class Recorder:
     def _expert_linear(
         self, rows: Buffer, experts: list[CpuLinear], routing: CpuRouting, input_is_by_token: bool
     ) -> Buffer:
+        up_projs = [expert.up_proj for expert in experts if expert.up_proj]
+        up = self._expert_linear(rows, up_projs, routing, input_is_by_token) if up_projs else None
         output = self._new_buffer(experts[0].num_outputs, RowKind(rows.kind.logits_rows_only, routing.top_k))
         self._program().expert_linear(
             input=rows.matrix,
             input_is_by_token=input_is_by_token,
             norm=self._norm(experts[0].norm),
-            weights=[self._weight(expert) for expert in experts],
+            weights=[self._weight(expert.parts[0]) for expert in experts],
             epilogue=self._epilogue(experts[0]),
             routing=routing.native,
+            residual=up and up.matrix,
             output=output.matrix,
         )
         return output
@@ -232,15 +249,17 @@ class Recorder:
             self.segments.append(self._open_program.run)
         return self._open_program
 
-    def _weight(self, linear: CpuLinear) -> Any:
-        self._kept_alive.append(linear)
-        return self._kernels.PackedWeight(linear.words, linear.scales, linear.bias)
+    def _weight(self, packed: PackedMatrix) -> Any:
+        grouped_format = packed.layout and self._kernels.GroupedFormat(packed.layout)
+        self._kept_alive += [packed, grouped_format]
+        return self._kernels.PackedWeight(packed.words, packed.scales, packed.bias, grouped_format)
 
     def _epilogue(self, linear: CpuLinear) -> Any:
         clamped = linear.clamped_swiglu
+        gating = "in_panel" if linear.gated else "by_residual" if linear.up_proj else "none"
         return self._kernels.Epilogue(
             activation=self._kernels.Activation[linear.activation],
-            gated=linear.gated,
+            gating=self._kernels.Gating[gating],
             scale=linear.scale,
             swiglu_alpha=clamped.alpha if clamped else 0,
             swiglu_limit=clamped.limit if clamped else 0,

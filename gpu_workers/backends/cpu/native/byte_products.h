@@ -7,10 +7,6 @@
 
 #include "vector.h"
 
-#if defined(PATH_NEON)
-#include <arm_neon.h>
-#endif
-
 namespace PATH_NAMESPACE {
 
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));

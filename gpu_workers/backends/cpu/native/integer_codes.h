@@ -19,7 +19,7 @@ INLINE Words load_field(const uint32_t* lines, int quad) {
   const Words packed = load<Words>(lines + quad / kQuadsPerLine * kStripColumns);
   if constexpr (Bits == 8) return packed;
   const int shift = quad % kQuadsPerLine * Bits - Position;
-  return (shift >= 0 ? packed >> shift : packed << -shift) & ((1u << Bits) - 1 << Position) * 0x01010101u;
+  return (shift >= 0 ? packed >> shift : packed << -shift) & (((1u << Bits) - 1) << Position) * 0x01010101u;
 }
 
 // `ValueBits` are those of a code's value: its own bits, or those of a table's entries.
@@ -55,6 +55,7 @@ INLINE void visit_integer_codes(CodeType type, const Visit& visit) {
     CASE(int2_by16, 2, 16)
     CASE(int3_by16, 3, 16)
     CASE(int4, 4, 32)
+    CASE(int4_by16, 4, 16)
     CASE(int5, 5, 32)
     CASE(int6_by16, 6, 16)
     CASE(int8, 8, 32)

@@ -15,7 +15,7 @@ constexpr int kBlockInputs = 32;
 
 // How a grouped weight's codes are stored and multiplied. `by16` has two scales in a block.
 enum class CodeType {
-  int2_by16, int3_by16, int4, int5, int6_by16, int8, int8_by16,
+  int2_by16, int3_by16, int4, int4_by16, int5, int6_by16, int8, int8_by16,
   small_table, small_table_by16,  // 4-bit indices of values from -16 to 15.
   table,                          // The same, from -128 to 127.
   float8_e4m3, float8_e5m2, float16,

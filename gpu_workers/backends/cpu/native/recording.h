@@ -26,17 +26,22 @@ void require_fit(const PackedWeight& weight, const Matrix& input) {
   require(fits, "the weight does not fit its input");
 }
 
+template <class Enum>
+Enum member_named(nb::handle name) {
+  return nb::cast<Enum>(nb::getattr(nb::type<Enum>(), name));
+}
+
 // `layout` is a GroupedLayout of grouped_packing.py.
 GroupedFormat read_format(nb::handle layout) {
   const auto levels_of = [&](const char* name) {
     std::vector<Level> levels;
     for (nb::handle level : layout.attr(name))
-      levels.push_back({NumberType(field_of<int>(level, "type")), field_of<int>(level, "group_size"),
+      levels.push_back({member_named<NumberType>(level.attr("type")), field_of<int>(level, "group_size"),
                         field_of<size_t>(level, "start")});
     return levels;
   };
   const auto input_order = field_of<std::optional<Indices>>(layout, "input_order");
-  return {.code_type = CodeType(field_of<int>(layout, "code_type")),
+  return {.code_type = member_named<CodeType>(layout.attr("code_type")),
           .num_inputs = field_of<int>(layout, "num_inputs"),
           .group_size = field_of<int>(layout, "group_size"),
           .scales = levels_of("scales"),
@@ -50,12 +55,26 @@ GroupedFormat read_format(nb::handle layout) {
           .strip_bytes = field_of<size_t>(layout, "strip_bytes")};
 }
 
-void define_operands(nb::module_& module) {
-  using namespace nb::literals;
+void define_grouped_format(nb::module_& module) {
+#define MEMBER(name) .value(#name, Enum::name)
+  {
+    using Enum = CodeType;
+    nb::enum_<Enum>(module, "CodeType") MEMBER(int2_by16) MEMBER(int3_by16) MEMBER(int4) MEMBER(int4_by16) MEMBER(int5)
+        MEMBER(int6_by16) MEMBER(int8) MEMBER(int8_by16) MEMBER(small_table) MEMBER(small_table_by16) MEMBER(table)
+        MEMBER(float8_e4m3) MEMBER(float8_e5m2) MEMBER(float16);
+  }
+  using Enum = NumberType;
+  nb::enum_<Enum>(module, "NumberType") MEMBER(uint4) MEMBER(uint8) MEMBER(int8) MEMBER(float8_e4m3) MEMBER(float16)
+      MEMBER(bfloat16) MEMBER(float32);
+#undef MEMBER
   nb::class_<GroupedFormat>(module, "GroupedFormat").def("__init__", [](GroupedFormat* self, nb::handle layout) {
     new (self) GroupedFormat(read_format(layout));
   });
+}
 
+void define_operands(nb::module_& module) {
+  using namespace nb::literals;
+  define_grouped_format(module);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
