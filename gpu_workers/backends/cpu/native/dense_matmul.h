@@ -11,6 +11,7 @@ template <class Left>
 class DenseMatmul {
  public:
   using Element = Left;
+  static constexpr int kMaxRows = kTileRows;
   static constexpr bool kInt8 = std::is_same_v<Element, int16_t>;
 
   // The tiles share out the fetching of the next panel, so that memory is never idle.

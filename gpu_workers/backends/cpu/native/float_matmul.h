@@ -25,6 +25,7 @@ struct FloatCodes {
 class FloatMatmul {
  public:
   using Element = float;
+  static constexpr int kMaxRows = kGroupedTileRows;
 
   FloatMatmul(const PackedWeight& weight, int panel, const uint32_t* next_panel, int tiles)
       : format_(*weight.format),
@@ -37,7 +38,7 @@ class FloatMatmul {
   void multiply(const float* left, size_t stride, int rows, float* sums) {
     std::fill_n(sums, rows * kPanelColumns, 0.0f);
     visit_codes([&]<class Codes>() {
-      cover_with_tiles(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
+      cover_with_tiles<kMaxRows>(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
         for (int group = 0; group < format_.num_groups(); ++group)
           add_group<Codes, Rows, Strips>(left, stride, strip, group, sums);
       });
@@ -65,6 +66,12 @@ class FloatMatmul {
     visit.template operator()<FloatCodes<CodeType::float16>>();
   }
 
+  // By value, or the compiler keeps the sums in memory.
+  static INLINE Vector plus_product(Vector sum, Vector left, Vector right) {
+    accumulate_fma(sum, left, right);
+    return sum;
+  }
+
   template <class Codes, int Rows, int Strips>
   INLINE void add_group(const float* left, size_t stride, int strip, int group, float* sums) {
     constexpr int kVectors = Strips * kVectorsPerStrip;
@@ -73,25 +80,28 @@ class FloatMatmul {
     const auto right = [&](size_t input, int index) __attribute__((always_inline)) {
       return Codes::values(codes + index / kVectorsPerStrip * strip_bytes, input, index % kVectorsPerStrip * kLanes);
     };
-    Tile<Rows, Strips> tile;
-    tile.clear();
+    Vector products[Rows][kVectors] = {};
     const size_t end = std::min((group + 1) * format_.group_size, format_.num_inputs);
     for (size_t input = group * format_.group_size; input < end;) {
       for (int turn = 0; turn < Strips; ++turn) ahead_.advance();
       for (const size_t turn_end = std::min(input + kInputsPerTurn, end); input < turn_end; ++input) {
         // The shorter side of the tile stays in registers while the longer one passes through.
         if constexpr (Rows < kVectors) {
+          Vector held[Rows];
+          UNROLL for (int row = 0; row < Rows; ++row) held[row] = splat(left[row * stride + input]);
           UNROLL for (int index = 0; index < kVectors; ++index) {
             const Vector weights = right(input, index);
             UNROLL for (int row = 0; row < Rows; ++row)
-              accumulate_fma(tile.sums[row][index], splat(left[row * stride + input]), weights);
+              products[row][index] = plus_product(products[row][index], held[row], weights);
           }
         } else {
           Vector held[kVectors];
           UNROLL for (int index = 0; index < kVectors; ++index) held[index] = right(input, index);
-          UNROLL for (int row = 0; row < Rows; ++row)
+          UNROLL for (int row = 0; row < Rows; ++row) {
+            const Vector value = splat(left[row * stride + input]);
             UNROLL for (int index = 0; index < kVectors; ++index)
-              accumulate_fma(tile.sums[row][index], splat(left[row * stride + input]), held[index]);
+              products[row][index] = plus_product(products[row][index], value, held[index]);
+          }
         }
       }
     }
@@ -99,7 +109,7 @@ class FloatMatmul {
     UNROLL for (int row = 0; row < Rows; ++row)
       UNROLL for (int index = 0; index < kVectors; ++index) {
         float* total = sums + row * kPanelColumns + strip * kStripColumns + index * kLanes;
-        store(total, multiply_add(tile.sums[row][index] * Codes::kFactor, load(scales + index * kLanes), load(total)));
+        store(total, multiply_add(products[row][index] * Codes::kFactor, load(scales + index * kLanes), load(total)));
       }
   }
 

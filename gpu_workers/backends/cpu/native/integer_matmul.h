@@ -11,6 +11,7 @@ namespace PATH_NAMESPACE {
 class IntegerMatmul {
  public:
   using Element = ActivationBlock;
+  static constexpr int kMaxRows = kGroupedTileRows;
 
   IntegerMatmul(const PackedWeight& weight, int panel, const uint32_t* next_panel, int tiles)
       : format_(*weight.format),
@@ -21,11 +22,11 @@ class IntegerMatmul {
 
   // Writes [row][column of the panel].
   void multiply(const ActivationBlock* left, size_t stride, int rows, float* sums) {
+    std::fill_n(sums, rows * kPanelColumns, 0.0f);
     with_constant_rows(rows, [&]<int Rows>() {
-      for (int strip = 0; strip < kPanelStrips; strip += kStrips) {
-        start_from_offsets<Rows>(left, stride, strip, sums);
-        visit_integer_codes(format_.code_type, [&]<class Codes>() { add_products<Codes, Rows>(left, stride, strip, sums); });
-      }
+      visit_integer_codes(format_.code_type, [&]<class Codes>() {
+        for (int strip = 0; strip < kPanelStrips; strip += kStrips) add_products<Codes, Rows>(left, stride, strip, sums);
+      });
     });
   }
 
@@ -51,7 +52,7 @@ class IntegerMatmul {
 
   enum class Part { whole, low_half, high_half };
 
-  template <int Rows = kTileRows, class Visit>
+  template <int Rows = kMaxRows, class Visit>
   static INLINE void with_constant_rows(int rows, const Visit& visit) {
     if constexpr (Rows > 1) {
       if (rows < Rows) return with_constant_rows<Rows - 1>(rows, visit);
@@ -63,30 +64,14 @@ class IntegerMatmul {
     return reinterpret_cast<const uint32_t*>(codes_ + strip * format_.strip_bytes);
   }
 
-  template <int Rows>
-  INLINE void start_from_offsets(const ActivationBlock* left, size_t stride, int strip, float* sums) const {
-    Tile<Rows, kStrips> tile;
-    tile.clear();
-    if (groups_.offsets) {
-      const float* offsets = groups_.offsets + strip * kStripColumns;
-      const int groups = format_.num_groups(), shift = format_.group_size < kBlockInputs;
-      for (int group = 0; group < groups; ++group, offsets += kPanelColumns)
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          const Vector sum = splat(left[row * stride + (group >> shift)].sums[group & shift]);
-          UNROLL for (int index = 0; index < kVectors; ++index)
-            accumulate_fma(tile.sums[row][index], sum, load(offsets + index * kLanes));
-        }
-    }
-    tile.write(sums + strip * kStripColumns, kPanelColumns);
-  }
-
   template <class Codes, int Rows>
   __attribute__((noinline)) void add_products(const ActivationBlock* left, size_t stride, int strip, float* sums) {
     const Codes codes(format_);
     const uint32_t* block = strip_codes(strip);
     const size_t strip_words = format_.strip_bytes / 4;
     const float* scales = groups_.scales + strip * kStripColumns;
-    float* const totals = sums + strip * kStripColumns;
+    const ptrdiff_t scales_to_offsets = groups_.offsets ? groups_.offsets - groups_.scales : 0;
+    float* totals = sums + strip * kStripColumns;
     Prefetcher ahead = ahead_;
     for (int remaining = format_.num_groups(); remaining > 0; ++left, block += Codes::kBlockWords) {
       ahead.advance();
@@ -101,15 +86,23 @@ class IntegerMatmul {
               high_sums[row][index] = finish_bytes<16>(products[row][index]);
         }
         sum_group<Codes::kInHalves ? Part::low_half : Part::whole>(codes, block, strip_words, left, stride, group, products);
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          const Vector row_scale = splat(left[row * stride].scale);
-          UNROLL for (int index = 0; index < kVectors; ++index) {
-            Integers sum = finish_bytes(products[row][index]);
-            if constexpr (Codes::kInHalves) sum += high_sums[row][index];
-            float* total = totals + row * kPanelColumns + index * kLanes;
-            store(total, multiply_add(to_float(sum), load(scales + index * kLanes) * row_scale, load(total)));
+        // Otherwise the compiler keeps an address for each total, and runs out of registers.
+        asm("" : "+r"(totals));
+        const auto add_to_totals = [&](auto has_offsets) __attribute__((always_inline)) {
+          UNROLL for (int row = 0; row < Rows; ++row) {
+            const ActivationBlock& activations = left[row * stride];
+            const Vector row_scale = splat(activations.scale), row_sum = splat(activations.sums[group]);
+            UNROLL for (int index = 0; index < kVectors; ++index) {
+              Integers sum = finish_bytes(products[row][index]);
+              if constexpr (Codes::kInHalves) sum += high_sums[row][index];
+              float* const place = totals + row * kPanelColumns + index * kLanes;
+              Vector total = multiply_add(to_float(sum), load(scales + index * kLanes) * row_scale, load(place));
+              if (has_offsets) total = multiply_add(load(scales + scales_to_offsets + index * kLanes), row_sum, total);
+              store(place, total);
+            }
           }
-        }
+        };
+        scales_to_offsets ? add_to_totals(std::true_type{}) : add_to_totals(std::false_type{});
         scales += kPanelColumns;
       }
     }

@@ -47,7 +47,7 @@ struct PanelMatmul {
   void run(const Operands<Element>& operands, int first, int end, int panel, const uint32_t* next_panel) const {
     constexpr bool kInt8 = std::is_same_v<Element, int16_t>;
     alignas(64) float sums[kTileRows * kPanelColumns];
-    const int tiles = divide_up(end - first, kTileRows);
+    const int tiles = divide_up(end - first, Matmul::kMaxRows);
     Matmul matmul(weight, panel, next_panel, tiles);
     for (int index = 0; index < tiles; ++index) {
       // Even tiles: a last one of 1 or 2 rows would cost nearly as much as a full one.

@@ -13,6 +13,13 @@ constexpr int kPanelColumns = kPanelStrips * kStripColumns;
 // Integer codes come in blocks of this many inputs. Each block of a row of activations has its own scale.
 constexpr int kBlockInputs = 32;
 
+// Each number of rows has a kernel for each type of code. Paths in plain C++ have few, to compile quickly.
+#if defined(HAS_AVX512) || defined(HAS_AVX2) || defined(PATH_NEON)
+constexpr int kGroupedTileRows = kTileRows;
+#else
+constexpr int kGroupedTileRows = 2;
+#endif
+
 // How a grouped weight's codes are stored and multiplied. `by16` has two scales in a block.
 enum class CodeType {
   int2_by16, int3_by16, int4, int4_by16, int5, int6_by16, int8, int8_by16,
@@ -69,16 +76,22 @@ class Prefetcher {
  public:
   // Spreads `bytes` over `turns` calls of `advance`.
   Prefetcher(const void* first, size_t bytes, size_t turns)
-      : next_(static_cast<const char*>(first)), step_((bytes + turns - 1) / std::max<size_t>(turns, 1)) {}
+      : next_(static_cast<const char*>(first)), stream_bytes_(bytes / kStreams), step_((stream_bytes_ + turns - 1) / turns) {}
 
   INLINE void advance() {
-    for (size_t offset = 0; offset < step_; offset += 64) __builtin_prefetch(next_ + offset, 0, 2);
+    size_t offset = 0;
+    do {
+      UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(next_ + stream * stream_bytes_ + offset, 0, 2);
+    } while ((offset += 64) < step_);
     next_ += step_;
   }
 
  private:
+  // The processor's own prefetcher follows each, so several keep more lines on their way than one.
+  static constexpr int kStreams = 4;
+
   const char* next_;
-  size_t step_;
+  size_t stream_bytes_, step_;
 };
 
 }  // namespace PATH_NAMESPACE
