@@ -5,7 +5,8 @@ import os
 
 import torch
 
-from gpu_workers.backends.cpu.backend import CpuBackend, available_paths
+from gpu_workers.backends.cpu.backend import CpuBackend
+from gpu_workers.backends.cpu.paths import available_paths
 from gpu_workers.backends.interface import CPU, Backend
 from gpu_workers.backends.reference import ReferenceBackend
 from gpu_workers.models.architecture import Architecture

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from gpu_workers.backends.cpu.backend import available_paths, load_kernels
+from gpu_workers.backends.cpu.paths import available_paths, load_kernels
 from gpu_workers.sampling import sampler as reference
 from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
 from gpu_workers.sampling.rng import uniform

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from gpu_workers.backends.cpu.backend import available_paths
+from gpu_workers.backends.cpu.paths import available_paths
 from gpu_workers.batch import Batch
 from gpu_workers.engine.engine import Engine
 from gpu_workers.kv_cache.spec import blocks_for

@@ -1,13 +1,13 @@
 """Runs a model on the native kernels. A step replays a recording, so it runs no model code in Python."""
 
 from collections.abc import Iterable
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from gpu_workers.backends.cpu.cache import CpuCache, cache_bytes
 from gpu_workers.backends.cpu.packing import CpuLinear, Packer
+from gpu_workers.backends.cpu.paths import load_kernels
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder
 from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
 from gpu_workers.batch import Batch
@@ -15,24 +15,6 @@ from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec, blocks_for
 from gpu_workers.layers.operations import FusedLinear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
-
-
-def load_kernels(path: str) -> Any:
-    """A path is one instruction set's build of the kernels."""
-    return import_module(f"gpu_workers.backends.cpu._{path}")
-
-
-def available_paths() -> list[str]:
-    """The paths that were built and that this processor can run, fastest first."""
-    try:
-        paths: list[str] = load_kernels("portable").supported_paths()
-    except ImportError:
-        return []
-    try:
-        load_kernels("avx512_emulated")
-    except ImportError:
-        return paths
-    return [*paths, "avx512_emulated"]
 
 
 class CpuBackend:

@@ -228,16 +228,16 @@ struct Attention {
   // Writes unnormalised probabilities, and returns their sum with the sink's. Blocks are aligned, so a
   // position always falls in the same lane of that sum.
   static float exponentiate(const float* scores, int columns, const float* sink, Operand* probs) {
-    Vector maxima = splat(-kInfinity), total{};
+    Vector maxima = splat(-kInfinity);
     for (int column = 0; column < columns; column += kLanes) maxima = maximum(maxima, load(scores + column));
     const float max_score = max_lane(maxima);
-    for (int column = 0; column < columns; column += kLanes) {
+    const float total = sum_columns(0, columns, [&](int column, Vector sums) {
       const Vector prob = power_of_two(load(scores + column) - max_score);
-      total += prob;
       store(probs + column, prob);
-    }
-    if (!sink) return sum_lanes(total);
-    return sum_lanes(total) + power_of_two(splat(std::min(*sink * kLog2E - max_score, 100.0f)))[0];
+      return sums + prob;
+    });
+    if (!sink) return total;
+    return total + power_of_two(splat(std::min(*sink * kLog2E - max_score, 100.0f)))[0];
   }
 
   void accumulate_values(const Part& part, const Operand* probs, size_t stride, float* sums) const {

@@ -10,14 +10,13 @@ namespace PATH_NAMESPACE {
 
 // Writes whole vectors. Returns the row's scale, which is NaN if any value is not finite.
 inline float quantize_row(const float* source, int width, int16_t* target) {
-  Vector maxima{}, totals{};
-  for (int column = 0; column < width; column += kLanes) {
+  Vector maxima{};
+  const float total = sum_columns(0, width, [&](int column, Vector sums) {
     const Vector size = (Vector)(load<Words>(source + column) & 0x7fffffffu);
     maxima = maximum(maxima, size);
-    totals += size;
-  }
+    return sums + size;
+  });
   // With weights up to 127, a row whose sizes add up to under 2^24 cannot overflow a sum.
-  const float total = sum_lanes(totals);
   const float scale = std::max({max_lane(maxima) / 32767, total / 0x1p24f, 1e-30f});
   const bool finite = total < kInfinity;
   const Vector rounder = splat(12582912.0f);  // Adding it leaves the nearest integer in the low bits.

@@ -2,6 +2,7 @@
 //
 // Each instruction set is a module of its own, so that no function compiled for one can be
 // linked into another.
+#include "processor.h"
 #include "recording.h"
 #include "sampler.h"
 
@@ -55,20 +56,6 @@ nb::bytes broadcast(ShmCommunicator& communicator, nb::bytes payload, bool sends
     communicator.barrier();
   }
   return nb::bytes(buffer + sizeof own_size, load<uint64_t>(buffer));
-}
-
-// Best first. Asked of the portable module, which any processor can load.
-std::vector<std::string> supported_paths() {
-  std::vector<std::string> paths;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) paths.push_back("avx512");
-    paths.push_back("avx512f");
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) paths.push_back("avx2");
-#endif
-  paths.push_back("portable");
-  return paths;
 }
 
 void define(nb::module_& module) {

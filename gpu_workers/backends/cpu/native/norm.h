@@ -22,16 +22,14 @@ struct Norm {
     }
     float mean = 0;
     if (is_layer_norm) {
-      Vector sum{};
-      for (int column = 0; column < width; column += kLanes) sum += load_masked(source, column, width, 0);
-      mean = sum_lanes(sum) / width;
+      const auto add = [&](int column, Vector sums) { return sums + load_masked(source, column, width, 0); };
+      mean = sum_columns(0, width, add) / width;
     }
-    Vector squares{};
-    for (int column = 0; column < width; column += kLanes) {
+    const float squares = sum_columns(0, width, [&](int column, Vector sums) {
       const Vector value = load_masked(source, column, width, mean) - mean;
-      squares = multiply_add(value, value, squares);
-    }
-    const float factor = 1.0f / std::sqrt(sum_lanes(squares) / width + eps);
+      return multiply_add(value, value, sums);
+    });
+    const float factor = 1.0f / std::sqrt(squares / width + eps);
     for (int column = 0; column < width; column += kLanes) {
       Vector value = (load_masked(source, column, width, mean) - mean) * factor * load(weight + column);
       if (bias) value += load(bias + column);

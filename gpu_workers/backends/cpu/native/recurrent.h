@@ -108,13 +108,12 @@ struct GatedDeltaRule {
   void prepare(int row, float* target) const {
     for (int head = 0; head < 2 * num_key_heads; ++head) {
       const float* source = input.row(row) + head * key_dim;
-      Vector squares{};
-      for (int dim = 0; dim < key_dim; dim += kLanes) {
+      const float squares = sum_columns(0, key_dim, [&](int dim, Vector sums) {
         const Vector value = load_masked(source, dim, key_dim, 0);
-        squares = multiply_add(value, value, squares);
-      }
+        return multiply_add(value, value, sums);
+      });
       const float query_scale = head < num_key_heads ? std::sqrt(float(key_dim)) : 1.0f;
-      const float factor = 1.0f / (std::sqrt(sum_lanes(squares) + 1e-6f) * query_scale);
+      const float factor = 1.0f / (std::sqrt(squares + 1e-6f) * query_scale);
       for (int dim = 0; dim < key_dim; ++dim) *target++ = source[dim] * factor;
     }
     for (int head = 0; head < num_value_heads; ++head) {

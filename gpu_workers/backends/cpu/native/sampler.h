@@ -61,11 +61,11 @@ class Sampler {
       zeros += logit * 0.0f;
       maxima = maximum(maxima, logit);
     }
-    if (sum_lanes(zeros) != 0) return {};
+    if (any(zeros != 0)) return {};
 
     probs_ = prob_scratch_.reserve(round_up(vocab_size_, kRun));
     const float max_logit = max_lane(maxima);
-    const float log_total = std::log(compute_probs(logits, max_logit, 1.0f));
+    const float log_total = logarithm(compute_probs(logits, max_logit, 1.0f));
     SamplerOutput result;
     if (params.num_beam_candidates > 0) {
       const float* logprobs = process_logits(logits, params, max_logit, log_total);
@@ -135,13 +135,12 @@ class Sampler {
     run_totals_.clear();
     double total = 0;
     for (int first = 0; first < vocab_size_; first += kRun) {
-      Vector sum{};
-      for (int token = first; token < std::min(vocab_size_, first + kRun); token += kLanes) {
+      const float run_total = sum_columns(first, std::min(vocab_size_, first + kRun), [&](int token, Vector sums) {
         const Vector prob = prob_of(token);
         store(probs_ + token, prob);
-        sum += prob;
-      }
-      total += run_totals_.emplace_back(sum_lanes(sum));
+        return sums + prob;
+      });
+      total += run_totals_.emplace_back(run_total);
     }
     return total;
   }

@@ -13,12 +13,22 @@ namespace PATH_NAMESPACE {
 
 constexpr int kStripColumns = 16;
 constexpr int kVectorsPerStrip = kStripColumns / kLanes;
-constexpr int kTileRows = kLanes == 4 ? 3 : 6;
+#if defined(PATH_NEON)
+constexpr int kTileSums = 24;
+#else
+constexpr int kTileSums = kLanes == 16 ? 24 : 12;  // Three quarters of the registers.
+#endif
+constexpr int kTileRows = std::min(6, kTileSums / kVectorsPerStrip);
 
 // As many strips as the registers have sums for.
 constexpr int strips_per_tile(int rows) {
-  const int fitting = (kLanes == 16 ? 24 : 12) / (rows * kVectorsPerStrip);
+  const int fitting = kTileSums / (rows * kVectorsPerStrip);
   return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+}
+
+INLINE Vector multiply_add_in_place(Vector left, Vector right, Vector sum) {
+  accumulate_fma(sum, left, right);
+  return sum;
 }
 
 template <int Rows, int Strips>
@@ -47,21 +57,33 @@ struct Tile {
   template <class Left>
   INLINE void accumulate(const Left* left, size_t stride, const uint32_t* const (&strips)[Strips],
                          int pairs, const char* const (&ahead)[Strips], size_t ahead_step) {
+#if defined(MAY_LACK_FMA)
+    // Asked once for the whole tile, which keeps its sums in registers.
+    if (!kHasFma) return add_pairs<fma_in_software>(left, stride, strips, pairs, ahead, ahead_step);
+    add_pairs<fma_by_instruction>(left, stride, strips, pairs, ahead, ahead_step);
+#else
+    add_pairs<multiply_add_in_place>(left, stride, strips, pairs, ahead, ahead_step);
+#endif
+  }
+
+ private:
+  template <auto Fma, class Left>
+  INLINE void add_pairs(const Left* left, size_t stride, const uint32_t* const (&strips)[Strips], int pairs,
+                        const char* const (&ahead)[Strips], size_t ahead_step) {
     for (size_t pair = 0; pair < size_t(pairs); ++pair) {
       UNROLL for (int strip = 0; strip < Strips; ++strip)
         __builtin_prefetch(ahead[strip] + pair * ahead_step, 0, 2);
       if constexpr (std::is_same_v<Left, uint16_t>) {
         add_pair(left + 2 * pair, stride, strips, pair);
       } else {
-        add_half<0>(left + 2 * pair, stride, strips, pair);
+        add_half<0, Fma>(left + 2 * pair, stride, strips, pair);
         // Reloading is free; keeping the words for the second half would spill a sum.
         asm volatile("" ::: "memory");
-        add_half<1>(left + 2 * pair + 1, stride, strips, pair);
+        add_half<1, Fma>(left + 2 * pair + 1, stride, strips, pair);
       }
     }
   }
 
- private:
   static INLINE Words words(const uint32_t* const (&strips)[Strips], size_t pair, int column) {
     return load<Words>(strips[column / kVectorsPerStrip] + pair * kStripColumns +
                        column % kVectorsPerStrip * kLanes);
@@ -79,7 +101,7 @@ struct Tile {
   }
 
   // The shorter side of the tile stays in registers while the longer one passes through.
-  template <int Half>
+  template <int Half, auto Fma>
   INLINE void add_half(const float* left, size_t stride, const uint32_t* const (&strips)[Strips],
                        size_t pair) {
     if constexpr (Rows < kColumns) {
@@ -88,7 +110,7 @@ struct Tile {
       UNROLL for (int column = 0; column < kColumns; ++column) {
         const Vector right = widen<Half>(words(strips, pair, column));
         UNROLL for (int row = 0; row < Rows; ++row)
-          accumulate_fma(sums[row][column], held[row], right);
+          sums[row][column] = Fma(held[row], right, sums[row][column]);
       }
     } else {
       Vector held[kColumns];
@@ -97,7 +119,7 @@ struct Tile {
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Vector value = splat(left[row * stride]);
         UNROLL for (int column = 0; column < kColumns; ++column)
-          accumulate_fma(sums[row][column], value, held[column]);
+          sums[row][column] = Fma(value, held[column], sums[row][column]);
       }
     }
   }

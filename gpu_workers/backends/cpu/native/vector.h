@@ -2,6 +2,9 @@
 //
 // Every other file is written against this one and compiled once per path. Builds turn
 // contraction off, so a multiply-add is fused exactly where the source says so.
+//
+// All paths but the two with bf16 operands give the same bits. To keep that, add floats across lanes
+// only with `sum_columns`, and take nothing from the maths library but its square root, which is exact.
 #pragma once
 
 #include <bit>
@@ -26,6 +29,11 @@
 #include <immintrin.h>
 #elif defined(PATH_NEON)
 #include <arm_neon.h>
+#elif defined(__x86_64__) && defined(PATH_PORTABLE)
+#define MAY_LACK_FMA
+#endif
+#if defined(MAY_LACK_FMA) || (defined(__x86_64__) && defined(PATH_AVX512F_EMULATED))
+#include "portable_fma.h"
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -67,13 +75,33 @@ INLINE Result load(const void* source) {
 
 INLINE Vector splat(float value) { return value - Vector{}; }
 
+#if defined(__x86_64__) && defined(PATH_AVX512F_EMULATED)
+// Not inlined, which would take minutes to compile.
+inline __attribute__((noinline)) void accumulate_quarters(Vector& sum, const Vector& left, const Vector& right) {
+  const auto quarters = [](const Vector& whole) { return reinterpret_cast<const __m128*>(&whole); };
+  UNROLL for (int part = 0; part < 4; ++part)
+    reinterpret_cast<__m128*>(&sum)[part] = portable_fma(quarters(left)[part], quarters(right)[part], quarters(sum)[part]);
+}
+#endif
+
+// Rounds once.
 INLINE Vector multiply_add(Vector left, Vector right, Vector sum) {
 #if defined(HAS_AVX512)
   return _mm512_fmadd_ps(left, right, sum);
 #elif defined(HAS_AVX2)
   return _mm256_fmadd_ps(left, right, sum);
+#elif defined(PATH_NEON)
+  return vfmaq_f32(sum, left, right);
+#elif defined(MAY_LACK_FMA)
+  return portable_fma(left, right, sum);
+#elif defined(PATH_AVX512_EMULATED)
+  return left * right + sum;  // Twice, but no other path has to agree with this one.
+#elif defined(__x86_64__)
+  accumulate_quarters(sum, left, right);
+  return sum;
 #else
-  return left * right + sum;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) sum[lane] = __builtin_fmaf(left[lane], right[lane], sum[lane]);
+  return sum;
 #endif
 }
 
@@ -208,16 +236,28 @@ INLINE Vector load_masked(const float* row, int column, int width, float otherwi
 
 INLINE Vector maximum(Vector left, Vector right) { return left > right ? left : right; }
 
-INLINE float sum_lanes(Vector value) {
-  float sum = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
+// Every path sums as if its vectors had this many lanes.
+constexpr int kSumLanes = 16;
+
+// Sums over the columns from `first` to `end`. add(column, sums) returns `sums` plus the terms of the vector at
+// `column`, with zeros past `end`. Lane i takes every 16th column from `first` + i, and lanes are added in order.
+template <class Add>
+INLINE float sum_columns(int first, int end, const Add& add) {
+  constexpr int kParts = kSumLanes / kLanes;
+  Vector sums[kParts] = {};
+  for (int column = first; column < end; column += kSumLanes)
+    UNROLL for (int part = 0; part < kParts; ++part)
+      if (column + part * kLanes < end) sums[part] = add(column + part * kLanes, sums[part]);
+  float total = 0;
+  UNROLL for (int lane = 0; lane < kSumLanes; ++lane) total += sums[lane / kLanes][lane % kLanes];
+  return total;
 }
 
+// Never -0, since which of two zeros wins depends on the number of lanes.
 INLINE float max_lane(Vector value) {
   float largest = value[0];
   UNROLL for (int lane = 1; lane < kLanes; ++lane) largest = value[lane] > largest ? value[lane] : largest;
-  return largest;
+  return largest + 0.0f;
 }
 
 // 2^x for x up to 127. Exactly zero below -100, which keeps denormals out of later matmuls.
@@ -233,6 +273,18 @@ INLINE Vector power_of_two(Vector x) {
   series = multiply_add(series, fraction, splat(6.931472029e-1f));
   series = multiply_add(series, fraction, splat(1.0f));
   return x < -100.0f ? Vector{} : series * (Vector)((Words)shifted << 23);
+}
+
+// Of a positive, normal x, to a few units in the last place.
+INLINE double logarithm(double x) {
+  constexpr int64_t kRootOfHalf = 0x3fe6a09e667f3bcd;
+  const int64_t bits = std::bit_cast<int64_t>(x), exponent = (bits - kRootOfHalf) >> 52;
+  const double near_one = std::bit_cast<double>(bits - (exponent << 52));
+  // Its logarithm is 2 atanh(z), and z is within 0.18 of zero.
+  const double z = (near_one - 1) / (near_one + 1);
+  double series = 0;
+  UNROLL for (int power = 21; power > 0; power -= 2) series = series * (z * z) + 1.0 / power;
+  return exponent * 0.6931471805599453 + 2 * z * series;
 }
 
 INLINE Vector sigmoid(Vector x) {
