@@ -26,13 +26,8 @@ def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange |
     """None if this worker has the arithmetic that the request was promised, or that its output came from."""
     worker = status.worker
     assert worker is not None
-    if work.numerics:
-        is_same = work.numerics == worker.exact_numerics
-    elif not work.has_output:
-        is_same = True
-    else:
-        # Format 1 has only the weights' type to go by.
-        is_same = worker.deterministic and work.fingerprint == status.format_1_fingerprint
+    # Output without numerics is from format 1, whose release had other bits on each kind of processor.
+    is_same = work.numerics == worker.exact_numerics if work.numerics else not work.has_output
     if is_same:
         return None
     old_name = work.numerics.partition("+")[0]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from gpu_workers.backends.cpu.paths import numerics_of
 from gpu_workers.backends.interface import CPU, Backend, LoadedWeights
 from gpu_workers.backends.selection import select_backend
 from gpu_workers.distributed.group import TensorParallelGroup
@@ -23,7 +24,7 @@ from gpu_workers.models.checkpoint_formats import open_checkpoint
 from gpu_workers.models.config import NeedsFallback
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
-from gpu_workers.platform_fingerprint import platform_fingerprint, rotary_frequencies
+from gpu_workers.platform_fingerprint import platform_fingerprint
 from gpu_workers.weights.reader import WeightReader
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.file_digests import FileVersion
@@ -84,7 +85,6 @@ def load_weights(
         is_recurrent=bool(cache_spec.state_shapes),
         state_slot_bytes=sizes.state_slot,
         uses_long_rope_factors=architecture.uses_long_rope_factors,
-        rotary_frequencies=rotary_frequencies(architecture),
     )
 
 
@@ -160,15 +160,10 @@ def _dtype_name(weights: LoadedWeights) -> str:
     return str(weights.dtype).removeprefix("torch.")
 
 
-def _format_1_fingerprint(files: ModelFiles, weights: LoadedWeights) -> str:
-    # Format 1 was written with Mistral's `layer_types` ignored. Another type marks the bits as different.
-    has_other_bits = files.config.get("model_type") == "mistral" and "layer_types" in files.config
-    is_float = weights.dtype.is_floating_point
-    return format_1_fingerprint(files, "float32" if has_other_bits and is_float else _dtype_name(weights))
-
-
 def _numerics(weights: LoadedWeights) -> str:
-    """The back end, with whatever else changes its bits and is not in the fingerprint."""
+    """Names what decides the bits and is not in the fingerprint: mostly the back end."""
+    if weights.backend.startswith("cpu-"):
+        return numerics_of(weights.backend.removeprefix("cpu-"))
     if weights.backend == "transformers" or weights.dtype == torch.float16:
         return f"{weights.backend}-{_dtype_name(weights)}"
     if weights.backend == "reference" and weights.device != CPU:
@@ -185,7 +180,7 @@ def _make_runner(
 ) -> ModelRunner:
     numerics = _numerics(weights)
     model = f"{tokenizer_fingerprint(files)}-{fingerprint}"
-    tp_group.require_same(model=model, backend=weights.backend, numerics=numerics)
+    tp_group.require_same(model=model, numerics=numerics)
     weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
     scheduler_config = choose_scheduler_config(weights, settings, tp_group)
     executor = weights.make_executor(batch_limits(weights, scheduler_config))
@@ -204,7 +199,7 @@ def _make_runner(
         tp_group=tp_group,
         ranks=ranks,
         fingerprint=fingerprint,
-        format_1_fingerprint=_format_1_fingerprint(files, weights),
+        format_1_fingerprint=format_1_fingerprint(files, _dtype_name(weights)),
         numerics=numerics,
         platform_fingerprint=platform_fingerprint(weights, tp_group),
         grammars=Grammars(files, weights.vocab_size),

@@ -6,26 +6,19 @@ import torch
 
 from gpu_workers.backends.interface import LoadedWeights
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.models.architecture import Architecture
 from tokenline.runtime.fingerprints import fingerprint_of
 
 
-def rotary_frequencies(architecture: Architecture) -> tuple[tuple[float, ...], ...]:
-    rotaries = dict.fromkeys(layer.rotary for layer in architecture.attention_layers if layer.rotary)
-    return tuple(tuple(rotary.frequencies(architecture.max_model_len).tolist()) for rotary in rotaries)
-
-
 def platform_fingerprint(weights: LoadedWeights, tp_group: TensorParallelGroup) -> str:
-    """The same for any number of ranks that are alike."""
-    parts: list[object] = [weights.rotary_frequencies]
-    # The CPU kernels call no library.
-    if not weights.backend.startswith("cpu-"):
-        on_gpu = weights.device.type == "cuda"
-        processor = (
-            torch.cuda.get_device_name(weights.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
-        )
-        # A release of PyTorch pins Triton's.
-        parts += [processor, torch.__version__]
+    """The same for any number of ranks that are alike. Empty for the CPU kernels, which call no library."""
+    if weights.backend.startswith("cpu-"):
+        return ""
+    on_gpu = weights.device.type == "cuda"
+    processor = (
+        torch.cuda.get_device_name(weights.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
+    )
+    # A release of PyTorch pins Triton's.
+    parts = [processor, torch.__version__]
     if weights.backend == "transformers":
         parts.append(version("transformers"))
     by_rank = tp_group.all_gather_json(fingerprint_of(parts))

@@ -118,5 +118,3 @@ class LoadedWeights:
     state_slot_bytes: int = 0
     # It depends on a setting and changes every reply, so the fingerprint has it.
     uses_long_rope_factors: bool = False
-    # Of each distinct rotary table.
-    rotary_frequencies: tuple[tuple[float, ...], ...] = ()

@@ -1,12 +1,17 @@
-"""Rotary position embeddings: the table of cosines and sines, computed as Transformers computes it."""
+"""Rotary position embeddings: the table of cosines and sines, computed as Transformers computes it.
+
+Tables have the same bits on every host, so PyTorch is asked only for single sums, products and quotients.
+"""
 
 import math
 from dataclasses import dataclass
 
 import torch
 
-# The table is made in pieces, since all of it in double precision would set the process's peak memory.
-_POSITIONS_PER_PIECE = 4096
+from gpu_workers import portable_math
+
+# The table is made in pieces that fit the processor's cache.
+_ANGLES_PER_PIECE = 16384
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class YarnScaling:
     def frequencies(self, rotary: "RotaryEmbedding", num_positions: int) -> torch.Tensor:
         def pair_that_turns(num_rotations: float) -> float:
             wavelength = self.original_context / num_rotations
-            return rotary.rotary_dim / 2 * math.log(wavelength / (2 * math.pi), rotary.theta)
+            exponent = portable_math.log(wavelength / (2 * math.pi)) / portable_math.log(rotary.theta)
+            return rotary.rotary_dim / 2 * exponent
 
         start, end = pair_that_turns(self.beta_fast), pair_that_turns(self.beta_slow)
         if self.truncate:
@@ -57,7 +63,7 @@ class YarnScaling:
         start, end = max(start, 0), min(end, rotary.rotary_dim - 1)
         plain = rotary.plain_frequencies(torch.float64)
         ramp = ((torch.arange(len(plain), dtype=torch.float64) - start) / (end - start or 0.001)).clamp(0, 1)
-        return torch.lerp(plain, plain / self.factor, ramp)
+        return (1 - ramp) * plain + ramp * plain / self.factor
 
 
 @dataclass(frozen=True)
@@ -105,11 +111,11 @@ class RotaryEmbedding:
 
     def plain_frequencies(self, dtype: torch.dtype) -> torch.Tensor:
         exponents = torch.arange(0, self.rotary_dim, 2, dtype=dtype) / self.rotary_dim
-        frequencies: torch.Tensor = 1.0 / self.theta**exponents
-        return frequencies
+        theta = torch.tensor(self.theta, dtype=dtype).item()
+        powers = [portable_math.power(theta, exponent) for exponent in exponents.tolist()]
+        return torch.tensor(powers, dtype=dtype).reciprocal()
 
     def frequencies(self, num_positions: int) -> torch.Tensor:
-        """They decide the table, and their last bits can vary with PyTorch's build and the processor."""
         if self.scaling:
             return self.scaling.frequencies(self, num_positions).float()
         return self.plain_frequencies(torch.float32)
@@ -117,12 +123,13 @@ class RotaryEmbedding:
     def table(self, num_positions: int) -> torch.Tensor:
         frequencies = self.frequencies(num_positions)
         table = torch.empty(num_positions, 2 * len(frequencies))
-        for start in range(0, num_positions, _POSITIONS_PER_PIECE):
-            end = min(num_positions, start + _POSITIONS_PER_PIECE)
-            # Models were trained on float32 angles. Rounding the rest from double precision hides the
-            # last-place differences between maths libraries.
-            angles = (torch.arange(start, end, dtype=torch.float32)[:, None] * frequencies).double()
-            table[start:end] = torch.cat([angles.cos(), angles.sin()], dim=1) * self.attention_factor
+        positions_per_piece = _ANGLES_PER_PIECE // max(1, len(frequencies))
+        for start in range(0, num_positions, positions_per_piece):
+            end = min(num_positions, start + positions_per_piece)
+            # Models were trained on float32 angles. The rest is rounded once, from double precision.
+            angles = (torch.arange(start, end).float()[:, None] * frequencies).double()
+            halves = [torch.from_numpy(half) for half in portable_math.cos_and_sin(angles.numpy())]
+            table[start:end] = torch.cat(halves, dim=1) * self.attention_factor
         return table
 
 
@@ -135,4 +142,6 @@ class QueryScaling:
 
     def table(self, num_positions: int) -> torch.Tensor:
         num_contexts = torch.arange(num_positions) // self.original_context
-        return (1 + self.beta * num_contexts.double().log1p()).float()
+        counts = range(num_positions // self.original_context + 1)
+        scales = [1 + self.beta * portable_math.log(1 + count) for count in counts]
+        return torch.tensor(scales, dtype=torch.float32)[num_contexts]

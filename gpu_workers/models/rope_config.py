@@ -2,6 +2,7 @@
 
 import math
 
+from gpu_workers import portable_math
 from gpu_workers.layers.rotary import (
     LinearScaling,
     Llama3Scaling,
@@ -66,7 +67,7 @@ def _read(config: Config, rope: Config, head_dim: int, default_theta: float) -> 
 
 def _yarn(rope: Config, dim: int, theta: float, factor: float, original_context: int) -> RotaryEmbedding:
     def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(1, factor))
+        return 1 + 0.1 * weight * portable_math.log(max(1, factor))
 
     mscale, mscale_all_dim = rope.get("mscale"), rope.get("mscale_all_dim")
     usual_factor = (
@@ -87,5 +88,5 @@ def _longrope(rope: Config, dim: int, theta: float, factor: float, original_cont
         if len(rope[key]) != dim // 2:
             raise rope.invalid(key, f"must have {dim // 2} entries")
     scaling = LongRopeScaling(tuple(rope["short_factor"]), tuple(rope["long_factor"]), original_context)
-    usual_factor = math.sqrt(1 + math.log(max(1, factor), original_context))
+    usual_factor = math.sqrt(1 + portable_math.log(max(1, factor)) / portable_math.log(original_context))
     return RotaryEmbedding(dim, theta, scaling, rope.get("attention_factor") or usual_factor)

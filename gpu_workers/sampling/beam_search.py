@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpu_workers import portable_math
 from gpu_workers.sampling.interface import TopLogprobs
 from tokenline.protocol.messages import BeamToken, LiveBeam
 from tokenline.protocol.request import SamplingParams
@@ -120,7 +121,7 @@ class BeamSearch:
         return "length" if self._steps >= self._max_tokens else None
 
     def _with_length_penalty(self, score: float) -> float:
-        return float(score / self._steps**self._sampling.length_penalty)
+        return score / portable_math.power(self._steps, self._sampling.length_penalty)
 
     def _is_over(self) -> bool:
         """Whether no live beam is left that beats the worst of a full set of finished hypotheses."""

@@ -45,7 +45,7 @@ class WorkerStatus:
     cached_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
-    # Of its rotary tables, and of the GPU and the libraries that its back end computes with.
+    # Of the GPU or processor and the libraries that it computes with. The CPU kernels have none.
     platform_fingerprint: str = ""
     release_fingerprint: str = ""
 

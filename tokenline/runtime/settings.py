@@ -113,7 +113,9 @@ class Settings:
         0.9, values.fraction, "how full the cache may make the GPU's memory"
     )
     backend: str = _setting(
-        "auto", str, "auto, cpu, cpu-avx512, cpu-avx512f, cpu-avx2, cpu-portable or reference"
+        "auto",
+        str,
+        "auto, reference, cpu, or cpu- and one of avx512, avx512vnni, avx512f, avxvnni, avx2, neon, portable",
     )
     quantize: str | None = _setting(None, values.one_of("int8"), "int8 rounds the weights as they load")
     speculate: int = _setting(

@@ -1,6 +1,7 @@
 """Gemma 3: norms before and after each half, a window in five layers of six, and scaled embeddings."""
 
 from dataclasses import replace
+from math import sqrt
 
 from gpu_workers.models.architecture import (
     Architecture,
@@ -30,7 +31,7 @@ def describe(config: Config) -> Architecture:
     config.require("attn_logit_softcapping")
     pattern = config.get("sliding_window_pattern", 6)
     thetas = {True: config.get("rope_local_base_freq", 1e4), False: config.get("rope_theta", 1e6)}
-    window, scale = config.get("sliding_window", 4096), config.get("query_pre_attn_scalar", 256) ** -0.5
+    window, scale = config.get("sliding_window", 4096), 1 / sqrt(config.get("query_pre_attn_scalar", 256))
     layers = []
     for slides in config.sliding_layers(
         (index + 1) % pattern != 0 for index in range(config["num_hidden_layers"])
@@ -47,7 +48,7 @@ def model(config: Config, layers: list[LayerConfig]) -> Architecture:
         raise config.invalid("use_bidirectional_attention", "makes it an encoder, which cannot generate text")
     return replace(
         llama.model(config, layers),
-        embedding_scale=config["hidden_size"] ** 0.5,
+        embedding_scale=sqrt(config["hidden_size"]),
         logits_softcap=config.get("final_logit_softcapping"),
     )
 

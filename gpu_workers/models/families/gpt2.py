@@ -1,5 +1,7 @@
 """GPT-2: learned positions, layer norm, and weights stored transposed."""
 
+from math import sqrt
+
 from gpu_workers.models.architecture import Architecture, AttentionConfig, LayerConfig, MLPConfig, NormConfig
 from gpu_workers.models.config import Config
 from gpu_workers.weights.reader import WeightName
@@ -9,7 +11,7 @@ def describe(config: Config) -> Architecture:
     # Attention is always summed in float32, and cross-attention runs only beside an encoder.
     config.ignore("n_ctx", "reorder_and_upcast_attn", "add_cross_attention")
     hidden, heads, eps = config["n_embd"], config["n_head"], config.get("layer_norm_epsilon", 1e-5)
-    scale = (hidden // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0
+    scale = 1 / sqrt(hidden // heads) if config.get("scale_attn_weights", True) else 1.0
     by_depth = config.get("scale_attn_by_inverse_layer_idx", False)
     mlp = MLPConfig(
         intermediate_size=config.get("n_inner") or 4 * hidden,

@@ -1,5 +1,7 @@
 """GPT-J: attention and the MLP side by side, with interleaved rotary on part of each head."""
 
+from math import sqrt
+
 from gpu_workers.layers.rotary import RotaryEmbedding
 from gpu_workers.models.architecture import Architecture, AttentionConfig, LayerConfig, MLPConfig, NormConfig
 from gpu_workers.models.config import Config
@@ -14,7 +16,7 @@ def describe(config: Config) -> Architecture:
         num_heads=heads,
         num_kv_heads=heads,
         head_dim=head_dim,
-        scale=head_dim**-0.5,
+        scale=1 / sqrt(head_dim),
         rotary=RotaryEmbedding(config.get("rotary_dim", 64) or head_dim, 10000.0, interleaved=True),
         q_proj=WeightName("h.{}.attn.q_proj"),
         k_proj=WeightName("h.{}.attn.k_proj"),

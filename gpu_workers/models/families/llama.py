@@ -1,6 +1,7 @@
 """Llama 1 to 3, and models with the same layout such as SmolLM2. Most other families start from its parts."""
 
 from collections.abc import Iterable
+from math import sqrt
 
 from gpu_workers.layers.rotary import RotaryEmbedding
 from gpu_workers.models.architecture import (
@@ -55,7 +56,7 @@ def attention(
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim(config),
-        scale=head_dim(config) ** -0.5,
+        scale=1 / sqrt(head_dim(config)),
         rotary=rotary or read_rotary(config, head_dim(config)),
         sliding_window=sliding_window or 0,
         q_norm=norm(config, "layers.{}.self_attn.q_norm") if qk_norm else None,
