@@ -243,8 +243,8 @@ def test_a_new_broker_waits_to_hear_from_every_worker(cluster):
 @pytest.mark.parametrize(
     ("stored", "served", "outcome"),
     [
-        ("t-w-bfloat16", "t-w-bfloat16", "same"),
-        ("t-w-int8", "t-w-int8", "same"),
+        ("t-w-bfloat16", "t-w-bfloat16", "other bits"),
+        ("t-w-int8", "t-w-int8", "other bits"),
         ("t-w-float32", "t-w-bfloat16", "other bits"),
         ("t-w-bfloat16", "t-w-float16", "other bits"),
         ("t-w-bfloat16", "t-w-int8", "model_changed"),
@@ -260,9 +260,7 @@ def test_a_fingerprint_in_format_1(cluster, stored, served, outcome):
     if outcome == "model_changed":
         assert cluster.store.error("r")["code"] == outcome
     else:
-        assert placements(cluster) == [
-            ("r", "toy", None if outcome == "same" else wire.NumericsChange(None, "toy"))
-        ]
+        assert placements(cluster) == [("r", "toy", wire.NumericsChange(None, "toy"))]
 
 
 def test_a_request_is_not_accepted_by_workers_that_came_while_it_was_tokenized(cluster):

@@ -96,7 +96,6 @@ def test_longrope_takes_its_short_factors_only_when_the_limit_is_within_the_orig
 def test_mistral_with_layer_types_has_a_window_only_in_those_layers(tmp_path):
     checkpoints.variant(tmp_path, "ministral")
     change_config(tmp_path, model_type="mistral")
-    assert load(tmp_path).format_1_fingerprint.endswith("-float32")
     expected = oracle_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), TOKENS)
     assert (all_logits(load(tmp_path, backend="reference"), TOKENS) - expected).abs().max() < 1e-4
 

@@ -7,7 +7,16 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from tests.support.engines import CPU_BACKENDS, generate, job, load, run_jobs, run_to_end
+from tests.support.engines import (
+    CPU_BACKENDS,
+    CPU_PATHS,
+    EVERY_CPU_PATH,
+    generate,
+    job,
+    load,
+    run_jobs,
+    run_to_end,
+)
 from tokenline.errors import GenerationFailed
 from tokenline.protocol.request import Grammar
 
@@ -40,10 +49,13 @@ def cases_for_every_pair():
         for column, (variant, quantize) in enumerate(models):
             is_quick = row == column % len(CPU_BACKENDS)
             yield pytest.param(backend, variant, quantize, marks=() if is_quick else pytest.mark.slow)
+    for path in EVERY_CPU_PATH:
+        if path not in CPU_PATHS:
+            yield pytest.param(f"cpu-{path}", "qwen3_5_moe", "int8", marks=pytest.mark.slow)
 
 
 def test_the_kernels_are_built():
-    assert {"cpu-portable", "cpu-avx512_emulated"} <= set(CPU_BACKENDS), "run `make install`"
+    assert {"portable", "avx512f_emulated", "avx512_emulated"} <= set(EVERY_CPU_PATH), "run `make install`"
 
 
 @pytest.mark.parametrize(("backend", "variant", "quantize"), list(cases_for_every_pair()))

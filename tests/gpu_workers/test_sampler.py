@@ -8,15 +8,16 @@ import pytest
 import torch
 import transformers
 
-from gpu_workers.backends.cpu.paths import available_paths, load_kernels
+from gpu_workers.backends.cpu.paths import load_kernels
 from gpu_workers.sampling import sampler as reference
 from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
 from gpu_workers.sampling.rng import uniform
+from tests.support.engines import CPU_PATHS
 
 PLAIN = SamplerInput(row=0, temperature=1.0, uniform=0.5)
 
 
-@pytest.fixture(params=["reference", *available_paths()])
+@pytest.fixture(params=["reference", *CPU_PATHS])
 def sample(request):
     if request.param == "reference":
         return reference.sample

@@ -8,13 +8,15 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 from torch import distributed
 
+from gpu_workers.backends.cpu.paths import SHARED_NUMERICS, numerics_of
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.loading import load_model
 from tests.support import checkpoints
-from tests.support.engines import CPU_BACKENDS, generate, job, load
+from tests.support.engines import CPU_BACKENDS, EVERY_CPU_PATH, generate, job, load
 from tests.support.processes import free_port
+from tokenline.errors import StartupError
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
@@ -36,7 +38,11 @@ def run_rank(model, rank, size, port, backend, shared, jobs, options):
     settings = Settings(
         model, tensor_parallel=size, threads=1, kv_cache_tokens=1024, backend=backend, **options
     )
-    loaded = load_model(ModelFiles(model), settings, RankInfo(rank, ("127.0.0.1", port), listener))
+    try:
+        loaded = load_model(ModelFiles(model), settings, RankInfo(rank, ("127.0.0.1", port), listener))
+    except StartupError:
+        distributed.destroy_process_group()
+        raise
     assert (loaded.tp_group.shm_communicator is not None) == (shared and backend != "reference")
     outputs = None
     if rank == 0:
@@ -55,8 +61,9 @@ def run_group():
 
         def run(model, size, backend="auto", shared=True, jobs=JOBS, **options):
             port = free_port()
+            backends = backend if isinstance(backend, list) else [backend] * size
             ranks = [
-                pool.submit(run_rank, str(model), rank, size, port, backend, shared, jobs, options)
+                pool.submit(run_rank, str(model), rank, size, port, backends[rank], shared, jobs, options)
                 for rank in range(size)
             ]
             results = [rank.result(timeout=300) for rank in ranks]
@@ -94,6 +101,14 @@ def test_groups_work_on_the_other_back_ends(run_group, variant, backend, tmp_pat
     assert split == alone
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_ranks_may_run_different_paths_that_share_numerics(run_group, shared, tmp_path):
+    checkpoints.variant(tmp_path, "qwen3_5_moe")
+    backends = [f"cpu-{path}" for path in EVERY_CPU_PATH if numerics_of(path) == SHARED_NUMERICS][-3:]
+    alone = generate(load(tmp_path, backend=backends[0]), JOBS)[0]
+    assert run_group(tmp_path, len(backends), backends, shared)[0] == alone
+
+
 def test_a_real_models_weights_and_cache_shrink_with_the_group(run_group):
     single = load(checkpoints.SMOL, threads=2, kv_cache_tokens=1024)
     alone = generate(single, JOBS)[0]
@@ -123,3 +138,9 @@ def test_the_cuda_kernels_give_the_same_bits_in_a_group(run_group, tmp_path):
     ]
     alone = generate(load(tmp_path, device="cuda"), jobs)[0]
     assert run_group(tmp_path, 2, shared=False, jobs=jobs, device="cuda")[0] == alone
+
+
+def test_ranks_with_other_numerics_are_refused(run_group, tmp_path):
+    checkpoints.variant(tmp_path, "llama")
+    with pytest.raises(StartupError, match="Rank 1 has the numerics cpu-avx512_emulated, and rank 0"):
+        run_group(tmp_path, 2, ["cpu-portable", "cpu-avx512_emulated"])

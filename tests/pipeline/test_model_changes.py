@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
+from gpu_workers.backends.cpu.paths import SHARED_NUMERICS, numerics_of
 from tests.support import hashed_models
+from tests.support.engines import EVERY_CPU_PATH
 from tests.support.ports import free_port
-from tests.support.processes import TOY_WORKER, GatedServer, RedisServer, Stages
+from tests.support.processes import GATED_WORKER, TOY_WORKER, GatedServer, RedisServer, Stages
 from tests.support.waiting import wait_until
 from tokenline import Client, errors
 from tokenline.runtime.fingerprints import format_1_fingerprint
@@ -67,7 +69,7 @@ def test_a_restart_with_one_small_tensor_changed_ends_the_request(tmp_path):
             list(server.client.events(request_id))
         server.wait_until_whole()
         (after,) = server.stages("worker")
-    assert before["numerics"] == after["numerics"] == "cpu-portable"
+    assert before["numerics"] == after["numerics"] == SHARED_NUMERICS
     assert before["fingerprint"] != after["fingerprint"]
 
 
@@ -121,6 +123,21 @@ def test_a_stream_that_has_to_move_says_so_and_every_reader_goes_on(stages):
     assert log[9].pop("numerics_changed") == {"from": "toy-cpu-avx2", "to": "toy-cpu-portable"}
     assert log[1:] == unbroken[1:]
     assert "goes on with the numerics toy-cpu-portable" in stages.log("broker")
+
+
+def test_a_stream_moves_between_cpu_paths_with_its_bits_and_its_fingerprint(stages):
+    fastest = next(path for path in EVERY_CPU_PATH if numerics_of(path) == SHARED_NUMERICS)
+    stages.start(GATED_WORKER, "first", backend=f"cpu-{fastest}", threads=1)
+    stages.wait_until_ready()
+    client = Client(stages.url)
+    unbroken = list(client.events(client.submit(**BODY)))
+    request_id = submit_and_hold(client, stages.steps)
+    stop(stages, "first")
+    stages.start(GATED_WORKER, "second", backend="cpu-portable", threads=1)
+    stages.steps.release()
+    assert list(client.events(request_id))[1:] == unbroken[1:]
+    reply = HTTP.post(f"{stages.url}/v1/completions", json=BODY).json()
+    assert reply["system_fingerprint"] == unbroken[0]["fingerprint"]
 
 
 def start_gateway(stages, model):

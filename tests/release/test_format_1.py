@@ -1,6 +1,7 @@
 """A database that release 4cbf4ae left behind opens whole: what had ended replays, and the rest completes.
 
 format_1.json has the database's `keys`, and for each request what that release went on to log and answer.
+The release ran its portable path, whose bits have since changed, so new logprobs are only close to its own.
 """
 
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from gpu_workers.backends.cpu.paths import SHARED_NUMERICS
 from tests.release import redis_dump
 from tests.support import hashed_models
 from tests.support.processes import RedisServer, Server
@@ -17,6 +19,8 @@ from tests.support.waiting import wait_until
 
 FIXTURE = json.loads(Path(__file__).with_name("format_1.json").read_text())
 REQUESTS = FIXTURE["requests"]
+# The unfinished ones that had logged tokens.
+WITH_OUTPUT = ("paused", "running-beams", "running-grammar", "running-tool-call", "running-response")
 API_KEY = "format-1-key"
 HEADERS = {"authorization": f"Bearer {API_KEY}"}
 # Fields that replies and logs have gained since.
@@ -24,10 +28,20 @@ ADDED_FIELDS = re.compile(
     r',"(?:stop_reason":null|(?:system_)?fingerprint":"fp_\w+"|text_offset":\d+'
     r'|prompt_tokens_details":{"cached_tokens":\d+})'
 )
+NUMERICS_CHANGED = f',"numerics_changed":{{"from":null,"to":"{SHARED_NUMERICS}"}}'
+FRACTION = re.compile(r"-?\d+\.\d+(?:e-\d+)?")
 
 
 def as_in_the_release(text):
     return ADDED_FIELDS.sub("", text)
+
+
+def assert_alike(text, expected):
+    """Equal but for the last digits of logprobs."""
+    text = as_in_the_release(text).replace(NUMERICS_CHANGED, "")
+    assert FRACTION.sub("#", text) == FRACTION.sub("#", expected)
+    numbers, expected_numbers = (list(map(float, FRACTION.findall(each))) for each in (text, expected))
+    assert numbers == pytest.approx(expected_numbers, abs=0.002)
 
 
 @contextmanager
@@ -37,7 +51,6 @@ def serving(keys, folder):
         redis_dump.restore(redis.client, keys)
         # Replies repeat the model's name, which was this relative path.
         patch.chdir(folder)
-        # The portable path gives the same bits on every machine.
         settings = {"model": "model", "backend": "cpu-portable", "api_key": API_KEY}
         with Server(folder, redis_url=redis.url, **settings) as server:
             yield server
@@ -55,7 +68,7 @@ def test_the_fixture_caught_requests_in_every_state():
 
     states = {request["state"] for request in REQUESTS.values()}
     assert states == {None, "queued", "running", "paused", "completed", "failed", "cancelled"}
-    for name in ("paused", "running-beams", "running-grammar", "running-tool-call", "running-response"):
+    for name in WITH_OUTPUT:
         assert 1 < stored_events(name) < len(REQUESTS[name]["log"]) - 1
 
 
@@ -67,11 +80,23 @@ def test_each_request_ends_as_it_did_under_the_release(upgraded, name):
         headers = HEADERS | {"idempotency-key": name}
         response = upgraded.http.post(request["route"], json=request["body"], headers=headers)
         assert response.headers["x-request-id"] == request["id"]
-        assert as_in_the_release(response.text) == request["reply"]
+        assert_alike(response.text, request["reply"])
+        if request["state"] == "completed":
+            assert as_in_the_release(response.text) == request["reply"]
 
     record, log = f"tokenline:request:{request['id']}", f"tokenline:events:{request['id']}"
     wait_until(lambda: upgraded.redis.hget(record, "state") in ("completed", "failed", "cancelled"))
-    assert [as_in_the_release(entry["data"]) for _, entry in upgraded.redis.xrange(log)] == request["log"]
+    events = [entry["data"] for _, entry in upgraded.redis.xrange(log)]
+    assert_alike("\n".join(events), "\n".join(request["log"]))
+    num_stored = len(FIXTURE["keys"].get(log, {"value": ()})["value"])
+    assert list(map(as_in_the_release, events[:num_stored])) == request["log"][:num_stored]
+    changes = [index for index, event in enumerate(events) if NUMERICS_CHANGED in event]
+    assert changes == ([num_stored] if name in WITH_OUTPUT else [])
+    if name in WITH_OUTPUT:
+        # From here on, every byte of the weights counts.
+        (worker,) = upgraded.stages("worker")
+        origin = upgraded.redis.hmget(record, "fingerprint", "numerics")
+        assert origin == [worker["fingerprint"], SHARED_NUMERICS]
     endings = [entry["id"] for _, entry in upgraded.redis.xrange("tokenline:finished")]
     assert endings.count(request["id"]) == 1
 

@@ -1,4 +1,4 @@
-"""Every CPU path still gives the tokens and logprobs that release 4cbf4ae gave, to the bit."""
+"""One set of bits for the CPU paths that share numerics, and what is left of release 4cbf4ae's bits."""
 
 import json
 import struct
@@ -6,31 +6,38 @@ from pathlib import Path
 
 import pytest
 
+from gpu_workers.backends.cpu.paths import SHARED_NUMERICS, numerics_of
+from tests.release.golden_cases import CASES, RELEASE_JOBS, bits_of, recorded, spell
 from tests.support import hashed_models
-from tests.support.engines import CPU_BACKENDS, generate, job, load
+from tests.support.engines import CPU_PATHS, EVERY_CPU_PATH, generate, load
 
-GOLDEN = Path(__file__).with_name("golden_bits.json")
-# Longer than the sliding windows, and no multiple of a block.
-PROMPT = [(index * 37 + 5) % hashed_models.VOCABULARY for index in range(53)]
-JOBS = {
-    "greedy": job(PROMPT, 8, temperature=0),
-    "sampled": job(PROMPT[:19], 8, seed=7, temperature=0.9, top_k=100, top_p=0.95, repetition_penalty=1.1),
-    "beams": job(PROMPT[:30], 8, beam_width=3, temperature=0),
-}
+RELEASE = json.loads(Path(__file__).with_name("golden_bits.json").read_text())
 
 
-def bits_of(folder, backend):
-    """For each mode, its tokens as `id:logprob`, with the logprob's float32 bits in hex."""
-    outputs = dict(zip(JOBS, generate(load(folder, backend=backend), list(JOBS.values()))[0], strict=True))
-    (outputs["int8"],), _ = generate(load(folder, backend=backend, quantize="int8"), [JOBS["greedy"]])
-    return {
-        mode: " ".join(f"{token}:{struct.pack('>f', logprob).hex()}" for token, logprob, _ in output)
-        for mode, output in outputs.items()
-    }
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("path", [path for path in EVERY_CPU_PATH if numerics_of(path) == SHARED_NUMERICS])
+def test_paths_that_share_numerics_give_the_same_bits(path, case, tmp_path):
+    assert bits_of(case, tmp_path, f"cpu-{path}") == recorded()[case]
 
 
-@pytest.mark.parametrize("family", hashed_models.CONFIGS)
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_the_bits_are_those_of_the_release(backend, family, tmp_path):
-    folder = hashed_models.write_model(tmp_path, family)
-    assert bits_of(folder, backend) == json.loads(GOLDEN.read_text())[backend][family]
+def tokens_and_logprobs(spelled):
+    tokens, logprobs = zip(*(each.split(":") for each in spelled.split()), strict=True)
+    return tokens, [struct.unpack(">f", bytes.fromhex(logprob))[0] for logprob in logprobs]
+
+
+@pytest.mark.parametrize("family", RELEASE["cpu-portable"])
+@pytest.mark.parametrize("path", {numerics_of(path): path for path in reversed(CPU_PATHS)}.values())
+def test_replies_are_those_of_the_release(path, family, tmp_path):
+    folder, backend = hashed_models.write_model(tmp_path, family), f"cpu-{path}"
+    outputs = generate(load(folder, backend=backend), list(RELEASE_JOBS.values()))[0]
+    outputs += generate(load(folder, backend=backend, quantize="int8"), [RELEASE_JOBS["greedy"]])[0]
+    ours = dict(zip([*RELEASE_JOBS, "int8"], map(spell, outputs), strict=True))
+    if numerics_of(path) != SHARED_NUMERICS:
+        assert ours == RELEASE[backend][family]
+        return
+    # The shared arithmetic is the one that this path had. The other two differed in their last bits.
+    assert ours == RELEASE["cpu-avx512f"][family]
+    for changed in ("cpu-avx2", "cpu-portable"):
+        for mode, spelled in RELEASE[changed][family].items():
+            tokens, logprobs = tokens_and_logprobs(spelled)
+            assert tokens_and_logprobs(ours[mode]) == (tokens, pytest.approx(logprobs, abs=0.01))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from gpu_workers.backends.cpu.paths import available_paths
+from gpu_workers.backends.cpu.paths import available_paths, numerics_of
 from gpu_workers.batch import Batch
 from gpu_workers.engine.engine import Engine
 from gpu_workers.kv_cache.spec import blocks_for
@@ -14,7 +14,11 @@ from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
-CPU_BACKENDS = [f"cpu-{path}" for path in available_paths()]
+EVERY_CPU_PATH = available_paths()
+_FASTEST_BY_NUMERICS = {numerics_of(path): path for path in reversed(EVERY_CPU_PATH)}
+# The other paths have the bits of one of these, which tests/release/test_golden_bits.py checks.
+CPU_PATHS = [path for path in EVERY_CPU_PATH if path in (*_FASTEST_BY_NUMERICS.values(), "portable")]
+CPU_BACKENDS = [f"cpu-{path}" for path in CPU_PATHS]
 
 
 def load(model, **settings):

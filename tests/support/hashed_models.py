@@ -7,6 +7,7 @@ import json
 import math
 import struct
 import zlib
+from pathlib import Path
 
 import numpy
 
@@ -54,6 +55,9 @@ CONFIGS = {
     "gpt2": _GPT | {"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "gptj": _GPT | {"model_type": "gptj", "rotary_dim": 10},
 }
+# The config and the tensors' shapes of families that came later, as Transformers once wrote them.
+_LISTED = json.loads(Path(__file__).with_suffix(".json").read_text())
+CONFIGS |= {name: model["config"] for name, model in _LISTED.items()}
 _CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -63,9 +67,10 @@ _CHAT_TEMPLATE = (
 def write_model(folder, name):
     config = CONFIGS[name] | {"eos_token_id": EOS}
     shapes_of = {"gpt2": _gpt2_shapes, "gptj": _gptj_shapes}.get(name, _llama_shapes)
+    shapes = _LISTED[name]["shapes"] if name in _LISTED else shapes_of(config)
     # GPT-2 is stored in float32 with more bits than bf16 keeps, as the real one is.
     bits = 16 if name == "gpt2" else 8
-    tensors = {tensor: _values(tensor, shape, bits) for tensor, shape in shapes_of(config).items()}
+    tensors = {tensor: _values(tensor, shape, bits) for tensor, shape in shapes.items()}
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|end|>",
