@@ -5,12 +5,14 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
 from tokenline.errors import StartupError
+from tokenline.runtime.gguf.header import GgufHeader, read_gguf
 from tokenline.runtime.hub import hub_errors, snapshot
 from tokenline.runtime.settings import Settings
 
@@ -90,6 +92,11 @@ class ModelFiles:
     @property
     def tokenizer_folder(self) -> Path:
         return self._tokenizer_folder or self.folder
+
+    @cached_property
+    def gguf(self) -> GgufHeader | None:
+        """None unless the model is a GGUF file."""
+        return read_gguf(Path(self.name).expanduser()) if self.name.endswith(".gguf") else None
 
     @property
     def config(self) -> dict[str, Any]:
