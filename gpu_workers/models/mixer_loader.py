@@ -136,10 +136,7 @@ class MixerLoader:
             num_value_heads=len(own_heads),
             key_dim=config.key_dim,
             value_dim=config.value_dim,
-            decay_rates=reader.tensor(f"{prefix}.A_log", config.num_value_heads)
-            .double()
-            .exp()
-            .float()[own_heads],
+            decay_rates=_decay_rates(reader, config)[own_heads],
             dt_bias=reader.tensor(f"{prefix}.dt_bias", config.num_value_heads)[own_heads],
         )
         mixer = GatedDeltaNet(
@@ -190,6 +187,13 @@ class MixerLoader:
 
 def _shifted(columns: range, offset: int) -> range:
     return range(columns.start + offset, columns.stop + offset)
+
+
+def _decay_rates(reader: ShardReader, config: GatedDeltaNetConfig) -> torch.Tensor:
+    """A GGUF file has the rates themselves, and other checkpoints their logarithms."""
+    if reader.has(f"{config.prefix}.decay_rates"):
+        return reader.tensor(f"{config.prefix}.decay_rates", config.num_value_heads)
+    return reader.tensor(f"{config.prefix}.A_log", config.num_value_heads).double().exp().float()
 
 
 def _read_queries(
