@@ -111,8 +111,6 @@ class _Scope:
 
     def conv(self, name: str, stem: str, num_taps: int, columns: Indices) -> None:
         self.tensor(f"{name}.weight", f"{stem}.weight", len(columns), num_taps, rows=columns)
-        if self.has(stem, "bias"):
-            self.tensor(f"{name}.bias", f"{stem}.bias", len(columns), rows=columns)
 
     def unused(self, *stems: str) -> None:
         endings = ("weight", "bias", "scale")

@@ -63,15 +63,11 @@ def _granite_moe(keys: Hyperparameters) -> ConfigJson:
 
 def _qwen3_moe(keys: Hyperparameters) -> ConfigJson:
     keys.require("expert_shared_feed_forward_length", 0)
-    dense_layers = [
-        index for index in range(keys.num_layers) if keys.has_tensor(f"blk.{index}.ffn_down.weight")
-    ]
     return {
         **_with_mlp(keys, "qwen3_moe"),
         **_softmax_experts(keys),
         "moe_intermediate_size": keys.size("expert_feed_forward_length"),
         "norm_topk_prob": True,
-        "mlp_only_layers": dense_layers,
     }
 
 
