@@ -88,6 +88,7 @@ def _local_fingerprint(settings: Settings) -> str:
     from huggingface_hub import try_to_load_from_cache
 
     from tokenline.runtime.fingerprints import tokenizer_fingerprint, weights_fingerprint
+    from tokenline.runtime.gguf.source import find_gguf
     from tokenline.runtime.model_files import ModelFiles
 
     def local_folder(name: str, file: str, revision: str | None = None) -> str:
@@ -101,5 +102,7 @@ def _local_fingerprint(settings: Settings) -> str:
     tokenizer = None
     if settings.tokenizer and settings.tokenizer != settings.model:
         tokenizer = local_folder(settings.tokenizer, "tokenizer.json")
-    files = ModelFiles(local_folder(settings.model, "config.json", settings.revision), tokenizer=tokenizer)
+    gguf = find_gguf(settings.model, settings.revision, cached_only=True)
+    model = str(gguf.paths()[0]) if gguf else local_folder(settings.model, "config.json", settings.revision)
+    files = ModelFiles(model, tokenizer=tokenizer)
     return f"{tokenizer_fingerprint(files)}-{weights_fingerprint(files.weights())}"

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy
 
@@ -44,7 +43,7 @@ class InputProcessor:
         self._max_chars_per_token = max(map(len, vocabulary))
         self._token_lengths = _token_lengths(vocabulary, self._vocab_size)
         self._encoder = TextEncoder(self._tokenizer, self._max_chars_per_token)
-        self._default_sampling = _sampling_defaults(files.read_json("generation_config.json"), files.name)
+        self._default_sampling = _sampling_defaults(files)
         self._eos_token_ids = self._usable_eos_token_ids(loading.eos_token_ids(files))
         self._grammar_checker = None
         if self._eos_token_ids:
@@ -267,8 +266,10 @@ def _byte_positions(text: str, character_positions: "array[int]") -> "array[int]
     return array("i", character_starts[numpy.frombuffer(character_positions, numpy.int32)].tobytes())
 
 
-def _sampling_defaults(generation_config: dict[str, Any], model_name: str) -> GenerationBody:
+def _sampling_defaults(files: ModelFiles) -> GenerationBody:
+    generation_config = files.read_json("generation_config.json")
     try:
         return parse_body(GenerationBody, {name: generation_config.get(name) for name in MODEL_DEFAULTS})
     except InvalidRequest as error:
-        raise StartupError(f"In the generation_config.json of {model_name}, {error}") from error
+        source = "`general.sampling` keys" if files.is_gguf else "generation_config.json"
+        raise StartupError(f"In the {source} of {files.name}, {error}") from error

@@ -11,9 +11,9 @@ from tokenline.runtime.tokenizer_files import fix_mistral_regex
 
 def load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Any:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            files.tokenizer_folder, trust_remote_code=trust_remote_code
-        )
+        # AutoTokenizer may pick the family's class, which keeps only the vocabulary and the merges.
+        loader: Any = PreTrainedTokenizerFast if files.has_gguf_tokenizer else AutoTokenizer
+        tokenizer: Any = loader.from_pretrained(files.tokenizer_folder, trust_remote_code=trust_remote_code)
         if _lost_byte_level(tokenizer, files):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(files.tokenizer_folder)
     except Exception as error:

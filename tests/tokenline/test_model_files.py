@@ -112,12 +112,6 @@ def test_a_revision_and_another_tokenizer_are_fetched_once(hub):
     assert start(hub, code).stdout.split() == expected and hub.num_requests == 0
 
 
-def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub):
-    hub.files |= SHARDS | {"hf_quant_config.json": '{"quantization": {"quant_algo": "FP8"}}'}
-    assert "hf_quant_config.json of owner/model is FP8" in start(hub).stderr
-    assert all(name.endswith(".json") for name in hub.fetched)
-
-
 def test_templates_and_tokens_are_fetched_even_into_a_cache_that_has_the_rest(hub, tmp_path):
     extras = ["additional_chat_templates/tool_use.jinja", "added_tokens.json", "chat_template.json"]
     hub.files |= SHARDS | dict.fromkeys([*extras, "processor_config.json"], "{}")

@@ -21,8 +21,11 @@ Command = Callable[[argparse.Namespace], int]
 def _serve(flags: argparse.Namespace) -> int:
     notices = vllm_flags.translate(flags, os.environ) + tgi_flags.translate(flags, os.environ)
     settings = read_settings(flags)
-    if settings.revision and Path(settings.model).expanduser().is_dir():
-        notices.append("--revision has no effect, since the model is a folder.")
+    local = Path(settings.model.partition(":")[0]).expanduser()
+    if settings.revision and local.exists():
+        notices.append(
+            f"--revision has no effect, since the model is a {'folder' if local.is_dir() else 'file'}."
+        )
     # Only now, since the hub's client reads its variables as it is imported.
     from tokenline.supervisor.serve import serve
 

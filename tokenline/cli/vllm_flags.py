@@ -54,7 +54,7 @@ _REFUSED = {
     "enable_lora": (),
     "generation_config": ("auto",),
     "hf_overrides": (),
-    "load_format": ("auto", "safetensors", "pt"),
+    "load_format": ("auto", "safetensors", "pt", "gguf"),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),
     "lora_modules": (),

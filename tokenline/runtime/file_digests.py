@@ -50,11 +50,34 @@ def file_digest(path: Path) -> str:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def file_identity(path: Path) -> bytes | None:
+    """Quick, and changes with the file. None for one so new that it could change again unseen."""
+    try:
+        with path.open("rb") as file:
+            version = FileVersion.of(file.fileno())
+            return hashlib.sha256(_key(version, file)).digest() if _is_settled(version) else None
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def cache_home() -> Path:
+    """Raises RuntimeError for a user who has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenline"
+
+
+def _is_settled(version: FileVersion) -> bool:
+    return time.time_ns() - version.changed > _SETTLED_NANOSECONDS
+
+
+def _key(version: FileVersion, file: BufferedReader) -> bytes:
+    # The pages are for read-only images, which can give every file the same times.
+    return repr(tuple(version)).encode() + sampled_pages(file)
+
+
 def _digest_of_open_file(path: Path, file: BufferedReader) -> str:
     version = FileVersion.of(file.fileno())
-    is_settled = time.time_ns() - version.changed > _SETTLED_NANOSECONDS
-    # The pages are for read-only images, which can give every file the same times.
-    key = repr(tuple(version)).encode() + sampled_pages(file)
+    is_settled = _is_settled(version)
+    key = _key(version, file)
     if digest := _read_entry(path, key):
         return digest
     if version.size >= _LOGGED_BYTES:
@@ -67,9 +90,7 @@ def _digest_of_open_file(path: Path, file: BufferedReader) -> str:
 
 
 def _entry_path(path: Path) -> Path:
-    """Raises RuntimeError for a user who has no home."""
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache_home / "tokenline" / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
+    return cache_home() / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
 
 
 def _entry(key: bytes, digest: bytes) -> bytes:

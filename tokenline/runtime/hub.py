@@ -1,11 +1,22 @@
 """Downloads from the Hugging Face hub, with errors that say what to do."""
 
+import io
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_url,
+    snapshot_download,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from tokenline.errors import StartupError
@@ -24,6 +35,11 @@ def snapshot(
         tqdm_class=_NoProgress,
     )
     return Path(folder)
+
+
+def open_remote(repo: str, name: str, commit: str, buffer_bytes: int) -> BinaryIO:
+    """Downloads only what is read."""
+    return io.BufferedReader(_RemoteFile(repo, name, commit), buffer_bytes)
 
 
 @contextmanager
@@ -46,6 +62,55 @@ def hub_errors(what: str, revision: str | None = None) -> Iterator[None]:
         else:
             problem = (str(cause).strip() or repr(cause)).splitlines()[0]
         raise StartupError(f"Cannot get {what}: {problem}") from error
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, repo: str, name: str, commit: str) -> None:
+        self._what = f"{name} of {repo}"
+        self._url = hf_hub_url(repo, name, revision=commit)
+        self._position = 0
+        with hub_errors(self._what):
+            self._size = get_hf_file_metadata(self._url).size or 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = (
+            offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        )
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._position))
+        if count:
+            with hub_errors(self._what):
+                buffer[:count] = self._fetch(self._position, count)
+        self._position += count
+        return count
+
+    def _fetch(self, start: int, count: int) -> bytearray:
+        headers = build_hf_headers() | {
+            "Range": f"bytes={start}-{start + count - 1}",
+            "Accept-Encoding": "identity",
+        }
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with get_session().stream(
+            "GET", self._url, headers=headers, follow_redirects=True, timeout=timeout
+        ) as response:
+            hf_raise_for_status(response)
+            # A mirror may ignore the range, and send the file from its start.
+            unwanted = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(data) >= count:
+                    return data[:count]
+        raise OSError("the download ended early.")
 
 
 class _NoProgress(tqdm):

@@ -1,20 +1,26 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, or makes them from a GGUF file."""
 
 import json
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
 
 from tokenline.errors import StartupError
-from tokenline.runtime.gguf.header import GgufHeader, read_gguf
+from tokenline.runtime.gguf.cache import cached_folder
+from tokenline.runtime.gguf.choice import advice, models_among
+from tokenline.runtime.gguf.source import GgufSource, find_gguf
 from tokenline.runtime.hub import hub_errors, snapshot
 from tokenline.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from tokenline.runtime.gguf.header import GgufHeader
 
 logger = logging.getLogger(__name__)
 
@@ -73,14 +79,16 @@ class ModelFiles:
         self._tokenizer_folder = _find_tokenizer(str(tokenizer), with_code) if has_other_tokenizer else None
         self._patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
         local = Path(name).expanduser()
-        self._on_hub = not local.is_dir()
+        self._gguf = find_gguf(name, revision)
+        self._on_hub = not self._gguf and not local.is_dir()
         if self._on_hub and name.startswith(("/", ".", "~")):
             raise StartupError(f"The model folder {name} does not exist.")
-        self.folder = local
+        self.folder = _folder_for_gguf(self._gguf, not has_other_tokenizer) if self._gguf else local
         if self._on_hub:
             self._fetch_metadata()
         for required in ("config.json", "tokenizer.json"):
             if not self._has(required):
+                self._refuse_if_gguf_only()
                 raise StartupError(f"The model {name} has no {required}.")
         self._config = self.read_json("config.json")
         self._weights: list[Path] = []
@@ -93,10 +101,28 @@ class ModelFiles:
     def tokenizer_folder(self) -> Path:
         return self._tokenizer_folder or self.folder
 
+    @property
+    def is_gguf(self) -> bool:
+        return self._gguf is not None
+
+    @property
+    def has_gguf_tokenizer(self) -> bool:
+        return self.is_gguf and self._tokenizer_folder is None
+
     @cached_property
-    def gguf(self) -> GgufHeader | None:
-        """None unless the model is a GGUF file."""
-        return read_gguf(Path(self.name).expanduser()) if self.name.endswith(".gguf") else None
+    def gguf(self) -> "GgufHeader | None":
+        """Fetches the weights. The tokenizer's lists, which take tens of megabytes, are left out."""
+        if not self._gguf:
+            return None
+        from tokenline.runtime.gguf.header import read_gguf
+
+        header = read_gguf(self.weights()[0])
+        metadata = {
+            key: value
+            for key, value in header.metadata.items()
+            if not (key.startswith("tokenizer.") and isinstance(value, list))
+        }
+        return replace(header, metadata=metadata)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -109,7 +135,9 @@ class ModelFiles:
         return self.tokenizer_folder if name in _TOKENIZER_FILES else self.folder
 
     def weights(self) -> list[Path]:
-        """The files that Transformers would load."""
+        """The files that Transformers would load, or the parts of a GGUF model."""
+        if self._gguf:
+            return self._gguf.paths()
         if not self._weights:
             names = self._download_weights() if self._on_hub else self._find_weights()
             self._weights = [self.folder / name for name in names]
@@ -145,6 +173,14 @@ class ModelFiles:
     def _has(self, name: str) -> bool:
         return (self.folder_of(name) / name).is_file()
 
+    def _refuse_if_gguf_only(self) -> None:
+        names: list[str] = []
+        if self._on_hub:
+            with suppress(StartupError), self._hub_errors():
+                names = list_repo_files(self.name, revision=self.folder.name)
+        if (models := models_among(names)) and not set(names).intersection(_CHECKPOINTS):
+            raise StartupError(f"{self.name} holds GGUF files. {advice(models, self.name)}")
+
     def _checkpoints(self) -> tuple[str, ...]:
         named = self.read_json("config.json").get("transformers_weights")
         return _CHECKPOINTS if named is None else (self._file_name(named, "config.json"),)
@@ -153,6 +189,7 @@ class ModelFiles:
         checkpoints = self._checkpoints()
         if found := next(filter(exists, checkpoints), None):
             return found
+        self._refuse_if_gguf_only()
         raise StartupError(f"The model {self.name} has no weights: it needs {' or '.join(checkpoints)}.")
 
     def _shards(self, checkpoint: str) -> list[str]:
@@ -254,9 +291,22 @@ class ModelFiles:
         return hub_errors(f"the model {self.name}", self._revision)
 
 
+def _folder_for_gguf(source: GgufSource, with_tokenizer: bool) -> Path:
+    def make() -> dict[str, bytes]:
+        # Only now, since it is slow to import, and a restart does not get here.
+        from tokenline.runtime.gguf.small_files import small_files
+
+        with source.header() as header:
+            return small_files(header, with_tokenizer)
+
+    return cached_folder(f"{source.address} {with_tokenizer=}", source.version(), make)
+
+
 def _find_tokenizer(name: str, with_code: bool) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
+        if folder.is_file():
+            raise StartupError(f"--tokenizer takes a folder or a hub name, and {name} is a file.")
         if name.startswith(("/", ".", "~")):
             raise StartupError(f"The tokenizer folder {name} does not exist.")
         # Transformers may need config.json to tell the tokenizer's class.

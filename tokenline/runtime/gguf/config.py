@@ -10,7 +10,9 @@ def config_from_gguf(header: GgufHeader) -> dict[str, Any]:
     metadata = header.metadata
     architecture = metadata.get("general.architecture")
     if architecture != "llama":
-        raise StartupError(f"{header.paths[0]} has the architecture {architecture!r}, which is not supported.")
+        raise StartupError(
+            f"{header.paths[0]} has the architecture {architecture!r}, which is not supported."
+        )
     num_heads = metadata["llama.attention.head_count"]
     return {
         "model_type": "llama",

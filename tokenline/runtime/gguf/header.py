@@ -7,6 +7,7 @@ hundreds of megabytes for a large vocabulary, and it does not say what is wrong 
 import math
 import os
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,7 +15,7 @@ from typing import Any, BinaryIO
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from tokenline.errors import StartupError
-from tokenline.runtime.gguf.parts import part_names
+from tokenline.runtime.gguf.parts import existing_parts
 
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4
@@ -56,12 +57,11 @@ class GgufHeader:
 
 def read_gguf(first_part: Path) -> GgufHeader:
     """Checks that every part is there, and is as long as its tensors need."""
-    paths = tuple(first_part.with_name(name) for name in part_names(first_part.name))
-    for path in paths:
-        if not path.is_file():
-            what = f"{path}, a part of a model in {len(paths)} files," if len(paths) > 1 else str(path)
-            raise StartupError(f"The GGUF file {what} does not exist.")
-    parts = [_read_part(path) for path in paths]
+    return read_parts(existing_parts(first_part), lambda path: path.open("rb"))
+
+
+def read_parts(paths: tuple[Path, ...], open_part: Callable[[Path], BinaryIO]) -> GgufHeader:
+    parts = [_read_part(path, open_part) for path in paths]
     metadata = parts[0].metadata
     tensors: dict[str, GgufTensor] = {}
     for index, (path, part) in enumerate(zip(paths, parts, strict=True)):
@@ -88,9 +88,9 @@ def _check_place(path: Path, metadata: dict[str, Any], index: int, count: int) -
         )
 
 
-def _read_part(path: Path) -> GgufHeader:
+def _read_part(path: Path, open_part: Callable[[Path], BinaryIO]) -> GgufHeader:
     try:
-        with path.open("rb") as file:
+        with open_part(path) as file:
             return _Parser(path, file).parse()
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error}") from error
@@ -100,8 +100,8 @@ class _Parser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
-        self._size = os.fstat(file.fileno()).st_size
-        self._position = 0
+        self._size = file.seek(0, os.SEEK_END)
+        self._position = file.seek(0)
 
     def parse(self) -> GgufHeader:
         self._check_format()

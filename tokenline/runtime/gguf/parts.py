@@ -1,6 +1,9 @@
 """The names of the parts of a split GGUF file."""
 
 import re
+from pathlib import Path
+
+from tokenline.errors import StartupError
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE | re.DOTALL)
 
@@ -11,6 +14,15 @@ def part_names(name: str) -> list[str]:
     if not match or not (count := int(match["count"])):
         return [name]
     return [f"{match['stem']}-{n:05}-of-{count:05}{match['suffix']}" for n in range(1, count + 1)]
+
+
+def existing_parts(any_part: Path) -> tuple[Path, ...]:
+    paths = tuple(any_part.with_name(name) for name in part_names(any_part.name))
+    for path in paths:
+        if not path.is_file():
+            what = f"{path}, a part of a model in {len(paths)} files," if len(paths) > 1 else str(path)
+            raise StartupError(f"The GGUF file {what} does not exist.")
+    return paths
 
 
 def stem(name: str) -> str:
