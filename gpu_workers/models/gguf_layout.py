@@ -35,12 +35,16 @@ def gguf_layout(header: GgufHeader, model: Architecture) -> Layout:
         outer.matrix(model.lm_head, "output", model.vocab_size)
     if model.embed_positions:
         # The server's limit may have shortened the model's.
-        outer.matrix(model.embed_positions, "position_embd", header.metadata[f"{architecture}.context_length"])
+        outer.matrix(
+            model.embed_positions, "position_embd", header.metadata[f"{architecture}.context_length"]
+        )
     # LFM2's has this name, though it comes last.
     outer.norm(model.final_norm, "token_embd_norm" if outer.has("token_embd_norm") else "output_norm")
     if inputs := model.per_layer_input:
         all_layers = len(model.layers) * inputs.size
-        outer.matrix(WeightName("embed_tokens_per_layer"), "per_layer_token_embd", inputs.vocab_size, all_layers)
+        outer.matrix(
+            WeightName("embed_tokens_per_layer"), "per_layer_token_embd", inputs.vocab_size, all_layers
+        )
         outer.matrix(WeightName("per_layer_model_projection"), "per_layer_model_proj", all_layers)
         outer.tensor("per_layer_projection_norm.weight", "per_layer_proj_norm.weight", inputs.size)
     for index, layer in enumerate(model.layers):

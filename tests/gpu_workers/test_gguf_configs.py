@@ -114,7 +114,9 @@ def test_frequency_factors_hold_at_any_length(model):
 
 def test_pairs_with_a_huge_factor_do_not_turn(model):
     # 15 / 22 * 22 is below 15 in floats.
-    llama = model("llama", {"attention.key_length": 44}, {"rope_freqs.weight": np.array([1] * 15 + [1e30] * 7)})
+    llama = model(
+        "llama", {"attention.key_length": 44}, {"rope_freqs.weight": np.array([1] * 15 + [1e30] * 7)}
+    )
     assert llama.attention_layers[0].rotary.scaling == ProportionalScaling(1.0, 15)
 
 
@@ -155,7 +157,13 @@ def test_a_key_that_cannot_be_followed_is_refused_by_name(architecture, key, val
     ("architecture", "keys", "tensors", "other_keys", "message"),
     [
         ("falcon", {}, {}, {}, "has the architecture 'falcon', which is not supported. These are: gemma3"),
-        ("llama", {}, {}, {"general.type": "adapter"}, "not a language model: its `general.type` is 'adapter'"),
+        (
+            "llama",
+            {},
+            {},
+            {"general.type": "adapter"},
+            "not a language model: its `general.type` is 'adapter'",
+        ),
         ("llama", {}, {}, {"prism.hadamard.version": 1}, "has rotated weights"),
         ("llama", {}, {"token_embd.weight": None}, {}, "has no matrix token_embd.weight"),
         ("llama", {}, {"rope_freqs.weight": np.ones(7)}, {}, "rope_freqs.weight .* 8 positive numbers"),

@@ -93,7 +93,13 @@ def test_each_rank_gets_the_shards_that_it_gets_from_safetensors(variant, writte
 @pytest.mark.parametrize(("num_experts", "tied"), [(0, True), (3, False)])
 def test_a_file_of_many_types_is_the_model_of_its_dequantized_weights(num_experts, tied, tmp_path):
     suffix = "_exps" if num_experts else ""
-    roles = ["attn_q", "attn_k", "attn_v", "attn_output", *(f"ffn_{to}{suffix}" for to in ("gate", "up", "down"))]
+    roles = [
+        "attn_q",
+        "attn_k",
+        "attn_v",
+        "attn_output",
+        *(f"ffn_{to}{suffix}" for to in ("gate", "up", "down")),
+    ]
     names = [f"blk.{index}.{role}" for index in range(2) for role in roles]
     types = dict(zip(names, BLOCK_TYPES, strict=True)) | {"token_embd": "Q6_K", "output": "F16"}
     path = write_llama(tmp_path / "a.gguf", types=types, num_experts=num_experts, tied=tied)

@@ -91,7 +91,8 @@ def test_the_quick_tests_files_are_like_the_converters(variant, convert, tmp_pat
     gguf_variants.write_variant(ours := tmp_path / "ours.gguf", variant).save_pretrained(tmp_path)
     theirs = convert(tmp_path)
     our_tensors, their_tensors = (
-        {tensor.name: tensor.data.squeeze() for tensor in gguf.GGUFReader(path).tensors} for path in (ours, theirs)
+        {tensor.name: tensor.data.squeeze() for tensor in gguf.GGUFReader(path).tensors}
+        for path in (ours, theirs)
     )
     # Ours has the older layout, in which these are apart.
     fused = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
@@ -125,7 +126,10 @@ _YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 6.25, "original_max
         ("qwen3", {"rope_parameters": _YARN | {"truncate": False}}),
         ("phi3", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "sliding_window": None}),
         ("gemma3", {"num_hidden_layers": 62, "query_pre_attn_scalar": 10}),
-        ("gemma4", {"attention_k_eq_v": False, "num_global_key_value_heads": None, "num_kv_shared_layers": 0}),
+        (
+            "gemma4",
+            {"attention_k_eq_v": False, "num_global_key_value_heads": None, "num_kv_shared_layers": 0},
+        ),
         ("qwen3_5", {"linear_num_value_heads": 3}),
         ("qwen3_5", {"linear_num_value_heads": 12, "tie_word_embeddings": True}),
         ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
@@ -204,7 +208,20 @@ def test_an_nvfp4_checkpoint_matches(convert, tmp_path):
 
 _WIDE_EXPERTS = WIDE | {"head_dim": 32, "moe_intermediate_size": 256, "num_experts": 4}
 _WIDE_DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 64}
-_MIXES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS"]
+_MIXES = [
+    "Q8_0",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q2_K",
+    "Q3_K_M",
+    "Q4_K_M",
+    "Q5_K_M",
+    "Q6_K",
+    "IQ4_NL",
+    "IQ4_XS",
+]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +239,9 @@ def test_a_quantized_file_is_the_model_of_its_dequantized_weights(variant, chang
     source, path = convert(tmp_path), tmp_path / "quantized.gguf"
     run_program("llama-quantize", source, path, mix, "1")
     assert path.stat().st_size < source.stat().st_size / 3
-    assert (logits(path) - logits(rewrite(path, tmp_path / "floats.gguf", dequantize=True))).abs().max() < 1e-3
+    assert (
+        logits(path) - logits(rewrite(path, tmp_path / "floats.gguf", dequantize=True))
+    ).abs().max() < 1e-3
 
 
 def test_a_split_file_matches(convert, tmp_path):

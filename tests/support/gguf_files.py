@@ -73,7 +73,9 @@ def write_gguf(path, architecture, metadata, tensors):
 def rewrite(source, path, metadata=None, tensors=None, dequantize=False):
     """A copy with some keys and tensors replaced. The package reads it, and dequantizes it if asked."""
     reader = gguf.GGUFReader(source)
-    old_metadata = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    old_metadata = {
+        key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")
+    }
     old_tensors = {
         one.name: gguf.dequantize(one.data, one.tensor_type)
         if dequantize

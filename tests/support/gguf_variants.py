@@ -118,7 +118,9 @@ _METADATA = {
     "phi3": ("phi3", _PHI3),
     "olmo3": (
         "olmo2",
-        _YARN | _WINDOW | {"rope.freq_base_swa": 300.0, "attention.sliding_window_pattern": [True, False, True]},
+        _YARN
+        | _WINDOW
+        | {"rope.freq_base_swa": 300.0, "attention.sliding_window_pattern": [True, False, True]},
     ),
     "gemma3": ("gemma3", _YARN | _WINDOW | {"rope.freq_base_swa": 300.0, "final_logit_softcapping": 3.0}),
     "gemma4": ("gemma4", _GEMMA4),
@@ -129,7 +131,10 @@ _METADATA = {
         "gpt-oss",
         _YARN | _WINDOW | {"expert_count": 5, "expert_used_count": 2, "expert_feed_forward_length": 137},
     ),
-    "lfm2": ("lfm2", {"attention.head_count_kv": [0, 3, 0], "shortconv.l_cache": 3, "feed_forward_length": 134}),
+    "lfm2": (
+        "lfm2",
+        {"attention.head_count_kv": [0, 3, 0], "shortconv.l_cache": 3, "feed_forward_length": 134},
+    ),
     "gpt2": ("gpt2", {"attention.layer_norm_epsilon": 1e-5}),
 }
 # Into names that the package's table knows, or else the file's own.

@@ -46,7 +46,11 @@ class GgufReader:
         if matrix.input_columns is not None:
             weight = _with_inputs_in_order(weight, matrix.input_columns)
         bias_name = f"{matrix.stem}.bias"
-        bias = self._read_floats(bias_name)[torch.from_numpy(rows)] if bias_name in self._header.tensors else None
+        bias = (
+            self._read_floats(bias_name)[torch.from_numpy(rows)]
+            if bias_name in self._header.tensors
+            else None
+        )
         return Linear(dense(weight) if matrix.is_dense else weight, bias)
 
     def read_tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:

@@ -41,5 +41,7 @@ def _architecture(header: GgufHeader) -> str:
         )
     for key in metadata:
         if key.startswith(_ROTATION_KEYS):
-            raise StartupError(f"The GGUF file {path} has rotated weights (`{key}`), which are not supported.")
+            raise StartupError(
+                f"The GGUF file {path} has rotated weights (`{key}`), which are not supported."
+            )
     return architecture

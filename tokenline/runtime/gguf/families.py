@@ -132,7 +132,9 @@ def _gemma4(keys: Hyperparameters) -> ConfigJson:
     window_head_dim = keys.size("attention.key_length_swa")
     keys.require("attention.value_length_swa", window_head_dim)
     keys.require("rope.dimension_count_swa", window_head_dim)
-    head_dims = [config["head_dim"] if index in full_layers else window_head_dim for index in range(keys.num_layers)]
+    head_dims = [
+        config["head_dim"] if index in full_layers else window_head_dim for index in range(keys.num_layers)
+    ]
     num_shared = keys.count("attention.shared_kv_layers", 0)
     if num_shared >= keys.num_layers:
         raise keys.unsupported("attention.shared_kv_layers")
