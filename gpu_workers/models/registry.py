@@ -70,13 +70,8 @@ def describe(values: dict[str, Any]) -> Architecture:
     if model_type in WRAPPERS:
         config = outer.section("text_config")
         family = config.get("model_type", WRAPPERS[model_type])
-    for section in (outer, config):
-        if section.get("quantization_config") is not None:
-            method = section.section("quantization_config").get("quant_method", "present")
-            raise StartupError(
-                f"Quantized checkpoints are not supported (`quantization_config` is {method}); "
-                "use the model's original weights."
-            )
+    # The checkpoint's reader deals with these.
+    config.ignore("quantization_config", "compression_config")
     if family not in FAMILIES:
         raise config.unsupported("model_type")
     if config.get("is_causal") is False:

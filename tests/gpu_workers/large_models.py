@@ -28,9 +28,7 @@ def test_its_config_is_understood(name, caplog):
 
 @pytest.mark.parametrize("path", [path for path in CONFIGS if "model_type" in path.read_text()], ids=str)
 def test_another_config_is_understood(path, caplog):
-    values = json.loads(path.read_text())
-    values.pop("quantization_config", None)
-    check_is_understood(values, caplog, tolerance=1e-3)
+    check_is_understood(json.loads(path.read_text()), caplog, tolerance=1e-3)
 
 
 def oracle_logprobs(name, tokens, dtype):

@@ -85,7 +85,6 @@ def test_the_key_that_needs_the_fallback_is_named(variant, changes, message):
 @pytest.mark.parametrize(
     ("variant", "changes", "message"),
     [
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "`quantization_config` .* mxfp4"),
         ("gemma3", {"use_bidirectional_attention": True}, "`use_bidirectional_attention` .* encoder"),
         ("gemma4", {"num_kv_shared_layers": 3}, "`num_kv_shared_layers`"),
         ("lfm2", {"layer_types": ["conv"]}, "`layer_types` .* 1 entries"),

@@ -176,7 +176,7 @@ def test_a_tied_head_may_be_stored_or_not(scale, tmp_path):
     ("change", "message"),
     [
         ({"model_type": "t5"}, "architecture t5"),
-        ({"quantization_config": {}}, "Quantized"),
+        ({"quantization_config": {}}, "`quantization_config.quant_method` .* is missing"),
         ({"num_hidden_layers": 4}, "no tensor layers.3"),
         ({"intermediate_size": 100}, "config.json contradicts"),
         ({"intermediate_size": 10**10}, r"needs \d+.\d GB for its weights, and .* Try"),

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from gpu_workers.weights import checkpoint
+from gpu_workers.weights import tensor_files
 from tests.support import checkpoints
 from tests.support.engines import all_logits, load
 from tokenline.errors import StartupError
@@ -81,7 +81,7 @@ def test_pickled_weights_give_the_same_bits_however_they_are_laid_out(tmp_path, 
     tensors = saved(tmp_path, "gptj").state_dict()
     expected = all_logits(load(tmp_path), TOKENS)
     save_pickled(tmp_path, {name: tensor.t().contiguous().t() for name, tensor in tensors.items()})
-    monkeypatch.setattr(checkpoint, "_MAX_MAPPED_BYTES", 50_000)
+    monkeypatch.setattr(tensor_files, "_MAX_MAPPED_BYTES", 50_000)
     assert torch.equal(all_logits(load(tmp_path), TOKENS), expected)
 
 
@@ -148,14 +148,21 @@ def test_quantized_tensors_are_refused_when_no_file_says_so(name, pickled, dtype
         load(tmp_path)
 
 
-@on_both_paths
 @pytest.mark.parametrize("content", [{"quantization": {"quant_algo": "FP8"}}, {"quant_algo": "NVFP4"}])
-def test_hf_quant_config_is_refused_before_weights_or_memory_matter(name, content, tmp_path):
-    family, sizes = MODELS[name]
+def test_the_fallback_refuses_a_quantized_model_before_weights_or_memory_matter(content, tmp_path):
+    family, sizes = MODELS["fallback"]
     checkpoints.save(tmp_path, checkpoints.small_config(family, sizes | {"intermediate_size": 10**10}))
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(content))
-    with pytest.raises(StartupError, match=r"hf_quant_config\.json .* is (FP8|NVFP4)"):
+    with pytest.raises(StartupError, match=r"`hidden_act`: 'relu' .* quantized with modelopt"):
         load(tmp_path)
+
+
+@on_both_paths
+def test_config_json_may_say_that_only_the_cache_is_quantized(name, tmp_path):
+    model = checkpoints.random_model(*MODELS[name])
+    cache = {"num_bits": 8, "type": "float"}
+    model.config.quantization_config = {"quant_method": "compressed-tensors", "kv_cache_scheme": cache}
+    assert_loads_as(checkpoints.save(tmp_path, model), model)
 
 
 def test_hf_quant_config_may_say_that_the_weights_are_not_quantized(tmp_path):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from gpu_workers.backends.fallback.executors import FallbackExecutor
 from gpu_workers.backends.fallback.precision import choose_dtype
 from gpu_workers.backends.interface import BatchLimits, LoadedWeights, StepBudget
 from gpu_workers.weights.checkpoint import check_weights
+from gpu_workers.weights.quantized.registry import find_quantization
 from tokenline.errors import StartupError
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
@@ -25,6 +27,7 @@ def load_fallback(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(settings.threads_per_rank)
+    _refuse_quantized(files, reason)
     config = _load_config(files, settings, reason)
     if settings.tensor_parallel > 1:
         raise StartupError(f"{reason} Without them, --tensor-parallel must be 1.")
@@ -37,13 +40,13 @@ def load_fallback(
     try:
         with torch.device("meta"):
             outline = transformers.AutoModelForCausalLM.from_config(
-                config, trust_remote_code=settings.trust_remote_code
+                deepcopy(config), trust_remote_code=settings.trust_remote_code
             )
         probe.check_layers(outline, files.config)
         parameters = outline.num_parameters()
         dtype = choose_dtype(parameters, settings.workers)
         check_fit(parameters * dtype.itemsize)
-        model = _load_model(files, settings, dtype)
+        model = _load_model(files, config, settings, dtype)
         executor_type = probe.find_executor(model)
         block_bytes = probe.measure_block_bytes(executor_type, model)
     except probe.CannotBePaged as error:
@@ -89,6 +92,20 @@ def _unsupported(files: ModelFiles, reason: str, problem: str) -> StartupError:
     return StartupError(f"{reason} Without them, the architecture {family} is not supported: {problem}.")
 
 
+def _refuse_quantized(files: ModelFiles, reason: str) -> None:
+    try:
+        quantization = find_quantization(files)
+    except StartupError as error:
+        raise StartupError(
+            f"{reason} Without them, no quantized checkpoint can be loaded. {error}"
+        ) from error
+    if quantization:
+        raise StartupError(
+            f"{reason} Without them, a checkpoint that is quantized with {quantization.method} cannot be "
+            "loaded; use the model's original weights."
+        )
+
+
 def _load_config(files: ModelFiles, settings: Settings, reason: str) -> Any:
     family = files.config.get("model_type")
     remote = "AutoModelForCausalLM" in files.config.get("auto_map", {})
@@ -104,14 +121,18 @@ def _load_config(files: ModelFiles, settings: Settings, reason: str) -> Any:
         raise _unsupported(files, reason, _first_line(error).rstrip(".")) from error
     if config.is_encoder_decoder or not (remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         raise _unsupported(files, reason, "Transformers does not have it as a decoder-only language model")
+    # It can only be about activations or the cache by now, and Transformers would load a quantizer for it.
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
     return config
 
 
-def _load_model(files: ModelFiles, settings: Settings, dtype: torch.dtype) -> Any:
+def _load_model(files: ModelFiles, config: Any, settings: Settings, dtype: torch.dtype) -> Any:
     paths = files.weights()
     check_weights(paths)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         files.folder,
+        config=config,
         dtype=dtype,
         trust_remote_code=settings.trust_remote_code,
         use_safetensors=paths[0].suffix == ".safetensors",
