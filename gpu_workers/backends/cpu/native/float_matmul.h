@@ -66,12 +66,6 @@ class FloatMatmul {
     visit.template operator()<FloatCodes<CodeType::float16>>();
   }
 
-  // By value, or the compiler keeps the sums in memory.
-  static INLINE Vector plus_product(Vector sum, Vector left, Vector right) {
-    accumulate_fma(sum, left, right);
-    return sum;
-  }
-
   template <class Codes, int Rows, int Strips>
   INLINE void add_group(const float* left, size_t stride, int strip, int group, float* sums) {
     constexpr int kVectors = Strips * kVectorsPerStrip;
@@ -92,7 +86,7 @@ class FloatMatmul {
           UNROLL for (int index = 0; index < kVectors; ++index) {
             const Vector weights = right(input, index);
             UNROLL for (int row = 0; row < Rows; ++row)
-              products[row][index] = plus_product(products[row][index], held[row], weights);
+              products[row][index] = multiply_add_in_place(held[row], weights, products[row][index]);
           }
         } else {
           Vector held[kVectors];
@@ -100,7 +94,7 @@ class FloatMatmul {
           UNROLL for (int row = 0; row < Rows; ++row) {
             const Vector value = splat(left[row * stride + input]);
             UNROLL for (int index = 0; index < kVectors; ++index)
-              products[row][index] = plus_product(products[row][index], value, held[index]);
+              products[row][index] = multiply_add_in_place(value, held[index], products[row][index]);
           }
         }
       }
