@@ -1,5 +1,7 @@
 """Finds a model's weights in a GGUF file. llama.cpp names each by its role, which an Architecture gives."""
 
+import math
+
 import numpy as np
 
 from gpu_workers.models.architecture import (
@@ -17,6 +19,7 @@ from gpu_workers.models.architecture import (
 from gpu_workers.weights.gguf.layout import Change, Layout, StoredMatrix, StoredTensor
 from gpu_workers.weights.gguf.rows import Indices
 from gpu_workers.weights.reader import WeightName
+from tokenline.errors import StartupError
 from tokenline.runtime.gguf.header import GgufHeader
 from tokenline.runtime.gguf.rope import ROPE_TENSORS
 
@@ -27,6 +30,7 @@ _NO_FFN_NORM = ("qwen35", "qwen35moe", "glm4moe", "gpt-oss")
 
 
 def gguf_layout(header: GgufHeader, model: Architecture) -> Layout:
+    _check_size(header, model)
     layout, width = Layout(unused=set(ROPE_TENSORS)), model.hidden_size
     architecture = header.metadata["general.architecture"]
     outer = _Scope(header, layout, width)
@@ -54,6 +58,16 @@ def gguf_layout(header: GgufHeader, model: Architecture) -> Layout:
     later_blocks = tuple(f"blk.{index}." for index in range(len(model.layers), num_blocks))
     layout.unused.update(name for name in header.tensors if name.startswith(later_blocks))
     return layout
+
+
+def _check_size(header: GgufHeader, model: Architecture) -> None:
+    """The layout of a damaged count could fill the memory. The reader names any smaller difference."""
+    num_stored = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
+    if model.num_parameters > 16 * num_stored:
+        raise StartupError(
+            f"The metadata of the GGUF file {header.paths[0]} describes {model.num_parameters:,} weights, "
+            f"but its tensors hold {num_stored:,}."
+        )
 
 
 class _Scope:

@@ -194,3 +194,9 @@ def test_a_wrong_tensor_is_named_before_any_is_read(name, tensor, message, tmp_p
     with pytest.raises(StartupError, match=message) as raised:
         open_checkpoint(files, describe(files.config))
     assert name in str(raised.value) and str(path) in str(raised.value)
+
+
+def test_a_count_far_beyond_the_tensors_is_refused(written, tmp_path):
+    path = rewrite(written("mixtral")[0], tmp_path / "a.gguf", {"llama.expert_count": 10_000})
+    with pytest.raises(StartupError, match=r"describes [\d,]+ weights, but its tensors hold"):
+        load(path)

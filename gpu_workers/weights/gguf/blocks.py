@@ -74,7 +74,7 @@ def _as_type(values: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
 
 
 def _unpack(packed: Bytes, bits: int, run: int) -> Bytes:
-    """Each `run` bytes hold `run` values in their lowest bits, the next `run` in the bits above, and so on."""
+    """Each `run` bytes hold `run` values in their lowest bits, the next `run` above those, and so on."""
     num_planes, run_type = 8 // bits, np.dtype(f"V{run}")
     flat = packed.reshape(-1)
     runs = np.empty((len(flat) // run, num_planes), run_type)

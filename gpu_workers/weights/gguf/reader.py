@@ -1,4 +1,4 @@
-"""Reads a GGUF file's weights under Transformers' names, and undoes what llama.cpp's converter did to them."""
+"""Reads a GGUF file's weights under Transformers' names, and undoes what llama.cpp's converter did."""
 
 import math
 from dataclasses import replace
@@ -98,7 +98,8 @@ class GgufReader:
                 )
             if _squeezed(tensor.shape) != _squeezed(shapes[name]):
                 raise StartupError(
-                    f"{described} has shape {list(tensor.shape)}, but the metadata implies {list(shapes[name])}."
+                    f"{described} has shape {list(tensor.shape)}, but the metadata implies "
+                    f"{list(shapes[name])}."
                 )
 
 
