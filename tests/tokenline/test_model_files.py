@@ -1,22 +1,14 @@
 """Which files are fetched, from a hub on this machine."""
 
-import hashlib
 import json
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.processes import clean_environment
+from tests.support.mock_hub import OLD_COMMIT, mock_hub, run_with
 from tokenline.errors import StartupError
 from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.model_files import ModelFiles
 
-COMMIT = "a" * 40
-# The branch `old` is at this one.
-OLD_COMMIT = "b" * 40
 SMALL_FILES = {"config.json": "{}", "tokenizer.json": "{}", "tokenizer_config.json": "{}"}
 PRINT_WEIGHTS = (
     "from tokenline.runtime.model_files import ModelFiles\n"
@@ -33,52 +25,14 @@ SHARDS |= {"a.safetensors": "a", "b.safetensors": "b"}
 PICKLED_SHARDS = {"pytorch_model.bin.index.json": index("a.bin", "b.bin"), "a.bin": "c", "b.bin": "d"}
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
-        hub.num_requests += 1
-        hashes = {name: hashlib.sha1(text.encode()).hexdigest() for name, text in hub.files.items()}
-        commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
-        name = path.partition(f"/resolve/{commit}/")[2]
-        if name:
-            body = hub.files[name]
-            hub.fetched.add(name)
-        elif "/tree/" in path:
-            entries = [{"path": name, "size": len(hub.files[name]), "oid": hashes[name]} for name in hashes]
-            body = json.dumps([entry | {"type": "file"} for entry in entries])
-        else:
-            body = json.dumps({"id": "owner/model", "sha": commit})
-        self.send_response(200)
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashes.get(name, "none"))
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body.encode())
-
-    do_HEAD = do_GET
-
-
 @pytest.fixture
 def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.files, server.fetched, server.num_requests = dict(SMALL_FILES), set(), 0
-        server.environment = clean_environment(
-            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}",
-            HF_HOME=str(tmp_path),
-            HF_HUB_CACHE=str(tmp_path / "hub"),
-            HF_HUB_DISABLE_TELEMETRY="1",
-            HF_HUB_OFFLINE="0",
-        )
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with mock_hub(tmp_path, SMALL_FILES) as server:
         yield server
-        server.shutdown()
 
 
 def start(hub, code=PRINT_WEIGHTS, **environment):
-    """In a process of its own, since the hub's client reads its address as it is imported."""
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=hub.environment | environment, capture_output=True, text=True)
+    return run_with(hub, code, **environment)
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,8 @@ class HubGguf:
         cache.remember(f"{self._repo}@{self._commit}", b"", json.dumps(names))
         if self._cached_commit() != self._commit:
             with self._hub_errors():
+                # The hub's tools take a ref without its folder for damage.
+                self._snapshot.mkdir(parents=True, exist_ok=True)
                 cache.write_atomically(self._ref, self._commit.encode())
 
     def _hub_errors(self) -> AbstractContextManager[None]:
