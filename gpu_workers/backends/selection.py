@@ -5,7 +5,8 @@ import os
 
 import torch
 
-from gpu_workers.backends.cpu.backend import CpuBackend, available_paths
+from gpu_workers.backends.cpu.backend import CpuBackend
+from gpu_workers.backends.cpu.paths import available_paths
 from gpu_workers.backends.interface import CPU, Backend
 from gpu_workers.backends.reference import ReferenceBackend
 from gpu_workers.models.architecture import Architecture
@@ -53,7 +54,7 @@ def _cpu_backend(settings: Settings) -> Backend:
     if name not in native:
         choices = ", ".join(["auto", *native, "reference"])
         raise StartupError(f"--backend {name} cannot run here. Choose from: {choices}.")
-    return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize == "int8")
+    return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize)
 
 
 def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:

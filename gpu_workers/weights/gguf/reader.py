@@ -1,4 +1,4 @@
-"""Reads a GGUF file's weights under Transformers' names, and undoes what llama.cpp's converter did to them."""
+"""Reads a GGUF file's weights under Transformers' names, and undoes what llama.cpp's converter did."""
 
 import math
 from dataclasses import replace
@@ -46,7 +46,11 @@ class GgufReader:
         if matrix.input_columns is not None:
             weight = _with_inputs_in_order(weight, matrix.input_columns)
         bias_name = f"{matrix.stem}.bias"
-        bias = self._read_floats(bias_name)[torch.from_numpy(rows)] if bias_name in self._header.tensors else None
+        bias = (
+            self._read_floats(bias_name)[torch.from_numpy(rows)]
+            if bias_name in self._header.tensors
+            else None
+        )
         return Linear(dense(weight) if matrix.is_dense else weight, bias)
 
     def read_tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -94,7 +98,8 @@ class GgufReader:
                 )
             if _squeezed(tensor.shape) != _squeezed(shapes[name]):
                 raise StartupError(
-                    f"{described} has shape {list(tensor.shape)}, but the metadata implies {list(shapes[name])}."
+                    f"{described} has shape {list(tensor.shape)}, but the metadata implies "
+                    f"{list(shapes[name])}."
                 )
 
 
