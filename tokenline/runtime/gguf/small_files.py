@@ -7,11 +7,10 @@ import json
 import logging
 from typing import Any
 
-import numpy
-
 from tokenline.errors import StartupError
 from tokenline.runtime.gguf.config import config_from_gguf
 from tokenline.runtime.gguf.header import GgufHeader
+from tokenline.runtime.gguf.hyperparameters import shortest_decimal
 from tokenline.runtime.gguf.tokenizer import adds_bos, tokenizer_json
 from tokenline.runtime.gguf.vocabulary import GgufVocabulary
 
@@ -86,7 +85,7 @@ def _sampling(header: GgufHeader) -> dict[str, Any]:
             continue
         if name := _SAMPLING_NAMES.get(key.removeprefix(_SAMPLING_PREFIX)):
             # The file has 0.6 as a float32, which is 0.60000002.
-            defaults[name] = float(str(numpy.float32(value))) if isinstance(value, float) else value
+            defaults[name] = shortest_decimal(value) if isinstance(value, float) else value
         else:
             logger.warning("`%s` in %s has no effect.", key, header.paths[0].name)
     return defaults
