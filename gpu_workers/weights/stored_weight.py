@@ -24,7 +24,8 @@ class StoredWeight:
         self._expert = name.expert
         self._names_read: set[str] = set()
         self.module = name.pattern.format(layer)
-        self.is_transposed = name.transposed
+        # Each format packs in one way, however the floats were laid out.
+        self.is_transposed = name.transposed and not any(map(self.has, PACKED_PARTS))
         start = name.offset + outputs.start * name.stride
         # Those that were asked for, among all that the tensors hold.
         self.outputs = range(start, start + len(outputs) * name.stride, name.stride)

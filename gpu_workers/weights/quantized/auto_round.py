@@ -1,10 +1,13 @@
 """AutoRound's own config, over GPTQ's or AWQ's layout."""
 
+import re
+
 from gpu_workers.layers.grouped_weight import GroupedWeight
 from gpu_workers.weights.quantized import awq, gptq
 from gpu_workers.weights.quantized.config import QuantizationConfig, ReadWeight, module_names
 from gpu_workers.weights.stored_weight import StoredWeight
 
+_NAME = re.compile(r"[\w.]+")
 # Early releases named a kernel after the layout.
 _PACKINGS = {
     "auto_round:auto_gptq": "gptq",
@@ -31,15 +34,19 @@ def reader(config: QuantizationConfig) -> ReadWeight:
         for key, settings in config.sections("extra_config").items()
         if settings.values and settings.get("bits") not in (16, 32)
     }
-    patterns = [(config.pattern("extra_config", key), layout) for key, layout in overrides.items()]
+    # There may be a name for each of 10,000 experts, too many to try as expressions on every module.
+    patterns = {key: config.pattern("extra_config", key) for key in overrides if not _NAME.fullmatch(key)}
 
     def read(stored: StoredWeight) -> GroupedWeight:
         names = module_names(stored)
         for name in names:
             if name in overrides:
                 return overrides[name](stored)
-        matches = (layout for pattern, layout in patterns if any(map(pattern.search, names)))
-        return next(matches, default)(stored)
+        all_names = " ".join(names)
+        for key, layout in overrides.items():
+            if any(map(patterns[key].search, names)) if key in patterns else key in all_names:
+                return layout(stored)
+        return default(stored)
 
     return read
 

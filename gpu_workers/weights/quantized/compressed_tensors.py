@@ -1,6 +1,7 @@
 """compressed-tensors, which llm-compressor writes. Each group of modules has its own scheme."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -92,7 +93,7 @@ class _Scheme:
 
 def reader(config: QuantizationConfig) -> ReadWeight | None:
     config.refuse("transform_config", "transforms, such as rotations")
-    # Zeros that are stored as other values are need nothing.
+    # Sparse weights that are stored with their zeros need nothing.
     config.section("sparsity_config").choice("format", "dense", default="dense")
     schemes: dict[str, _Scheme] = {}
     for group in config.sections("config_groups").values():
@@ -109,27 +110,36 @@ def reader(config: QuantizationConfig) -> ReadWeight | None:
         for target in sorted(schemes)
         if target.startswith("re:")
     ]
+
     # `ignore` lists modules that are stored as floats, and never come here.
-    return lambda stored: _find_scheme(stored, schemes, patterns)(stored)
+    def read(stored: StoredWeight) -> GroupedWeight:
+        # Targets may be of the names in the file or of those in memory, so the tensors settle a tie.
+        errors = []
+        for scheme in _matching_schemes(stored, schemes, patterns):
+            try:
+                return scheme(stored)
+            except StartupError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        raise StartupError(
+            f"{stored.full_name} is quantized, but none of `config_groups` has it as a target."
+        )
+
+    return read
 
 
-def _find_scheme(
+def _matching_schemes(
     stored: StoredWeight, schemes: dict[str, _Scheme], patterns: list[tuple[re.Pattern[str], _Scheme]]
-) -> _Scheme:
+) -> Iterator[_Scheme]:
     """As in compressed-tensors, a name comes before an expression, and that before a class."""
     names = module_names(stored)
-    matches = [schemes[name] for name in names if name in schemes]
-    matches += [scheme for pattern, scheme in patterns if any(map(pattern.match, names))]
-    if matches:
-        return matches[0]
-    module_class = "Embedding" if stored.is_embedding else "Linear"
-    if module_class in schemes:
-        return schemes[module_class]
-    # A family may have its own classes, such as `Gemma3TextScaledWordEmbedding` and `GraniteMoeExperts`.
+    yield from (schemes[name] for name in names if name in schemes)
+    yield from (scheme for pattern, scheme in patterns if any(map(pattern.match, names)))
+    # `Linear`, `Embedding`, or a family's own, such as `Gemma3TextScaledWordEmbedding`.
     for target, scheme in schemes.items():
         if target.isidentifier() and target[0].isupper() and ("Embedding" in target) == stored.is_embedding:
-            return scheme
-    raise StartupError(f"{stored.full_name} is quantized, but none of `config_groups` has it as a target.")
+            yield scheme
 
 
 def _scheme(group: QuantizationConfig) -> _Scheme:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from gpu_workers.layers.grouped_weight import GroupedWeight, PerGroup
+from gpu_workers.layers.grouped_weight import GroupedWeight
 from gpu_workers.weights.quantized.bit_packing import unpack_bits
 from gpu_workers.weights.quantized.config import QuantizationConfig, ReadWeight
 from gpu_workers.weights.quantized.scales import (
@@ -49,11 +49,9 @@ def gpt_oss_reader(config: QuantizationConfig) -> ReadWeight:
 
 
 def _read_blocks(stored: StoredWeight) -> GroupedWeight:
-    """Outputs come first, although gpt-oss's float experts are transposed."""
     num_groups = -(-stored.num_inputs // MX_GROUP_SIZE)
     blocks, total_outputs = stored.rows("blocks", [torch.uint8], num_groups, MX_GROUP_SIZE // 2)
-    all_exponents = stored.shaped("scales", EXPONENT_TYPES, total_outputs, num_groups).view(torch.uint8)
-    exponents = PerGroup(stored.select("scales", all_exponents), MX_GROUP_SIZE)
+    exponents = read_grid(stored, "scales", EXPONENT_TYPES, Block(1, MX_GROUP_SIZE), total_outputs)
     codes = unpack_bits(blocks, 4, stored.num_inputs)
     return GroupedWeight(codes, bits=4, scales=(powers_of_two(exponents, 0.5),), table=_TABLE)
 
