@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from gpu_workers import portable_math
+from gpu_workers.layers.trigonometry import cos_and_sin
 
 # The table is made in pieces that fit the processor's cache.
 _ANGLES_PER_PIECE = 16384
@@ -128,7 +129,7 @@ class RotaryEmbedding:
             end = min(num_positions, start + positions_per_piece)
             # Models were trained on float32 angles. The rest is rounded once, from double precision.
             angles = (torch.arange(start, end).float()[:, None] * frequencies).double()
-            halves = [torch.from_numpy(half) for half in portable_math.cos_and_sin(angles.numpy())]
+            halves = [torch.from_numpy(half) for half in cos_and_sin(angles.numpy())]
             table[start:end] = torch.cat(halves, dim=1) * self.attention_factor
         return table
 

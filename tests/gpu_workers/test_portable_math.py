@@ -1,18 +1,22 @@
-"""The functions that make tables at load: right, and with the same bits everywhere."""
+"""The stand-ins for the maths library: right, and with the same bits everywhere."""
 
 import hashlib
 import math
+import subprocess
+from pathlib import Path
 
 import numpy
 import pytest
 
 from gpu_workers import portable_math
 from gpu_workers.layers.rotary import Llama3Scaling, QueryScaling, RotaryEmbedding, YarnScaling
+from gpu_workers.layers.trigonometry import cos_and_sin
+from tests.support.programs import program
 
 
 def test_cosines_and_sines_are_right_at_any_position():
     angles = numpy.concatenate([[0, math.pi / 2, math.pi], numpy.geomspace(1e-9, 4e8, 20_000)])
-    cosines, sines = portable_math.cos_and_sin(angles)
+    cosines, sines = cos_and_sin(angles)
     assert abs(cosines - numpy.cos(angles)).max() < 1e-15 and abs(sines - numpy.sin(angles)).max() < 1e-15
     assert (cosines[0], sines[0]) == (1, 0)
 
@@ -37,3 +41,11 @@ def test_tables_of_real_sizes_have_the_same_bits_on_every_host():
     ]
     digests = [hashlib.sha256(table.numpy().tobytes()).hexdigest()[:12] for table in tables]
     assert digests == ["d791ba40a4b9", "e7fb970e223b", "05372195cf5d"]
+
+
+def test_the_portable_paths_arithmetic_is_right_at_its_edges(tmp_path):
+    source, native = Path(__file__).with_name("portable_arithmetic.cpp"), "gpu_workers/backends/cpu/native"
+    flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-DPATH_PORTABLE", "-DPATH_NAMESPACE=portable"]
+    headers = source.parents[2] / native
+    subprocess.run([program("c++"), *flags, f"-I{headers}", source, "-o", tmp_path / "check"], check=True)
+    subprocess.run([tmp_path / "check"], check=True)

@@ -26,10 +26,12 @@ constexpr int strips_per_tile(int rows) {
   return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
 }
 
-INLINE Vector multiply_add_in_place(Vector left, Vector right, Vector sum) {
-  accumulate_fma(sum, left, right);
-  return sum;
+#if defined(MAY_LACK_FMA)
+template <auto Fma>
+INLINE void accumulate_with(Vector& sum, Vector left, Vector right) {
+  sum = Fma(left, right, sum);
 }
+#endif
 
 template <int Rows, int Strips>
 struct Tile {
@@ -59,15 +61,15 @@ struct Tile {
                          int pairs, const char* const (&ahead)[Strips], size_t ahead_step) {
 #if defined(MAY_LACK_FMA)
     // Asked once for the whole tile, which keeps its sums in registers.
-    if (!kHasFma) return add_pairs<fma_in_software>(left, stride, strips, pairs, ahead, ahead_step);
-    add_pairs<fma_by_instruction>(left, stride, strips, pairs, ahead, ahead_step);
+    if (!kHasFma) return add_pairs<accumulate_with<fma_in_software>>(left, stride, strips, pairs, ahead, ahead_step);
+    add_pairs<accumulate_with<fma_by_instruction>>(left, stride, strips, pairs, ahead, ahead_step);
 #else
-    add_pairs<multiply_add_in_place>(left, stride, strips, pairs, ahead, ahead_step);
+    add_pairs<accumulate_fma>(left, stride, strips, pairs, ahead, ahead_step);
 #endif
   }
 
  private:
-  template <auto Fma, class Left>
+  template <auto Accumulate, class Left>
   INLINE void add_pairs(const Left* left, size_t stride, const uint32_t* const (&strips)[Strips], int pairs,
                         const char* const (&ahead)[Strips], size_t ahead_step) {
     for (size_t pair = 0; pair < size_t(pairs); ++pair) {
@@ -76,10 +78,10 @@ struct Tile {
       if constexpr (std::is_same_v<Left, uint16_t>) {
         add_pair(left + 2 * pair, stride, strips, pair);
       } else {
-        add_half<0, Fma>(left + 2 * pair, stride, strips, pair);
+        add_half<0, Accumulate>(left + 2 * pair, stride, strips, pair);
         // Reloading is free; keeping the words for the second half would spill a sum.
         asm volatile("" ::: "memory");
-        add_half<1, Fma>(left + 2 * pair + 1, stride, strips, pair);
+        add_half<1, Accumulate>(left + 2 * pair + 1, stride, strips, pair);
       }
     }
   }
@@ -101,7 +103,7 @@ struct Tile {
   }
 
   // The shorter side of the tile stays in registers while the longer one passes through.
-  template <int Half, auto Fma>
+  template <int Half, auto Accumulate>
   INLINE void add_half(const float* left, size_t stride, const uint32_t* const (&strips)[Strips],
                        size_t pair) {
     if constexpr (Rows < kColumns) {
@@ -110,7 +112,7 @@ struct Tile {
       UNROLL for (int column = 0; column < kColumns; ++column) {
         const Vector right = widen<Half>(words(strips, pair, column));
         UNROLL for (int row = 0; row < Rows; ++row)
-          sums[row][column] = Fma(held[row], right, sums[row][column]);
+          Accumulate(sums[row][column], held[row], right);
       }
     } else {
       Vector held[kColumns];
@@ -119,7 +121,7 @@ struct Tile {
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Vector value = splat(left[row * stride]);
         UNROLL for (int column = 0; column < kColumns; ++column)
-          sums[row][column] = Fma(value, held[column], sums[row][column]);
+          Accumulate(sums[row][column], value, held[column]);
       }
     }
   }

@@ -116,6 +116,11 @@ INLINE Vector widen(Words pairs) {
     asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
     return (Vector)pairs;
   }
+#elif defined(MAY_LACK_FMA)
+  if constexpr (Half == 1) {
+    asm volatile("pand %1, %0" : "+x"(pairs) : "m"(kHighHalves));
+    return (Vector)pairs;
+  }
 #endif
   return (Vector)(Half == 0 ? pairs << 16 : pairs & kHighHalves);
 }
@@ -125,6 +130,8 @@ INLINE Vector widen(Words pairs) {
 INLINE void accumulate_fma(Vector& sum, Vector left, Vector right) {
 #if defined(HAS_AVX512) || defined(HAS_AVX2)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#elif defined(PATH_NEON)
+  asm volatile("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(left), "w"(right));
 #else
   sum = multiply_add(left, right, sum);
 #endif
@@ -160,8 +167,11 @@ INLINE void accumulate_int16_pairs(Integers& sum, Words left, Words right) {
 #elif defined(HAS_VNNI)
   asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
 #elif defined(PATH_NEON)
-  const int16x8_t first = (int16x8_t)left, second = (int16x8_t)right;
-  sum += (Integers)vpaddq_s32(vmull_s16(vget_low_s16(first), vget_low_s16(second)), vmull_high_s16(first, second));
+  Integers low, high;
+  asm volatile("smull %1.4s, %3.4h, %4.4h\n\tsmull2 %2.4s, %3.8h, %4.8h\n\t"
+               "addp %1.4s, %1.4s, %2.4s\n\tadd %0.4s, %0.4s, %1.4s"
+               : "+w"(sum), "=&w"(low), "=&w"(high)
+               : "w"(left), "w"(right));
 #elif defined(HAS_AVX512) || defined(HAS_AVX2)
   Integers products;
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(left), "v"(right));
