@@ -26,6 +26,11 @@ constexpr int strips_per_tile(int rows) {
   return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
 }
 
+INLINE Vector multiply_add_in_place(Vector left, Vector right, Vector sum) {
+  accumulate_fma(sum, left, right);
+  return sum;
+}
+
 #if defined(MAY_LACK_FMA)
 template <auto Fma>
 INLINE void accumulate_with(Vector& sum, Vector left, Vector right) {
