@@ -20,12 +20,14 @@ from gpu_workers.limits import batch_limits, cache_bytes, choose_scheduler_confi
 from gpu_workers.memory import check_weights_fit, out_of_gpu_memory
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.models.architecture import Architecture
-from gpu_workers.models.checkpoint_formats import open_checkpoint
+from gpu_workers.models.checkpoint_formats import is_quantized, open_checkpoint, resolve_quantize
 from gpu_workers.models.config import NeedsFallback
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
 from gpu_workers.platform_fingerprint import platform_fingerprint
+from gpu_workers.weights.quantization import bytes_per_weight
 from gpu_workers.weights.reader import WeightReader
+from tokenline.errors import StartupError
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.file_digests import FileVersion
 from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
@@ -106,9 +108,14 @@ def _join_group_and_load(
     # The others wait here until rank 0 has checked the model, so that a problem is reported once.
     if tp_group.rank > 0:
         join_group()
+    settings = resolve_quantize(files, settings)
     try:
         architecture = describe(files.config)
     except NeedsFallback as reason:
+        if files.is_gguf:
+            raise StartupError(
+                f"{reason} That is made from {files.name}, and a GGUF file runs only on those kernels."
+            ) from None
         # Importing Transformers takes seconds, so only this path does.
         from gpu_workers.backends.fallback.loader import load_fallback
 
@@ -120,13 +127,19 @@ def _join_group_and_load(
     # Tables by position are made only this long, and LongRoPE picks its factors by it.
     max_model_len = min(architecture.max_model_len, settings.max_total_tokens or architecture.max_model_len)
     architecture = replace(architecture, max_model_len=max_model_len)
-    backend = select_backend(settings, architecture, rank_info.gpu)
-    check_fit(architecture.num_parameters * backend.dtype.itemsize, backend.device)
+    has_quantized_files = is_quantized(files)
+    backend = select_backend(settings, architecture, rank_info.gpu, has_quantized_files)
+    # Only their files tell how large they are. The reference back end dequantizes them.
+    stays_packed = has_quantized_files and backend.name != "reference"
+    if not stays_packed:
+        check_fit(int(architecture.num_parameters * bytes_per_weight(backend.dtype)), backend.device)
     log_progress = None
     if tp_group.rank == 0:
         join_group()
         log_progress = _progress_logger(files.name)
     before_reading()
+    if stays_packed:
+        check_fit(sum(path.stat().st_size for path in files.weights()))
     checkpoint = open_checkpoint(files, architecture)
     return load_weights(architecture, checkpoint, backend, tp_group, log_progress)
 

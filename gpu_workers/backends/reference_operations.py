@@ -66,7 +66,7 @@ class ReferenceOperations:
         index = (self._metadata.positions if by_position else self._metadata.input_ids) - shard.start
         in_shard = (index >= 0) & (index < len(shard))
         rows = torch.zeros(len(index), table.proj.weight.shape[1])
-        rows[in_shard] = table.proj.weight[index[in_shard]]
+        rows[in_shard] = table.proj.tensor[index[in_shard]]
         return _add(rows, residual)
 
     def slice_columns(self, rows: Tensor, columns: range, residual: Tensor | None = None) -> Tensor:
@@ -102,10 +102,10 @@ class ReferenceOperations:
         self._on_progress()
         rows = _normalise(rows, weight.norm)
         output = _ACTIVATIONS[weight.activation](
-            functional.linear(rows, weight.proj.weight, weight.proj.bias)
+            functional.linear(rows, weight.proj.tensor, weight.proj.bias)
         )
         if weight.up_proj:
-            up = functional.linear(rows, weight.up_proj.weight, weight.up_proj.bias)
+            up = functional.linear(rows, weight.up_proj.tensor, weight.up_proj.bias)
             if clamped := weight.clamped_swiglu:
                 output = output.clamp(max=clamped.limit)
                 output, up = (

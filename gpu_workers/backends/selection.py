@@ -19,15 +19,20 @@ logger = logging.getLogger(__name__)
 CUDA_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt2", "gptj")
 
 
-def select_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
+def select_backend(
+    settings: Settings, architecture: Architecture, gpu: int, is_quantized: bool = False
+) -> Backend:
     for_any_device = settings.backend in ("auto", "reference")
     if settings.device == "cuda" and not for_any_device:
         raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
     auto_takes_gpu = settings.device == "auto" and for_any_device and torch.cuda.is_available()
     if settings.device == "cuda" or auto_takes_gpu:
-        if settings.backend == "reference" or architecture.family in CUDA_FAMILIES:
+        has_family = architecture.family in CUDA_FAMILIES
+        if settings.backend == "reference" or (has_family and not is_quantized):
             return _gpu_backend(settings, architecture, gpu)
-        reason = f"CUDA has no kernels for `model_type` {architecture.family}"
+        reason = "CUDA has no kernels for " + (
+            "a quantized model" if has_family else f"`model_type` {architecture.family}"
+        )
         if settings.device == "cuda":
             raise StartupError(f"{reason}. Pass --device cpu.")
         logger.warning("%s, so it runs on the CPU.", reason)

@@ -34,6 +34,12 @@ class Linear:
     weight: Weight
     bias: torch.Tensor | None = None
 
+    @property
+    def tensor(self) -> torch.Tensor:
+        """The weight, where it is known to be dense."""
+        assert isinstance(self.weight, torch.Tensor)
+        return self.weight
+
 
 @dataclass(frozen=True)
 class ClampedSwiGLU:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpu_workers import portable_math
 from gpu_workers.distributed.shards import scale_shards, split_evenly
 from gpu_workers.kv_cache.spec import KVCacheSpec, LayerCacheSpec
 from gpu_workers.layers.attention import NormsOverAllHeads, SelfAttention
@@ -193,7 +194,8 @@ def _decay_rates(reader: ShardReader, config: GatedDeltaNetConfig) -> torch.Tens
     """A GGUF file has the rates themselves, and other checkpoints their logarithms."""
     if reader.has(f"{config.prefix}.decay_rates"):
         return reader.tensor(f"{config.prefix}.decay_rates", config.num_value_heads)
-    return reader.tensor(f"{config.prefix}.A_log", config.num_value_heads).double().exp().float()
+    logarithms = reader.tensor(f"{config.prefix}.A_log", config.num_value_heads)
+    return logarithms.new_tensor([portable_math.exp(value) for value in logarithms.tolist()])
 
 
 def _read_queries(

@@ -9,14 +9,21 @@ from torch.nn import functional
 from gpu_workers.layers.grouped_weight import GroupedWeight, PerGroup
 from gpu_workers.layers.weight import Weight, dense
 
+# Only a name: no tensor has this type.
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 _INT4_GROUP_SIZE = 32
 # A whole vocabulary in float32 would set the process's peak memory.
 _OUTPUTS_PER_PIECE = 512
 
 
+def bytes_per_weight(dtype: torch.dtype) -> float:
+    # A group has a bf16 scale and a 4-bit zero point.
+    return (4 + 20 / _INT4_GROUP_SIZE) / 8 if dtype == INT4 else dtype.itemsize
+
+
 def vocabulary_dtype(dtype: torch.dtype) -> torch.dtype:
     """Embeddings and heads keep at least 8 bits."""
-    return torch.int8 if dtype == torch.int4 else dtype
+    return torch.int8 if dtype == INT4 else dtype
 
 
 def to_int8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -57,7 +64,7 @@ def to_int4(weight: Weight) -> GroupedWeight:
 
 def round_trip(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The weight's values after conversion to `dtype` and back."""
-    if dtype == torch.int4:
+    if dtype == INT4:
         return to_int4(weight).dequantize()
     if dtype != torch.int8:
         return weight.to(dtype).to(weight.dtype)

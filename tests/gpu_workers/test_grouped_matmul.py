@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from gpu_workers.backends.cpu.backend import CpuBackend
+from gpu_workers.backends.cpu.paths import numerics_of
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
@@ -13,23 +14,23 @@ from gpu_workers.kv_cache.spec import KVCacheSpec
 from gpu_workers.layers.grouped_weight import PerGroup
 from gpu_workers.layers.operations import ClampedSwiGLU, FusedLinear, Linear
 from gpu_workers.layers.weight import concatenate, dense
-from tests.support.engines import CPU_BACKENDS
+from tests.support.engines import EVERY_CPU_PATH
 from tests.support.grouped_weights import FORMS, random_weight
 
 # No multiple of a panel, a block or a group.
 OUTPUTS, INPUTS = 75, 299
 
 
-def run(backend, table, linear=None, threads=1, token_ids=None):
+def run(path, table, linear=None, threads=1):
     """Rows of `table`, through `linear` if there is one."""
-    backend = CpuBackend(backend.removeprefix("cpu-"), threads, None)
+    backend = CpuBackend(path, threads, None)
     entries, weight = backend.pack(FusedLinear(Linear(table))), linear and backend.pack(linear)
 
     def forward(ops):
         rows = ops.embed(entries, range(len(table)))
         return ops.linear(rows, weight) if weight else rows
 
-    token_ids = token_ids or list(range(len(table)))
+    token_ids = list(range(len(table)))
     limits = BatchLimits(len(token_ids), len(token_ids), len(table), max_model_len=128, num_blocks=8)
     executor = backend.make_executor(forward, KVCacheSpec((), 0, ()), limits, TensorParallelGroup(0, 1))
     batch = Batch()
@@ -47,22 +48,30 @@ def exact_rows(num_rows, num_inputs=INPUTS):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_path_gives_the_dequantized_product_with_the_same_bits(form):
+def test_every_path_gives_the_dequantized_product(form):
     weight, rows = random_weight(form, OUTPUTS, INPUTS), exact_rows(23)
-    linear = FusedLinear(Linear(weight))
-    products = run(CPU_BACKENDS[0], rows, linear)
     expected = rows.double() @ weight.dequantize().double().T
-    assert expected.std() > 0.5 and (products - expected).abs().max() < 1e-4
-    for backend in CPU_BACKENDS:
-        assert torch.equal(run(backend, rows, linear, threads=3), products)
+    assert expected.std() > 0.5
+    for path in EVERY_CPU_PATH:
+        assert (run(path, rows, FusedLinear(Linear(weight))) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_row_has_the_same_bits_in_any_tile_and_on_any_path(form):
+    linear = FusedLinear(Linear(random_weight(form, OUTPUTS, INPUTS)))
+    rows = torch.randn(23, INPUTS, generator=torch.Generator().manual_seed(0)).bfloat16()
+    by_numerics = {}
+    for path in EVERY_CPU_PATH:
+        products = by_numerics.setdefault(numerics_of(path), run(path, rows, linear))
+        assert torch.equal(run(path, rows, linear, threads=3), products)
         for num_rows in range(1, 7):
-            assert torch.equal(run(backend, rows[:num_rows], linear), products[:num_rows])
+            assert torch.equal(run(path, rows[:num_rows], linear), products[:num_rows])
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_an_embedding_gives_the_dequantized_weights(form):
     table = random_weight(form, OUTPUTS, INPUTS)
-    entries = [run(backend, table) for backend in CPU_BACKENDS]
+    entries = [run(path, table) for path in EVERY_CPU_PATH]
     assert (entries[0] - table.dequantize()).abs().max() < 1e-7
     assert all(torch.equal(one, entries[0]) for one in entries)
 
@@ -73,27 +82,27 @@ def test_the_largest_sums_do_not_overflow(form):
     extremes = torch.tensor([[0], [(1 << weight.bits) - 1]], dtype=torch.uint8)
     weight = replace(weight, codes=extremes.repeat(1, 256))
     rows = torch.tensor([[1.0] * 256, [-1.0] * 256, [1.0, 1.0, -1.0, -1.0] * 64]).bfloat16()
-    for backend in CPU_BACKENDS:
-        products = run(backend, rows, FusedLinear(Linear(weight)))
+    for path in EVERY_CPU_PATH:
+        products = run(path, rows, FusedLinear(Linear(weight)))
         assert (products - rows.float() @ weight.dequantize().T).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_an_outlier_costs_only_its_own_block_precision(backend):
+@pytest.mark.parametrize("path", EVERY_CPU_PATH)
+def test_an_outlier_costs_only_its_own_block_precision(path):
     weight, rows = random_weight("Q4_0", OUTPUTS, INPUTS), exact_rows(2)
     weight.codes[:, :32] = 8
     rows[0, 3], rows[1, 64:96] = 30_000, 0
-    products = run(backend, rows, FusedLinear(Linear(weight)))
+    products = run(path, rows, FusedLinear(Linear(weight)))
     assert (products - rows.float() @ weight.dequantize().T).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("path", EVERY_CPU_PATH)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(backend, value):
+def test_a_value_that_is_not_finite_spoils_its_own_row_and_no_other(path, value):
     linear, rows = FusedLinear(Linear(random_weight("Q4_K", OUTPUTS, INPUTS))), exact_rows(3)
-    healthy = run(backend, rows, linear)
+    healthy = run(path, rows, linear)
     rows[1, 40] = value
-    products = run(backend, rows, linear)
+    products = run(path, rows, linear)
     assert products[1].isnan().all() and torch.equal(products[::2], healthy[::2])
 
 
@@ -103,9 +112,9 @@ def test_outputs_of_different_forms_have_the_bits_that_they_have_alone():
     parts.append(dense(parts[0]).bfloat16())
     bias = torch.arange(float(sum(map(len, parts))))
     weight = concatenate(parts)
-    alone = torch.cat([run(CPU_BACKENDS[0], rows, FusedLinear(Linear(part))) for part in parts], dim=1)
+    alone = torch.cat([run(EVERY_CPU_PATH[0], rows, FusedLinear(Linear(part))) for part in parts], dim=1)
     assert len(weight.parts) == 4
-    assert torch.equal(run(CPU_BACKENDS[0], rows, FusedLinear(Linear(weight, bias))), alone + bias)
+    assert torch.equal(run(EVERY_CPU_PATH[0], rows, FusedLinear(Linear(weight, bias))), alone + bias)
     chosen = torch.tensor([80, 2, 71, 100, 101])
     assert torch.equal(dense(weight[chosen]), dense(weight)[chosen])
 
@@ -117,7 +126,7 @@ def test_a_gate_has_the_same_bits_beside_its_up_proj_as_apart_from_it(clamped):
     bias, activation = torch.linspace(-1, 1, OUTPUTS), "none" if clamped else "silu"
     beside, apart = (
         run(
-            CPU_BACKENDS[0],
+            EVERY_CPU_PATH[0],
             exact_rows(7),
             FusedLinear(Linear(gate_proj), None, activation, Linear(up, bias), 0.5, clamped),
         )

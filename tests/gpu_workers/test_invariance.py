@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support import checkpoints
+from tests.support import checkpoints, quantized_models
 from tests.support.engines import (
     CPU_BACKENDS,
     CPU_PATHS,
@@ -45,6 +45,7 @@ def cases_for_every_pair():
     """Every back end with every model. The quick ones have each back end once, and each model."""
     models = [(variant, None) for variant in checkpoints.VARIANTS]
     models += [(variant, "int8") for variant in ("llama", "gemma4-moe", "gpt_oss", "qwen3_5_moe", "lfm2")]
+    models += [(variant, "int4") for variant in ("gpt2", "qwen3_5_moe")]
     for row, backend in enumerate(CPU_BACKENDS):
         for column, (variant, quantize) in enumerate(models):
             is_quick = row == column % len(CPU_BACKENDS)
@@ -61,7 +62,16 @@ def test_the_kernels_are_built():
 @pytest.mark.parametrize(("backend", "variant", "quantize"), list(cases_for_every_pair()))
 def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, tmp_path):
     checkpoints.variant(tmp_path, variant)
-    model = load(tmp_path, backend=backend, quantize=quantize)
+    assert_keeps_its_bits(tmp_path, backend=backend, quantize=quantize)
+
+
+@pytest.mark.parametrize("name", quantized_models.parameters())
+def test_nothing_changes_the_bits_of_a_quantized_file(name, tmp_path):
+    assert_keeps_its_bits(quantized_models.write(tmp_path, name))
+
+
+def assert_keeps_its_bits(source, **settings):
+    model = load(source, **settings)
     jobs = mixed_jobs(311, [1, 5, 16, 17, 33, 47, 64, 150], tokens=20)
     alone = [generate(model, [one])[0][0] for one in jobs]
 
@@ -102,7 +112,7 @@ def test_nothing_around_a_request_changes_its_bits(backend, variant, quantize, t
     )
 
     for threads in (2, 3):
-        assert generate(load(tmp_path, backend=backend, threads=threads, quantize=quantize), jobs)[0] == alone
+        assert generate(load(source, threads=threads, **settings), jobs)[0] == alone
 
 
 @pytest.mark.slow
@@ -132,7 +142,7 @@ def test_nan_stays_out_of_others_experts_windows_and_states(backend, quantize, v
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_nan_stays_in_its_own_request(backend, quantize, tiny_model):
     model = load(tiny_model, backend=backend, quantize=quantize)
     stem = list(range(100, 116))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpu_workers.weights.quantized.registry import is_quantized
+from gpu_workers.models.checkpoint_formats import is_quantized
 from tokenline.errors import StartupError
 from tokenline.runtime.model_files import ModelFiles
 

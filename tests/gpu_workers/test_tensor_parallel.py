@@ -13,7 +13,7 @@ from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.loading import load_model
-from tests.support import checkpoints
+from tests.support import checkpoints, quantized_models
 from tests.support.engines import CPU_BACKENDS, EVERY_CPU_PATH, generate, job, load
 from tests.support.processes import free_port
 from tokenline.errors import StartupError
@@ -119,11 +119,20 @@ def test_a_real_models_weights_and_cache_shrink_with_the_group(run_group):
         assert sum(rank.kv_bytes for rank in ranks) == single.ranks[0].kv_bytes
 
 
+@pytest.mark.parametrize("name", quantized_models.NAMES)
+def test_quantized_files_give_the_same_bits_in_a_group(run_group, name, tmp_path):
+    source = quantized_models.write(tmp_path, name)
+    alone = generate(load(source), JOBS)[0]
+    for size in (2, 3, 4):
+        assert run_group(source, size)[0] == alone
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
 @pytest.mark.parametrize("variant", ["gpt2", "gemma4-moe", "qwen3_5_moe"])
-def test_int8_gives_the_same_bits_in_a_group(run_group, variant, tmp_path):
+def test_weights_rounded_at_load_give_the_same_bits_in_a_group(run_group, variant, quantize, tmp_path):
     checkpoints.variant(tmp_path, variant)
-    alone = generate(load(tmp_path, quantize="int8"), JOBS)[0]
-    assert run_group(tmp_path, 3, quantize="int8")[0] == alone
+    alone = generate(load(tmp_path, quantize=quantize), JOBS)[0]
+    assert run_group(tmp_path, 3, quantize=quantize)[0] == alone
 
 
 def test_the_cuda_kernels_give_the_same_bits_in_a_group(run_group, tmp_path):

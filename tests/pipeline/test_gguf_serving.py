@@ -9,7 +9,7 @@ from tests.support.processes import Server
 
 @pytest.mark.slow
 def test_a_split_file_chats_under_a_grammar(tmp_path):
-    parts = split(write_llama(tmp_path / "whole.gguf", "BF16"), tmp_path / "parts.gguf")
+    parts = split(write_llama(tmp_path / "whole.gguf", "Q4_K", {"attn_v": "Q6_K"}), tmp_path / "parts.gguf")
     with Server(tmp_path, model=parts[1]) as server:
         body = {"messages": [{"role": "user", "content": "Hi"}], "structured_outputs": {"choice": ["né"]}}
         reply = server.http.post("/v1/chat/completions", json=body).json()

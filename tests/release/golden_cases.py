@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from gpu_workers.backends.cpu.paths import SHARED_NUMERICS
-from tests.support import hashed_models
+from tests.support import hashed_models, quantized_checkpoints, quantized_models
 from tests.support.engines import all_logits, generate, job, load
 
 GOLDEN = Path(__file__).with_name(f"golden_bits_{SHARED_NUMERICS}.json")
@@ -43,6 +43,23 @@ CASES = {name: Case(partial(hashed_models.write_model, name=name)) for name in h
 CASES |= {
     f"{name}-int8": Case(CASES[name].write, {"quantize": "int8"})
     for name in ("llama", "gpt2", "gemma4-moe", "gpt_oss", "qwen3_5_moe")
+}
+CASES["gpt2-int4"] = Case(CASES["gpt2"].write, {"quantize": "int4"})
+CASES |= {
+    name: Case(partial(quantized_models.write, name=name))
+    for name in ("gguf-mix", "gguf-experts", "Q4_0", "MXFP4")
+}
+
+
+def _write_checkpoint(folder, format):
+    hashed_models.write_model(folder, "llama", hidden_size=96, intermediate_size=160, head_dim=16)
+    quantized_checkpoints.quantize_saved(folder, format)
+    return folder
+
+
+CASES |= {
+    format: Case(partial(_write_checkpoint, format=format))
+    for format in ("awq", "gptq-act-order", "compressed-mixed", "fp8-block")
 }
 
 

@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulators are set up for an x86 host"),
 ]
 # Between them, these have every kind of operation that multiplies and adds.
-SOME_CASES = ["gpt2", "gpt_oss-int8", "qwen3_5_moe"]
+SOME_CASES = ["gpt2", "gpt_oss-int8", "qwen3_5_moe", "compressed-mixed"]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Random weights in every form that a file format is read into. Whole numbers make them alike on all hosts."""
+"""Random weights in every form that a file format is read into."""
 
 import random
 

@@ -64,8 +64,8 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_model(folder, name):
-    config = CONFIGS[name] | {"eos_token_id": EOS}
+def write_model(folder, name, **changes):
+    config = CONFIGS[name] | {"eos_token_id": EOS} | changes
     shapes_of = {"gpt2": _gpt2_shapes, "gptj": _gptj_shapes}.get(name, _llama_shapes)
     shapes = _LISTED[name]["shapes"] if name in _LISTED else shapes_of(config)
     # GPT-2 is stored in float32 with more bits than bf16 keeps, as the real one is.

@@ -19,6 +19,7 @@ _RENAMED = {
     "device_memory_utilization": "gpu_memory_fraction",
     "max_num_seqs": "max_batch_size",
     "max_num_batched_tokens": "max_batch_tokens",
+    "quantization": "quantize",
     "allowed_origins": "cors_allow_origin",
     "shutdown_timeout": "drain_timeout",
 }
@@ -61,7 +62,6 @@ _REFUSED = {
     "middleware": (),
     "override_generation_config": (),
     "pipeline_parallel_size": ("1",),
-    "quantization": (),
     "reasoning_parser_plugin": (),
     "response_role": ("assistant",),
     "return_tokens_as_token_ids": (),
@@ -75,7 +75,6 @@ _REFUSED = {
     "tool_parser_plugin": (),
     "uds": (),
 }
-_CHECKPOINT_FORMATS = ("gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
 # TGI has these too, and declares them.
 _REFUSED_WITH_TGI = {"kv_cache_dtype": ("auto",), "rope_scaling": ()}
 _WITHOUT_EFFECT = [
@@ -185,9 +184,6 @@ def translate(flags: argparse.Namespace, environment: MutableMapping[str, str]) 
     # The same flag is TGI's, which has no value for "as the weights".
     if flags.kv_cache_dtype == "auto":
         flags.kv_cache_dtype = None
-    # These only repeat what a checkpoint says of itself. Others, such as fp8, ask vLLM to quantize at load.
-    if flags.quantization in _CHECKPOINT_FORMATS:
-        flags.quantization = None
     for name, harmless in (_REFUSED | (_REFUSED_WITH_TGI if flags.model_tag else {})).items():
         if getattr(flags, name) not in (None, *harmless):
             remedy = f"Remove it, or make it {harmless[0]}." if harmless else "Remove it to go on."

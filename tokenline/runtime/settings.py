@@ -19,6 +19,21 @@ URL_VARIABLE = "TOKENLINE_URL"
 # Their flags take values separated by spaces too, as vLLM's do.
 _LISTS = ("served_model_name", "api_key")
 
+ROUNDED_AT_LOAD = ("int8", "int4")
+# The rest are formats of files, each with vLLM's and TGI's other names for it.
+_QUANTIZE_ALIASES: dict[str, tuple[str, ...]] = dict.fromkeys(ROUNDED_AT_LOAD, ()) | {
+    "gguf": (),
+    "awq": ("awq_marlin",),
+    "gptq": ("gptq_marlin", "marlin"),
+    "auto-round": (),
+    "compressed-tensors": (),
+    "fp8": (),
+    "fbgemm_fp8": (),
+    "mxfp8": (),
+    "mxfp4": (),
+    "modelopt": ("modelopt_fp4",),
+}
+
 
 def _setting(default: Any, parse: Callable[[str], Any], description: str, secret: bool = False) -> Any:
     return field(default=default, repr=not secret, metadata={"parse": parse, "help": description})
@@ -26,7 +41,9 @@ def _setting(default: Any, parse: Callable[[str], Any], description: str, secret
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = _setting("HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name or folder")
+    model: str = _setting(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", str, "hub name, folder, FILE.gguf or REPO:Q4_K_M"
+    )
     served_model_name: str | None = _setting(
         None, values.names, "names that requests may use; replies have the first (default: --model)"
     )
@@ -118,7 +135,9 @@ class Settings:
         "auto, reference, cpu, or cpu- and one of avx512, avx512vnni, avx512f, avxvnni, avx2, neon, portable",
     )
     quantize: str | None = _setting(
-        None, values.one_of("int8", "int4"), "int8 or int4 rounds the weights as they load"
+        None,
+        values.name_or_alias(_QUANTIZE_ALIASES),
+        "int8 or int4 rounds the weights as they load; a format, such as awq, must be that of the files",
     )
     speculate: int = _setting(
         16, values.integer(0, 64), "most draft tokens for a sequence, by n-gram lookup; 0 is off"

@@ -12,8 +12,7 @@ from gpu_workers.backends.cpu.panels import STRIP_COLUMNS, interleave_panels
 from gpu_workers.layers.grouped_weight import GroupedWeight, combine_outputs
 from gpu_workers.layers.operations import Activation, ClampedSwiGLU, FusedLinear, Linear, Norm
 from gpu_workers.layers.weight import dense, have_one_form, uniform_parts
-from gpu_workers.weights.quantization import to_int4, to_int8
-from tokenline.errors import StartupError
+from gpu_workers.weights.quantization import INT4, to_int4, to_int8
 
 _ARENA_BYTES = 256 << 20
 
@@ -71,7 +70,7 @@ class Packer:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, linear: FusedLinear, dtype: torch.dtype) -> CpuLinear:
-        """Weights that are not quantized yet are held in `dtype`."""
+        """In bf16, quantized weights stay as they are. An integer `dtype` quantizes."""
         up_proj = linear.up_proj and _convert(linear.up_proj, dtype)
         return self._pack(replace(linear, proj=_convert(linear.proj, dtype), up_proj=up_proj), dtype)
 
@@ -132,9 +131,7 @@ class Packer:
 def _convert(linear: Linear, dtype: torch.dtype) -> Linear:
     if dtype.is_floating_point:
         return linear
-    if any(isinstance(part, GroupedWeight) and part.bits < 16 for part in uniform_parts(linear.weight)):
-        raise StartupError("The model's weights are already quantized. Remove --quantize.")
-    return replace(linear, weight=to_int4(linear.weight) if dtype == torch.int4 else dense(linear.weight))
+    return replace(linear, weight=to_int4(linear.weight) if dtype == INT4 else dense(linear.weight))
 
 
 def _can_share_panels(gate_proj: Linear, up_proj: Linear) -> bool:

@@ -39,7 +39,7 @@ class CudaOperations:
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         index = (self._batch.positions if by_position else self._batch.input_ids) - shard.start
-        weight = table.proj.weight
+        weight = table.proj.tensor
         if shard:
             clamped = index.clamp(0, len(shard) - 1)
             rows = weight.index_select(0, clamped).float().masked_fill_((clamped != index)[:, None], 0)
@@ -51,8 +51,8 @@ class CudaOperations:
         self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         proj, up_proj = weight.proj, weight.up_proj
-        num_outputs, num_inputs = proj.weight.shape
-        dtype = proj.weight.dtype
+        num_outputs, num_inputs = proj.tensor.shape
+        dtype = proj.tensor.dtype
         output = rows.new_empty(
             len(rows), num_outputs, dtype=torch.float32 if weight.activation == "none" else dtype
         )

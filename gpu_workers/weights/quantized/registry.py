@@ -46,12 +46,8 @@ class Quantization:
         return self.method == "modelopt"
 
 
-def is_quantized(files: ModelFiles) -> bool:
-    """Raises a StartupError for a method or a setting that is not supported."""
-    return find_quantization(files) is not None
-
-
 def find_quantization(files: ModelFiles) -> Quantization | None:
+    """Raises a StartupError for a method or a setting that is not supported."""
     sources = _sources(files)
     if not sources:
         return None

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from gpu_workers.weights.quantization import round_trip
+from gpu_workers.weights.quantization import INT4, round_trip, to_int4
 from tests.support import checkpoints
 from tests.support.engines import CPU_BACKENDS, all_logits, generate, job, load
 from tokenline.errors import StartupError
@@ -24,6 +24,29 @@ def test_the_kernels_match_transformers_on_the_rounded_weights(variant, tmp_path
         assert (
             all_logits(load(tmp_path, backend=backend, quantize="int8"), tokens) - expected
         ).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("variant", ["llama", "llama3", "gptj"])
+def test_int4_rounds_the_layers_and_keeps_8_bits_for_the_vocabulary(variant, tmp_path):
+    model, tokens = checkpoints.variant(tmp_path, variant).bfloat16(), list(range(5, 90))
+    checkpoints.save(tmp_path, model)
+    with torch.no_grad():
+        for weight in model.float().parameters():
+            if weight.dim() == 2:
+                weight.copy_(
+                    round_trip(weight, torch.int8 if len(weight) == model.config.vocab_size else INT4)
+                )
+        expected = model(torch.tensor([tokens])).logits[0]
+    assert (all_logits(load(tmp_path, quantize="int4"), tokens) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_int4_is_within_half_a_step_of_each_weight():
+    weight = torch.randn(700, 75, generator=torch.Generator().manual_seed(0))
+    weight[0], weight[1], weight[2] = 0, weight[1].abs() + 5, weight[2] * 1e-20
+    rounded = to_int4(weight)
+    # A step is rounded to bf16, which may leave the ends of a group a little further out.
+    assert ((rounded.dequantize() - weight).abs() <= 0.57 * rounded.scales[0].expand(75)).all()
+    assert rounded.codes[3:].amax(1).eq(15).all() and rounded.codes[3:].amin(1).eq(0).all()
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
