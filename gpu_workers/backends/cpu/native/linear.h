@@ -104,12 +104,21 @@ struct Linear {
   Epilogue epilogue;
   Matrix residual;
   Matrix output;
+  PackedWeight next_weight{};  // Of the program's next Linear.
 
   void run(const Step& step) const {
     visit_matmul(weight, [&]<class Matmul>() { multiply<Matmul>(step); });
   }
 
  private:
+  // At the end of its run, a thread goes on to its run of the next weight.
+  const uint32_t* panel_after(int panel, const ThreadPool& pool) const {
+    const int thread = pool.owner_of(weight.panels, panel);
+    const bool ends_run = panel + 1 == pool.run_start(weight.panels, thread + 1);
+    if (!ends_run || !next_weight.words) return weight.panel(panel + 1);
+    return next_weight.panel(pool.run_start(next_weight.panels, thread));
+  }
+
   template <class Matmul>
   void multiply(const Step& step) const {
     const int rows = input.rows(step);
@@ -125,7 +134,8 @@ struct Linear {
       const int band_tiles = divide_up(band_rows, kTileRows);
       const int first = band_first + band_rows * part.begin(band_tiles) / band_tiles;
       const int end = band_first + band_rows * part.end(band_tiles) / band_tiles;
-      if (first < end) matmul.run<Matmul>(operands, first, end, panel, weight.panel(panel + 1));
+      const uint32_t* next_panel = tiles == 1 ? panel_after(panel, step.pool) : weight.panel(panel + 1);
+      if (first < end) matmul.run<Matmul>(operands, first, end, panel, next_panel);
     });
   }
 };

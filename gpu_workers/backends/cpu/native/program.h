@@ -26,6 +26,10 @@ class Program {
 
   template <class Operation>
   void add(Operation operation) {
+    if constexpr (std::is_same_v<Operation, Linear>) {
+      if (last_linear_) std::get<Linear>(operations_[*last_linear_]).next_weight = operation.weight;
+      last_linear_ = operations_.size();
+    }
     operations_.emplace_back(std::move(operation));
   }
 
@@ -105,6 +109,7 @@ class Program {
   std::vector<std::variant<Embed, Linear, Attention, SelectLogitsRows, SliceColumns, PlaceColumns, AllGather, NormRows,
                            Scale, Softcap, Gate, Route, ExpertLinear, CombineExperts, CausalConv, GatedDeltaRule>>
       operations_;
+  std::optional<size_t> last_linear_;
 };
 
 }  // namespace PATH_NAMESPACE

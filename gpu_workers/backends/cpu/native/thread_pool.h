@@ -54,6 +54,12 @@ class ThreadPool {
     return total;
   }
 
+  // Of `count` items, the first in this thread's own run.
+  int run_start(int count, int thread) const { return int64_t{count} * thread / size(); }
+
+  // The thread whose own run has this item.
+  int owner_of(int count, int item) const { return (int64_t{item + 1} * size() - 1) / count; }
+
   // Calls work(item) for each item below `count`. A thread takes its own run of items in
   // order, which lets it prefetch the next, and then takes from the others' runs.
   template <class Work>
@@ -68,8 +74,8 @@ class ThreadPool {
     work_ = &work;
     call_ = [](const void* erased, int item) { (*static_cast<const Work*>(erased))(item); };
     unfinished_.store(count, std::memory_order_relaxed);
-    for (uint64_t thread = 0; thread < assignments_.size(); ++thread) {
-      const uint64_t first = count * thread / size(), end = count * (thread + 1) / size();
+    for (int thread = 0; thread < size(); ++thread) {
+      const uint64_t first = run_start(count, thread), end = run_start(count, thread + 1);
       assignments_[thread].range.store(end << 32 | first, std::memory_order_release);
     }
     start_helpers();
