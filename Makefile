@@ -7,7 +7,7 @@ PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test test-all benchmarks-build check-cuda test-clients test-models lint redis
+.PHONY: install serve test test-all benchmarks-build check-cuda test-clients test-llama-cpp test-models lint redis
 
 install: $(INSTALLED) redis
 
@@ -38,6 +38,12 @@ test-clients: install
 	sh scripts/install-clients .venv/clients
 	CLIENTS=$(CURDIR)/.venv/clients $(BIN)/pytest tests/clients/external.py
 	CLIENTS=$(CURDIR)/.venv/clients sh scripts/loopback-only $(BIN)/pytest tests/clients/external_*.py
+
+# GGUF files that llama.cpp itself converts, quantizes and tokenizes.
+test-llama-cpp: install
+	sh scripts/install-llama-cpp .venv/llama-cpp
+	LLAMA_CPP_SOURCE=$(CURDIR)/.venv/llama-cpp/source LLAMA_CPP_BIN=$(CURDIR)/.venv/llama-cpp/programs/bin \
+		LLAMA_CPP_VOCABULARIES=$(CURDIR)/.venv/llama-cpp/source/models $(PYTEST) tests/llama_cpp/external_*.py
 
 # Downloads 9 GB, and needs 20 GB of memory. CONFIGS may name a folder of more config.json files to check.
 test-models: install

@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from gpu_workers.models.architecture import Architecture
-from gpu_workers.models.gguf_layout import gguf_layout
 from gpu_workers.weights.checkpoint import Checkpoint
-from gpu_workers.weights.gguf.reader import GgufReader
 from gpu_workers.weights.quantized.registry import find_quantization
 from gpu_workers.weights.reader import WeightReader
 from tokenline.errors import StartupError
@@ -44,5 +42,9 @@ def resolve_quantize(files: ModelFiles, settings: Settings) -> Settings:
 
 def open_checkpoint(files: ModelFiles, architecture: Architecture) -> WeightReader:
     if files.gguf:
+        # Only now, since other models have no need of the package `gguf`.
+        from gpu_workers.models.gguf_layout import gguf_layout
+        from gpu_workers.weights.gguf.reader import GgufReader
+
         return GgufReader(files.gguf, gguf_layout(files.gguf, architecture))
     return Checkpoint.of(files, architecture.renames)

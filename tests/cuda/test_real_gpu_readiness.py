@@ -47,7 +47,7 @@ def test_every_kernel_compiles(generation, instruction):
 
 @pytest.mark.slow
 def test_the_benchmark_has_a_dry_run_that_needs_no_server_library(tmp_path):
-    absent = ["zmq", "redis", "pydantic", "pydantic_core", "msgpack", "llguidance", "fastapi"]
+    absent = ["zmq", "redis", "pydantic", "pydantic_core", "msgpack", "llguidance", "fastapi", "gguf"]
     absent += [f"gpu_workers.backends.cpu._{path}" for path in ("portable", "avx2", "avx512f", "avx512")]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({absent})")
     file = tmp_path / "results.jsonl"
