@@ -17,7 +17,7 @@ from gpu_workers.backends.selection import select_backend
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.limits import batch_limits, cache_bytes, choose_scheduler_config
-from gpu_workers.memory import check_weights_fit, out_of_gpu_memory
+from gpu_workers.memory import check_weights_fit, out_of_gpu_memory, release_freed_memory
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.checkpoint_formats import is_quantized, open_checkpoint, resolve_quantize
@@ -51,6 +51,7 @@ def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None
 
     try:
         weights = _join_group_and_load(files, settings, rank_info, tp_group, note_versions)
+        release_freed_memory()
         fingerprint = _fingerprint_weights(files.weights(), versions, weights, tp_group)
         return _make_runner(files, settings, weights, tp_group, fingerprint)
     except torch.OutOfMemoryError as error:

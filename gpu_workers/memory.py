@@ -1,5 +1,6 @@
 """How much memory this process may still take, and what to say when that is too little."""
 
+import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +64,12 @@ def check_weights_fit(weight_bytes: int, device: torch.device, settings: Setting
             f"{settings.model} needs {format_size(weight_bytes)} for its weights, and "
             f"{format_size(available)} of {kind} is available. {advice}"
         )
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what loading freed, which can be half as much as the weights. Other libraries lack this."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def out_of_gpu_memory() -> StartupError:

@@ -91,7 +91,7 @@ def pack_grouped(
         offsets=offsets,
         zero_points=zero_points,
         centre=coding.centre,
-        zero_point=coding.centre if weight.table else 0 if isinstance(zero, PerGroup) else zero,
+        zero_point=coding.centre if weight.table or isinstance(zero, PerGroup) else zero,
         table=[value + coding.centre for value in weight.table] if weight.table else [0] * 16,
         input_order=None if weight.input_order is None else weight.input_order.int().contiguous(),
         codes_start=codes_start,

@@ -35,7 +35,9 @@ INLINE void accumulate_bytes(Words& sum, Words codes, Words activations) {
   asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(activations));
 #elif defined(HAS_AVX512) || defined(HAS_AVX2)
   Words products;
-  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(codes), "v"(activations));
+  asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+               : "+v"(sum), "=&v"(products)
+               : "v"(codes), "v"(activations));
 #elif defined(PATH_NEON)
   sum = (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)codes, (int8x16_t)activations);
 #elif defined(PATH_AVX512_EMULATED)

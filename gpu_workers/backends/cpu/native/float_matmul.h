@@ -32,7 +32,9 @@ class FloatMatmul {
         codes_(reinterpret_cast<const char*>(weight.panel(panel)) + format_.codes_start),
         ahead_(next_panel, weight.panel_bytes(),
                format_.num_groups() + divide_up(format_.num_inputs, kInputsPerTurn) * kPanelStrips * tiles),
-        groups_(format_, weight.panel(panel), ahead_) {}
+        groups_(format_, weight.panel(panel), format_.num_groups()) {
+    groups_.decode_next(format_.num_groups(), ahead_);
+  }
 
   // Writes [row][column of the panel].
   void multiply(const float* left, size_t stride, int rows, float* sums) {
@@ -61,9 +63,10 @@ class FloatMatmul {
 
   template <class Visit>
   INLINE void visit_codes(const Visit& visit) const {
-    if (format_.code_type == CodeType::float8_e4m3) return visit.template operator()<FloatCodes<CodeType::float8_e4m3>>();
-    if (format_.code_type == CodeType::float8_e5m2) return visit.template operator()<FloatCodes<CodeType::float8_e5m2>>();
-    visit.template operator()<FloatCodes<CodeType::float16>>();
+    using enum CodeType;
+    if (format_.code_type == float8_e4m3) return visit.template operator()<FloatCodes<float8_e4m3>>();
+    if (format_.code_type == float8_e5m2) return visit.template operator()<FloatCodes<float8_e5m2>>();
+    visit.template operator()<FloatCodes<float16>>();
   }
 
   template <class Codes, int Rows, int Strips>

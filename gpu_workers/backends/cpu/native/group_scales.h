@@ -42,119 +42,147 @@ INLINE Vector load_e4m3_over_factor(const void* source) {
 
 INLINE Vector to_float(Integers numbers) { return __builtin_convertvector(numbers, Vector); }
 
-// The numbers of one group, from `column` on.
+constexpr int bits_of(NumberType type) {
+  return type == NumberType::uint4 ? 4 : type < NumberType::float16 ? 8 : type == NumberType::float32 ? 32 : 16;
+}
+
+// Of one group, from `column` on.
 template <NumberType Type>
-INLINE Vector load_numbers(const char* level, size_t group, int column) {
-  const size_t index = group * kPanelColumns + column;
+INLINE Vector load_numbers(const char* group, int column) {
   if constexpr (Type == NumberType::uint4) {
     // The low halves of the bytes hold the first half of the columns.
     constexpr int kBytes = kPanelColumns / 2;
-    const Integers both = load_bytes_as_integers<uint8_t>(level + group * kBytes + column % kBytes);
+    const Integers both = load_bytes_as_integers<uint8_t>(group + column % kBytes);
     return to_float(column < kBytes ? both & 15 : both >> 4);
   }
-  if constexpr (Type == NumberType::uint8) return to_float(load_bytes_as_integers<uint8_t>(level + index));
-  if constexpr (Type == NumberType::int8) return to_float(load_bytes_as_integers<int8_t>(level + index));
-  if constexpr (Type == NumberType::float8_e4m3) return load_e4m3_over_factor(level + index) * kE4m3Factor;
-  if constexpr (Type == NumberType::float16) return widen_float16(load<Halves>(level + 2 * index));
+  const char* const first = group + column * bits_of(Type) / 8;
+  if constexpr (Type == NumberType::uint8) return to_float(load_bytes_as_integers<uint8_t>(first));
+  if constexpr (Type == NumberType::int8) return to_float(load_bytes_as_integers<int8_t>(first));
+  if constexpr (Type == NumberType::float8_e4m3) return load_e4m3_over_factor(first) * kE4m3Factor;
+  if constexpr (Type == NumberType::float16) return widen_float16(load<Halves>(first));
   if constexpr (Type == NumberType::bfloat16)
-    return (Vector)(__builtin_convertvector(load<Halves>(level + 2 * index), Words) << 16);
-  return load(level + 4 * index);
+    return (Vector)(__builtin_convertvector(load<Halves>(first), Words) << 16);
+  return load(first);
 }
 
-// Both are [group][column of the panel]. They last until this thread makes the next.
-class GroupScales {
+// One level's numbers, for inputs that only rise.
+class LevelCursor {
  public:
-  float* scales;
-  float* offsets = nullptr;  // Of codes less the format's centre; none if they would all be zero.
+  LevelCursor() = default;
+  LevelCursor(const Level& level, const char* panel)
+      : group_bytes_(kPanelColumns * bits_of(level.type) / 8),
+        group_(panel + level.start - group_bytes_),
+        type_(level.type),
+        group_size_(level.group_size),
+        end_(0) {}
 
-  // It calls `ahead.advance()` once for each group.
-  GroupScales(const GroupedFormat& format, const uint32_t* panel, Prefetcher& ahead) {
-    static thread_local Scratch<float> scratch;
-    const size_t count = size_t(format.num_groups()) * kPanelColumns;
-    scales = scratch.reserve(2 * count);
-    if (format.has_offsets()) offsets = scales + count;
+  bool exists() const { return group_; }
 
-    const char* bytes = reinterpret_cast<const char*>(panel);
-    Product scale_product(format.scales, bytes, 1), offset_product(format.offsets, bytes, 0);
-    Product zero_points(format.zero_points, bytes, format.zero_point);
-    const float centre = format.centre;
-    for (int group = 0, input = 0; input < format.num_inputs; ++group, input += format.group_size) {
-      ahead.advance();
-      float* const scale_row = scales + group * kPanelColumns;
-      scale_product.for_each_vector(input, [&](int column, Vector scale) { store(scale_row + column, scale); });
-      if (!offsets) continue;
-      float* const offset_row = offsets + group * kPanelColumns;
-      const float* const zeros = zero_points.row(input);
-      offset_product.for_each_vector(input, [&](int column, Vector offset) {
-        store(offset_row + column, multiply_add(load(scale_row + column), centre - load(zeros + column), offset));
-      });
+  // Whether `input` begins another group.
+  INLINE bool move_to(int input) {
+    if (input < end_) return false;
+    group_ += group_bytes_;
+    end_ += group_size_;
+    return true;
+  }
+
+  // Calls visit(column, numbers) across the panel.
+  template <class Visit>
+  INLINE void for_each_vector(const Visit& visit) const {
+    const char* const group = group_;
+    switch (type_) {
+#define CASE(name)                                                        \
+  case NumberType::name:                                                  \
+    UNROLL for (int column = 0; column < kPanelColumns; column += kLanes) \
+      visit(column, load_numbers<NumberType::name>(group, column));       \
+    break;
+      CASE(uint4) CASE(uint8) CASE(int8) CASE(float8_e4m3) CASE(float16) CASE(bfloat16) CASE(float32)
+#undef CASE
     }
   }
 
  private:
-  // One level's numbers, for inputs that only rise.
-  struct Cursor {
-    const char* numbers = nullptr;
-    NumberType type{};
-    int group_size = 0, group = -1, end = std::numeric_limits<int>::max();
+  int group_bytes_ = 0;
+  const char* group_ = nullptr;
+  NumberType type_{};
+  int group_size_ = 0, end_ = std::numeric_limits<int>::max();
+};
 
-    Cursor() = default;
-    Cursor(const Level& level, const char* panel)
-        : numbers(panel + level.start), type(level.type), group_size(level.group_size), end(0) {}
+// Of up to two levels, the coarser first; or else `constant`.
+class LevelProduct {
+ public:
+  LevelProduct(const std::vector<Level>& levels, const char* panel, int group_size, float constant) {
+    const bool has_fine = levels.size() == 2 || (levels.size() == 1 && levels[0].group_size == group_size);
+    if (has_fine) fine_ = LevelCursor(levels.back(), panel);
+    if (levels.size() > has_fine) coarse_ = LevelCursor(levels[0], panel);
+    std::fill_n(coarse_row_, kPanelColumns, levels.empty() ? constant : 1.0f);
+  }
 
-    // Whether `input` begins another group.
-    INLINE bool move_to(int input) {
-      if (input < end) return false;
-      ++group, end += group_size;
-      return true;
+  template <class Visit>
+  INLINE void for_each_vector(int input, const Visit& visit) {
+    if (coarse_.move_to(input))
+      coarse_.for_each_vector([&](int column, Vector numbers) { store(coarse_row_ + column, numbers); });
+    if (fine_.exists()) {
+      fine_.move_to(input);
+      fine_.for_each_vector([&](int column, Vector numbers) { visit(column, load(coarse_row_ + column) * numbers); });
+    } else {
+      UNROLL for (int column = 0; column < kPanelColumns; column += kLanes) visit(column, load(coarse_row_ + column));
     }
+  }
 
-    template <class Visit>
-    INLINE void for_each_vector(const Visit& visit) const {
-      switch (type) {
-#define CASE(name)                                                        \
-  case NumberType::name:                                                  \
-    UNROLL for (int column = 0; column < kPanelColumns; column += kLanes) \
-      visit(column, load_numbers<NumberType::name>(numbers, group, column)); \
-    break;
-        CASE(uint4) CASE(uint8) CASE(int8) CASE(float8_e4m3) CASE(float16) CASE(bfloat16) CASE(float32)
-#undef CASE
-      }
+ private:
+  LevelCursor coarse_, fine_;
+  alignas(64) float coarse_row_[kPanelColumns];
+};
+
+// Goes through a panel's groups in order. What it gives lasts until this thread decodes more.
+class GroupScales {
+ public:
+  // Both are [group][column of the panel].
+  float* scales;
+  float* offsets = nullptr;  // Of codes less the format's centre; none if they would all be zero.
+
+  // It decodes up to `max_groups` at a time.
+  GroupScales(const GroupedFormat& format, const uint32_t* panel, int max_groups)
+      : format_(format),
+        scale_levels_(format.scales, reinterpret_cast<const char*>(panel), format.group_size, 1),
+        offset_levels_(format.offsets, reinterpret_cast<const char*>(panel), format.group_size, 0),
+        zero_points_(format.zero_points, reinterpret_cast<const char*>(panel), format.group_size, format.zero_point) {
+    static thread_local Scratch<float> scratch;
+    scales = scratch.reserve(2 * max_groups * kPanelColumns);
+    if (format.has_offsets()) offsets = scales + max_groups * kPanelColumns;
+  }
+
+  // It advances `ahead` once for each group.
+  __attribute__((noinline)) void decode_next(int groups, Prefetcher& ahead) {
+    // Copies, since the compiler must assume that a store can change a member.
+    Prefetcher own_ahead = ahead;
+    const int group_size = format_.group_size;
+    const float centre = format_.centre;
+    const bool has_zero_points = !format_.zero_points.empty();
+    const Vector shift = splat(centre - format_.zero_point);
+    for (int group = 0; group < groups; ++group, input_ += group_size) {
+      own_ahead.advance();
+      float* const scale_row = scales + group * kPanelColumns;
+      scale_levels_.for_each_vector(input_, [=](int column, Vector scale) { store(scale_row + column, scale); });
+      if (!offsets) continue;
+      float* const offset_row = offsets + group * kPanelColumns;
+      // With zero points for each group, the format's own is the centre.
+      offset_levels_.for_each_vector(input_, [=](int column, Vector offset) {
+        store(offset_row + column, multiply_add(load(scale_row + column), shift, offset));
+      });
+      if (!has_zero_points) continue;
+      zero_points_.for_each_vector(input_, [=](int column, Vector zero) {
+        store(offset_row + column, multiply_add(load(scale_row + column), centre - zero, load(offset_row + column)));
+      });
     }
-  };
+    ahead = own_ahead;
+  }
 
-  // Of up to two levels, the coarser first; or else `constant`.
-  class Product {
-   public:
-    Product(const std::vector<Level>& levels, const char* panel, float constant) : has_fine_(levels.size() == 2) {
-      if (levels.empty()) std::fill_n(coarse_row_, kPanelColumns, constant);
-      if (!levels.empty()) coarse_ = Cursor(levels[0], panel);
-      if (has_fine_) fine_ = Cursor(levels[1], panel);
-    }
-
-    // Of the coarser level.
-    INLINE const float* row(int input) {
-      if (coarse_.move_to(input))
-        coarse_.for_each_vector([&](int column, Vector number) { store(coarse_row_ + column, number); });
-      return coarse_row_;
-    }
-
-    template <class Visit>
-    INLINE void for_each_vector(int input, const Visit& visit) {
-      const float* const coarse = row(input);
-      if (has_fine_) {
-        fine_.move_to(input);
-        fine_.for_each_vector([&](int column, Vector number) { visit(column, load(coarse + column) * number); });
-      } else {
-        UNROLL for (int column = 0; column < kPanelColumns; column += kLanes) visit(column, load(coarse + column));
-      }
-    }
-
-   private:
-    bool has_fine_;
-    Cursor coarse_, fine_;
-    alignas(64) float coarse_row_[kPanelColumns];
-  };
+ private:
+  const GroupedFormat& format_;
+  LevelProduct scale_levels_, offset_levels_, zero_points_;
+  int input_ = 0;
 };
 
 }  // namespace PATH_NAMESPACE

@@ -40,7 +40,8 @@ struct IntegerCodes {
   INLINE Words values(const uint32_t* block, int quad) const {
     constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
     Words codes = load_field<kLowBits, 0>(block, quad);
-    if constexpr (Bits > kLowBits) codes |= load_field<Bits - kLowBits, kLowBits>(block + kLowBits * kStripColumns, quad);
+    if constexpr (Bits > kLowBits)
+      codes |= load_field<Bits - kLowBits, kLowBits>(block + kLowBits * kStripColumns, quad);
     return ValueBits == Bits ? codes : look_up_bytes(table, codes);
   }
 };

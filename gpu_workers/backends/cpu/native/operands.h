@@ -22,7 +22,8 @@ struct Operands {
 
   // `source_of(row)` gives a RowSource. They last until the next are made.
   template <class SourceOf>
-  static Operands prepare(const Step& step, const Matrix& input, const Norm& norm, int rows, const SourceOf& source_of) {
+  static Operands prepare(const Step& step, const Matrix& input, const Norm& norm, int rows,
+                          const SourceOf& source_of) {
     const Operands operands = reserve(rows, input.width);
     step.for_each_row(rows, [&](int row) {
       const auto [input_row, format] = source_of(row);
@@ -52,8 +53,9 @@ struct Operands {
   static Operands reserve(int rows, int width) {
     static thread_local Scratch<Element> scratch;
     static thread_local Scratch<float> scale_scratch;
-    const size_t stride = std::is_same_v<Element, ActivationBlock> ? divide_up(width, kBlockInputs)
-                                                                   : spread_stride<Element>(round_up(width, kStripColumns));
+    size_t stride = divide_up(width, kBlockInputs);
+    if constexpr (!std::is_same_v<Element, ActivationBlock>)
+      stride = spread_stride<Element>(round_up(width, kStripColumns));
     return {scratch.reserve(rows * stride), stride, scale_scratch.reserve(rows)};
   }
 

@@ -76,12 +76,15 @@ class Prefetcher {
  public:
   // Spreads `bytes` over `turns` calls of `advance`.
   Prefetcher(const void* first, size_t bytes, size_t turns)
-      : next_(static_cast<const char*>(first)), stream_bytes_(bytes / kStreams), step_((stream_bytes_ + turns - 1) / turns) {}
+      : next_(static_cast<const char*>(first)),
+        stream_bytes_(bytes / kStreams),
+        step_((stream_bytes_ + turns - 1) / turns) {}
 
   INLINE void advance() {
     size_t offset = 0;
     do {
-      UNROLL for (int stream = 0; stream < kStreams; ++stream) __builtin_prefetch(next_ + stream * stream_bytes_ + offset, 0, 2);
+      UNROLL for (int stream = 0; stream < kStreams; ++stream)
+        __builtin_prefetch(next_ + stream * stream_bytes_ + offset, 0, 2);
     } while ((offset += 64) < step_);
     next_ += step_;
   }

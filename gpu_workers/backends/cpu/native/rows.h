@@ -35,7 +35,7 @@ struct Embed {
  private:
   void read_entry(int index, float* target) const {
     visit_matmul(table, [&]<class Matmul>() {
-      const Matmul panel(table, index / kPanelColumns, table.panel(index / kPanelColumns), 1);
+      Matmul panel(table, index / kPanelColumns, table.panel(index / kPanelColumns), 1);
       panel.read_column(index % kPanelColumns, output.width, target);
     });
     if (!table.format || !table.format->input_order) return;
