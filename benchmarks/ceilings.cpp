@@ -1,4 +1,4 @@
-// The two limits of a machine: reading memory, and multiplying. Build and run with:
+// The limits of a machine: reading memory, and multiplying floats and bytes. Build and run with:
 //   make benchmarks-build && build/ceilings
 #include <immintrin.h>
 #include <sys/mman.h>
@@ -56,6 +56,21 @@ int main() {
       for (Sum& sum : sums) MULTIPLY(sum);
     }
   });
-  std::printf("%.1f GB/s, %.0f GFLOP/s on %u cores\n", kThreads * kBytes / reading / 1e9,
-              kThreads * kTurns * kSums * kFlops / multiplying / 1e9, kThreads);
+  const double multiplying_bytes = seconds([&](unsigned) {
+    Sum sums[kSums] = {};
+    for (size_t turn = 0; turn < kTurns; ++turn) {
+#pragma GCC unroll 16
+      for (Sum& sum : sums) {
+#if defined(__AVX512VNNI__)
+        asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(Sum{}));
+#else
+        Sum products;
+        asm volatile("vpmaddubsw %2, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(Sum{}));
+#endif
+      }
+    }
+  });
+  const double instructions = kThreads * kTurns * kSums / 1e9;
+  std::printf("%.1f GB/s, %.0f GFLOP/s, %.0f GOP/s with bytes, on %u cores\n", kThreads * kBytes / reading / 1e9,
+              instructions * kFlops / multiplying, instructions * 2 * sizeof(Sum) / multiplying_bytes, kThreads);
 }

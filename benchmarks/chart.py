@@ -10,28 +10,10 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from gpu_workers.models.architecture import Architecture
+from benchmarks.roofline import Ceilings, limit
 from gpu_workers.models.registry import describe
-from tokenline.bench.workloads import WORKLOADS, Workload
+from tokenline.bench.workloads import WORKLOADS
 from tokenline.runtime.model_files import ModelFiles
-
-
-def limit(model: Architecture, load: Workload, bytes_per_s: float, flops_per_s: float) -> float:
-    """Tokens a second, with prefill at peak and each decode step bound by its bytes or its arithmetic."""
-    head = model.vocab_size * model.hidden_size
-    flops_per_key = sum(4 * layer.num_heads * layer.head_dim for layer in model.attention_layers)
-    bytes_per_key = sum(4 * layer.num_kv_heads * layer.head_dim for layer in model.attention_layers)
-
-    def prefill(start: int, tokens: int) -> float:
-        return tokens * (2 * model.num_active_parameters + flops_per_key * (start + tokens / 2)) / flops_per_s
-
-    seconds = prefill(0, load.shared_tokens) + load.requests * prefill(load.shared_tokens, load.prompt_tokens)
-    unshared = load.prompt_tokens + load.reply_tokens / 2
-    weights = model.num_active_parameters + head
-    reading = (2 * weights + bytes_per_key * (load.shared_tokens + load.clients * unshared)) / bytes_per_s
-    arithmetic = load.clients * (2 * weights + flops_per_key * (load.shared_tokens + unshared)) / flops_per_s
-    seconds += load.requests / load.clients * load.reply_tokens * max(reading, arithmetic)
-    return load.requests * load.reply_tokens / seconds
 
 
 def main() -> None:
@@ -40,6 +22,8 @@ def main() -> None:
     parser.add_argument("--ceilings", type=float, nargs=2, required=True, help="from benchmarks/ceilings.cpp")
     parser.add_argument("-o", "--output", required=True)
     flags = parser.parse_args()
+    bytes_per_s, flops_per_s = (1e9 * ceiling for ceiling in flags.ceilings)
+    ceilings = Ceilings(bytes_per_s, flops_per_s, flops_per_s)
     rates: defaultdict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     for name, _, path in (given.rpartition("=") for given in flags.reports):
         report = json.loads(Path(path).read_text())
@@ -52,8 +36,8 @@ def main() -> None:
         1, len(rates), figsize=(5.5 * len(rates), 3.6), squeeze=False, sharey=True
     )
     for panel, (model, servers) in zip(panels, rates.items(), strict=True):
-        shape, ceilings = describe(ModelFiles(model).config), [1e9 * ceiling for ceiling in flags.ceilings]
-        limits = {name: limit(shape, load, *ceilings) for name, load in WORKLOADS.items()}
+        shape = describe(ModelFiles(model).config)
+        limits = {name: limit(shape, load, ceilings) for name, load in WORKLOADS.items()}
         print(model, "limit:", {name: round(rate, 1) for name, rate in limits.items()})
         width = 0.84 / len(servers)
         for index, (server, measured) in enumerate(servers.items()):
