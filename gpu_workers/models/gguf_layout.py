@@ -21,6 +21,7 @@ from gpu_workers.weights.gguf.rows import Indices
 from gpu_workers.weights.reader import WeightName
 from tokenline.errors import StartupError
 from tokenline.runtime.gguf.header import GgufHeader
+from tokenline.runtime.gguf.ollama import VISION_TENSORS
 from tokenline.runtime.gguf.rope import ROPE_TENSORS
 
 # Their queries and keys are stored so that the rotary embedding pairs dimensions 2i and 2i + 1.
@@ -57,6 +58,8 @@ def gguf_layout(header: GgufHeader, model: Architecture) -> Layout:
     num_blocks = header.metadata[f"{architecture}.block_count"]
     later_blocks = tuple(f"blk.{index}." for index in range(len(model.layers), num_blocks))
     layout.unused.update(name for name in header.tensors if name.startswith(later_blocks))
+    if architecture == "gemma3":
+        layout.unused.update(name for name in header.tensors if name.startswith(VISION_TENSORS))
     return layout
 
 
@@ -238,17 +241,20 @@ def _experts(scope: _Scope, config: ExpertsConfig) -> None:
     scope.tensor(router.selection_bias, "exp_probs_b.bias", count)
     scope.tensor(router.expert_scales, "ffn_down_exps.scale", count)
     scope.tensor(router.input_scale, "ffn_gate_inp.scale", width)
-    is_fused = scope.has("ffn_gate_up_exps")
     for index in range(count):
-        for part, start in (("gate", 0), ("up", size)):
+        for part in ("gate", "up", "down"):
             name = WeightName(f"{config.prefix}.{index}.{part}_proj")
-            if is_fused:
-                first_row = 2 * index * size + start
+            rows, columns = (width, size) if part == "down" else (size, width)
+            if scope.has("ffn_gate.0"):
+                # Mixtral's early files have a tensor for each expert.
+                scope.matrix(name, f"ffn_{part}.{index}", rows, columns)
+            elif part != "down" and scope.has("ffn_gate_up_exps"):
+                first_row = (2 * index + (part == "up")) * size
                 scope.matrix(name, "ffn_gate_up_exps", 2 * size, num_experts=count, first_row=first_row)
             else:
-                scope.matrix(name, f"ffn_{part}_exps", size, num_experts=count, first_row=index * size)
-        down_proj = WeightName(f"{config.prefix}.{index}.down_proj")
-        scope.matrix(down_proj, "ffn_down_exps", width, size, num_experts=count, first_row=index * width)
+                scope.matrix(
+                    name, f"ffn_{part}_exps", rows, columns, num_experts=count, first_row=index * rows
+                )
     if config.shared_expert:
         _mlp(scope, config.shared_expert, "_shexp")
     if config.shared_expert_gate:

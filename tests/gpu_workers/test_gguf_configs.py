@@ -176,3 +176,48 @@ def test_a_key_that_cannot_be_followed_is_refused_by_name(architecture, key, val
 def test_other_files_are_refused(architecture, keys, tensors, other_keys, message, model):
     with pytest.raises(StartupError, match=message):
         model(architecture, keys, tensors, other_keys)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "extra"),
+    [
+        ("qwen2", {}, {"use_parallel_residual": True}),
+        ("qwen3moe", EXPERTS | {"expert_feed_forward_length": 8}, {"norm_top_k_prob": True}),
+        ("gemma3", {"rope.freq_base": 1e6}, {"mm.tokens_per_image": 256, "vision.block_count": 27}),
+    ],
+)
+def test_other_converters_keys_are_accepted(architecture, keys, extra, model):
+    assert model(architecture, keys | extra) == model(architecture, keys)
+
+
+GEMMA3 = {"attention.sliding_window": 9, "attention.layer_norm_rms_epsilon": 1e-6}
+
+
+@pytest.mark.parametrize(
+    ("common", "ollamas", "usual"),
+    [
+        (
+            {"block_count": 26},
+            {"rope.global.freq_base": 5e5, "rope.local.freq_base": 300.0, "final_logit_softcapping": 30.0},
+            {"rope.freq_base": 5e5, "rope.freq_base_swa": 300.0},
+        ),
+        (
+            {"rope.freq_base": 5e5, "final_logit_softcapping": 30.0},
+            {"rope.local.freq_base": 300.0},
+            {"rope.freq_base_swa": 300.0},
+        ),
+        (
+            {"block_count": 34},
+            {"attention.layer_norm_rms_epsilon": None, "vision.block_count": 27},
+            {"rope.freq_base": 1e6, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0},
+        ),
+    ],
+)
+def test_ollamas_gemma_3_is_the_usual_one(common, ollamas, usual, model):
+    assert model("gemma3", GEMMA3 | common | ollamas) == model("gemma3", GEMMA3 | common | usual)
+
+
+@pytest.mark.parametrize(("architecture", "keys"), [("gptoss", {}), ("mistral3", {"vision.block_count": 24})])
+def test_ollamas_other_layouts_are_named(architecture, keys, model):
+    with pytest.raises(StartupError, match=r"a\.gguf is in Ollama's own layout.* llama\.cpp"):
+        model(architecture, keys)

@@ -200,3 +200,19 @@ def test_a_count_far_beyond_the_tensors_is_refused(written, tmp_path):
     path = rewrite(written("mixtral")[0], tmp_path / "a.gguf", {"llama.expert_count": 10_000})
     with pytest.raises(StartupError, match=r"describes [\d,]+ weights, but its tensors hold"):
         load(path)
+
+
+def test_gemma_3s_vision_tower_is_left_out(written, tmp_path):
+    path, oracle = written("gemma3")
+    tensors = {"v.blk.0.attn_q.weight": np.ones((4, 4)), "mm.mm_soft_emb_norm.weight": np.ones(4)}
+    assert error_against(oracle, rewrite(path, tmp_path / "a.gguf", tensors=tensors)) < 1e-4
+
+
+def test_experts_with_a_tensor_each_load(written, tmp_path):
+    path, oracle = written("mixtral")
+    changes = {}
+    for name, stack in tensors_of(path).items():
+        if "_exps" in name:
+            changes[name] = None
+            changes |= {name.replace("_exps", f".{index}"): one for index, one in enumerate(stack)}
+    assert error_against(oracle, rewrite(path, tmp_path / "a.gguf", tensors=changes)) < 1e-4

@@ -6,6 +6,7 @@ from tokenline.errors import StartupError
 from tokenline.runtime.gguf.families import FAMILIES
 from tokenline.runtime.gguf.header import GgufHeader
 from tokenline.runtime.gguf.hyperparameters import Hyperparameters
+from tokenline.runtime.gguf.ollama import with_usual_keys
 
 # Keys outside the architecture's own that say the weights were rotated, and the activations must be too.
 _ROTATION_KEYS = "prism.hadamard."
@@ -13,6 +14,7 @@ _ROTATION_KEYS = "prism.hadamard."
 
 def config_from_gguf(header: GgufHeader) -> dict[str, Any]:
     """Every key that it has is one that the family reads, so the model never needs the fallback."""
+    header = with_usual_keys(header)
     architecture = _architecture(header)
     keys = Hyperparameters(header, architecture)
     if not keys.count("attention.causal", True):

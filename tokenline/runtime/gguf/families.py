@@ -61,8 +61,16 @@ def _granite_moe(keys: Hyperparameters) -> ConfigJson:
     return _granite(keys) | _softmax_experts(keys) | {"model_type": "granitemoe"}
 
 
+def _qwen2(keys: Hyperparameters) -> ConfigJson:
+    # Early converters wrote it as true for every Qwen 1.5, and llama.cpp never read it.
+    keys.ignore("use_parallel_residual")
+    return _with_mlp(keys, "qwen2")
+
+
 def _qwen3_moe(keys: Hyperparameters) -> ConfigJson:
     keys.require("expert_shared_feed_forward_length", 0)
+    # Ollama's name for `expert_weights_norm`.
+    keys.require("norm_top_k_prob", True)
     return {
         **_with_mlp(keys, "qwen3_moe"),
         **_softmax_experts(keys),
@@ -309,7 +317,7 @@ FAMILIES: dict[str, Callable[[Hyperparameters], ConfigJson]] = {
     "smollm3": _smollm3,
     "granite": _granite,
     "granitemoe": _granite_moe,
-    "qwen2": lambda keys: _with_mlp(keys, "qwen2"),
+    "qwen2": _qwen2,
     "qwen3": lambda keys: _with_mlp(keys, "qwen3"),
     "qwen3moe": _qwen3_moe,
     "qwen35": _qwen3_5,
