@@ -14,6 +14,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support.gguf_sources import (
+    USER_DEFINED,
     byte_level_vocabulary,
     ggml_keys,
     sentencepiece_vocabulary,
@@ -69,6 +70,16 @@ def test_sentencepiece(keys, name, tmp_path):
     # Of the whitespace that Phi-3's tokens swallow, llama.cpp knows only that in ASCII.
     text = "<think>".join(TEXTS).replace("\u00a0", "") + "<|endoftext|> a"
     compare(write_with_vocabulary(tmp_path / "model.gguf", metadata), text, tmp_path)
+
+
+def test_user_defined_runs_of_spaces(tmp_path):
+    """As in Gemma's own SentencePiece model, where they have the best score."""
+    metadata = sentencepiece_vocabulary() | ggml_keys(add_space_prefix=False)
+    for token_id, text in enumerate(metadata["tokenizer.ggml.tokens"]):
+        if text[1:] and not text.strip("▁"):
+            metadata["tokenizer.ggml.token_type"][token_id] = USER_DEFINED
+            metadata["tokenizer.ggml.scores"][token_id] = 1.0
+    compare(write_with_vocabulary(tmp_path / "model.gguf", metadata), "".join(TEXTS), tmp_path)
 
 
 @pytest.mark.skipif(not VOCABULARIES, reason="this test needs LLAMA_CPP_VOCABULARIES")

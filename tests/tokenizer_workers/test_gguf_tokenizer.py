@@ -228,3 +228,24 @@ def test_a_chat_has_one_bos_and_a_template_for_tools(start, tmp_path):
     assert job.sampling.stop_token_ids == (2, len(metadata[TOKENS]) - 1)
     tools = [{"type": "function", "function": {"name": "search"}}]
     assert tokenizer.apply_chat_template([{"content": "Hi"}], tools, tokenize=False) == "<s>search"
+
+
+@pytest.mark.parametrize("space", ["▁", " "])
+def test_user_defined_runs_of_spaces_are_found_however_they_are_spelled(space):
+    runs = [space * 2, space * 3]
+    keys = ggml_keys(
+        model="llama",
+        tokens=["<unk>", "<s>", "</s>", *runs, "▁a", "▁", "a"],
+        token_type=[CONTROL] * 3 + [USER_DEFINED] * 2 + [NORMAL] * 3,
+        scores=[0.0] * 5 + [-1.0, -2.0, -3.0],
+        add_space_prefix=False,
+    )
+    tokenizer = built(keys)
+    assert pieces(tokenizer, "a   a  a a") == ["<s>", "a", runs[1], "a", runs[0], "a", "▁a"]
+    assert tokenizer.decode(tokenizer.encode("a   a").ids) == "a   a"
+
+
+def test_a_bos_id_left_over_from_another_vocabulary_does_not_take_a_letter_out_of_replies():
+    keys = ggml_keys(model="gpt2", pre="qwen2", tokens=["a", "b", "ab"], merges=["a b"], bos_token_id=1)
+    tokenizer = built(keys)
+    assert pieces(tokenizer, "ab") == ["ab"] and tokenizer.decode([0, 1]) == "ab"

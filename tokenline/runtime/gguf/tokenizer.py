@@ -167,9 +167,15 @@ def _merges_by_score(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tu
     if len({scores[token_id] for token_id in pieces.values()}) == 1:
         # A file made from a tokenizer.json has no scores. Ids are in their order, but for runs of spaces.
         scores = [-token_id if text.strip(_SPACE) else -len(ids) for text, token_id in ids.items()]
+    # An added token is looked for before spaces are rewritten, so only merges can make one that has the mark.
+    marked = [
+        text
+        for text, token_id in ids.items()
+        if _SPACE in text and vocabulary.types[token_id] == TokenType.USER_DEFINED
+    ]
     merges = [
         (text[:cut], text[cut:])
-        for text in pieces
+        for text in [*pieces, *marked]
         for cut in range(1, len(text))
         if text[:cut] in ids and text[cut:] in ids
     ]

@@ -40,7 +40,11 @@ class GgufVocabulary:
         if len(self.types) < len(self.tokens):
             raise self.damaged("it has fewer token types than tokens")
         self.end_ids = self._find_end_ids()
-        self._special_ids = {*self.end_ids, self.id_of("bos")}
+        self._special_ids = set(self.end_ids)
+        # A config may keep another vocabulary's BOS id, such as Llama's 1, which to Qwen is a quotation mark.
+        bos = self.id_of("bos") if self.tokens else None
+        if bos is not None and self.tokens[bos][1:].endswith((">", "]")):
+            self._special_ids.add(bos)
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.metadata.get(f"tokenizer.ggml.{key}")
