@@ -170,3 +170,26 @@ def test_another_host_with_no_cache_folder_makes_the_same_bytes(path, tmp_path, 
     root.chmod(0o777)
     with pytest.raises(StartupError, match="Set XDG_CACHE_HOME"):
         ModelFiles(moved)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside"), [("a.gguf", "a.gguf.aria2"), ("sha256-12ab-partial", "sha256-12ab-partial-0")]
+)
+def test_an_unfinished_download_of_full_length_is_refused(path, name, beside):
+    path.with_name(beside).touch()
+    with pytest.raises(StartupError, match=f"{name} has not finished downloading"):
+        ModelFiles(str(path.rename(path.with_name(name))))
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("hf.co/o/m-GGUF:Q4_K_M", "o/m-GGUF:Q4_K_M"),
+        ("https://huggingface.co/o/m", "o/m"),
+        ("https://huggingface.co/o/m/resolve/main/Q8/a.gguf?download=true", "o/m:Q8/a.gguf"),
+        ("https://huggingface.co/o/m/blob/v2/a.gguf", "o/m:a.gguf --revision v2"),
+    ],
+)
+def test_a_link_to_the_hub_gets_the_name_to_use(name, meant):
+    with pytest.raises(StartupError, match=f"--model {meant}$"):
+        ModelFiles(name)

@@ -22,6 +22,9 @@ def existing_parts(any_part: Path) -> tuple[Path, ...]:
         if not path.is_file():
             what = f"{path}, a part of a model in {len(paths)} files," if len(paths) > 1 else str(path)
             raise StartupError(f"The GGUF file {what} does not exist.")
+        # aria2 and Ollama give a file its full length at once, so its size does not show what is missing.
+        if path.name.endswith("-partial") or Path(f"{path}.aria2").exists():
+            raise StartupError(f"The GGUF file {path} has not finished downloading. Resume the download.")
     return paths
 
 

@@ -1,5 +1,6 @@
 """Tells whether `--model` names a GGUF model, and which."""
 
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
     from tokenline.runtime.gguf.header import GgufHeader
 
 _OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+# A link from the hub's site, or the name that Ollama gives a model from there.
+_HUB_LINK = re.compile(
+    r"(?:https?://)?(?:hf|huggingface)\.co/(?P<name>[^/?]+/[^/?]+)"
+    r"(?:/(?:resolve|blob|tree)/(?P<revision>[^/?]+)(?:/(?P<file>[^?]+\.gguf))?)?"
+)
 
 
 class GgufSource(Protocol):
@@ -55,6 +61,8 @@ def find_gguf(name: str, revision: str | None = None, cached_only: bool = False)
     path = Path(name).expanduser()
     if path.is_dir():
         return _only_model_in(path, name)
+    if not path.is_file() and (link := _HUB_LINK.match(name)):
+        raise StartupError(f"{name} is a link. Name the model as --model {_arguments_for(link)}")
     place, _, wanted = name.partition(":")
     if path.is_file() or (not wanted and name.lower().endswith(".gguf")):
         return LocalGguf(path)
@@ -67,6 +75,11 @@ def find_gguf(name: str, revision: str | None = None, cached_only: bool = False)
         raise StartupError(f"The model folder {place} does not exist.")
     source = HubGguf(place, wanted, revision, cached_only)
     return LocalGguf(source.first_part) if cached_only else source
+
+
+def _arguments_for(link: re.Match[str]) -> str:
+    name = f"{link['name']}:{link['file']}" if link["file"] else link["name"]
+    return name if link["revision"] in (None, "main") else f"{name} --revision {link['revision']}"
 
 
 def _only_model_in(folder: Path, name: str) -> LocalGguf | None:
