@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from tokenline.cli import batch, client_commands, tgi_flags, vllm_flags, vllm_syntax
+from tokenline.cli import batch, client_commands, llama_cpp_flags, tgi_flags, vllm_flags, vllm_syntax
 from tokenline.errors import TokenlineError
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import URL_VARIABLE, add_flags, read_settings
@@ -132,6 +132,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     parser = build_parser()
     if arguments[:1] != ["serve"]:
         return parser.parse_args(arguments)
+    llama_cpp_flags.refuse(arguments)
     flags = parser.parse_args(vllm_syntax.plain_arguments(arguments))
     if flags.config:
         from_file = parser.parse_args(["serve", *vllm_syntax.config_arguments(flags.config)])
