@@ -21,6 +21,9 @@ METHODS: dict[str, Callable[[QuantizationConfig], ReadWeight | None]] = {
     "modelopt": modelopt.reader,
 }
 _SYNONYMS = {
+    # These choose a kernel of vLLM's, which repacks the usual layout as it loads.
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
     "intel/auto-round": "auto-round",
     "auto_round": "auto-round",
     "compressed_tensors": "compressed-tensors",
