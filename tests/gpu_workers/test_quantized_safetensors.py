@@ -268,6 +268,15 @@ def test_modelopt_may_give_each_module_its_own_format(tmp_path):
         read(tmp_path, "other", 32, 64)
 
 
+@pytest.mark.parametrize("scale_part", ["weight_scale", "weight_scale_inv"])
+@pytest.mark.parametrize("algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES"])
+def test_modelopt_has_two_names_for_fp8_blocks_and_for_their_scales(algorithm, scale_part, tmp_path):
+    torch.manual_seed(0)
+    parts, values = quantized_tensors.fp8(torch.randn(160, 256), (128, 128), scale_part)
+    write(tmp_path, {"quant_algo": algorithm}, {f"{UP_PROJ}.{part}": one for part, one in parts.items()})
+    assert torch.equal(read(tmp_path, num_inputs=256).dequantize(), values)
+
+
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1, 1), (3, 2, 1), (3, 8, 1)])
 def test_stacked_fp8_experts_have_a_scale_for_all_for_each_for_each_half_or_for_each_output(shape, tmp_path):
     torch.manual_seed(0)

@@ -29,6 +29,11 @@ def read_fp8(stored: StoredWeight, block: Block, scale_part: str = "weight_scale
     return GroupedWeight(codes.contiguous(), bits=8, scales=(scales,))
 
 
+def read_fp8_by_any_name(stored: StoredWeight, block: Block) -> GroupedWeight:
+    """For methods whose writers differ in what they call the scales."""
+    return read_fp8(stored, block, next(filter(stored.has, _SCALE_PARTS), "weight_scale"))
+
+
 def reader(config: QuantizationConfig) -> ReadWeight:
     config.choice("expert_dtype", "fp8", default="fp8")
     config.refuse("weight_scale_semantics", "GPTQModel's FP8, whose scales divide")
@@ -48,7 +53,7 @@ def fbgemm_reader(config: QuantizationConfig) -> ReadWeight:
 
 
 def mx_reader(config: QuantizationConfig) -> ReadWeight:
-    return lambda stored: read_fp8(stored, MX_BLOCK, next(filter(stored.has, _SCALE_PARTS), "weight_scale"))
+    return lambda stored: read_fp8_by_any_name(stored, MX_BLOCK)
 
 
 def _block_by_shape(stored: StoredWeight, part: str, block: Block) -> Block:

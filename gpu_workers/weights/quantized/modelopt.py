@@ -10,6 +10,7 @@ from gpu_workers.weights.stored_weight import StoredWeight
 from tokenline.errors import StartupError
 
 _FP8_BLOCKS = {"FP8": PER_TENSOR, "FP8_PER_CHANNEL_PER_TOKEN": PER_OUTPUT, "MXFP8": fp8.MX_BLOCK}
+_FP8_SQUARES = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
 # Those of one kind differ only in their activations.
 _NVFP4 = ("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8")
 _MXFP4 = ("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8")
@@ -37,13 +38,13 @@ def reader(config: QuantizationConfig) -> ReadWeight | None:
 
 
 def _layout(settings: QuantizationConfig) -> ReadWeight:
-    algorithm = settings.choice("quant_algo", *_FP8_BLOCKS, "FP8_PB_WO", *_NVFP4, *_MXFP4)
+    algorithm = settings.choice("quant_algo", *_FP8_BLOCKS, *_FP8_SQUARES, *_NVFP4, *_MXFP4)
     settings.refuse("pre_quant_scale", "scales of the inputs")
     if algorithm in _FP8_BLOCKS:
         return partial(fp8.read_fp8, block=_FP8_BLOCKS[algorithm])
-    if algorithm == "FP8_PB_WO":
+    if algorithm in _FP8_SQUARES:
         size = settings.group_size("group_size", default=128)
-        return partial(fp8.read_fp8, block=Block(size, size))
+        return partial(fp8.read_fp8_by_any_name, block=Block(size, size))
     if algorithm in _MXFP4:
         settings.choice("group_size", fp4.MX_GROUP_SIZE, default=fp4.MX_GROUP_SIZE)
         return partial(fp4.read_mxfp4, part="weight")
