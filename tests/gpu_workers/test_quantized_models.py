@@ -95,6 +95,27 @@ def test_with_a_gpu_a_quantized_model_runs_on_the_cpu_and_says_so(tiny_model, mo
         selection.select_backend(Settings(device="cuda"), architecture, 0, is_quantized=True)
 
 
+@pytest.mark.parametrize(
+    ("format", "part", "groups"),
+    [
+        ("gptq-act-order", "g_idx", torch.arange(96) // 64),
+        ("compressed-int4-act-order", "weight_g_idx", torch.arange(96) // 32),
+        ("compressed-int4-act-order", "weight_g_idx", torch.full((96,), -1)),
+    ],
+)
+def test_act_order_may_leave_some_experts_in_order(format, part, groups, tmp_path):
+    """As when no token of the calibration set chose them."""
+    quantized_checkpoints.quantized(tmp_path, format, "qwen3_moe")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in tensors:
+        if ".experts.3." in name and name.endswith(part):
+            tensors[name] = groups.int()
+    save_file(tensors, tmp_path / "model.safetensors")
+    expected = all_logits(load(tmp_path, backend="reference"), TOKENS)
+    errors = (all_logits(load(tmp_path), TOKENS) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.1
+
+
 def test_experts_of_which_only_some_are_quantized_are_refused(tmp_path):
     quantized_checkpoints.quantized(tmp_path, "fp8", "qwen3_moe")
     tensors, module = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.experts.3.down_proj"

@@ -88,7 +88,9 @@ class _Scheme:
         has_idle_zeros = self.is_symmetric and stored.has(_ZERO_POINT)
         if has_idle_zeros and stored.tensor(_ZERO_POINT, (*_ZERO_TYPES, torch.float32)).float().any():
             raise stored.invalid(_ZERO_POINT, "is not zero, but the config says symmetric")
-        return sort_by_group(weight, stored, _G_IDX) if self.needs_g_idx or stored.has(_G_IDX) else weight
+        if self.needs_g_idx or stored.has(_G_IDX):
+            return sort_by_group(weight, stored, _G_IDX, self.needs_g_idx)
+        return weight
 
 
 def reader(config: QuantizationConfig) -> ReadWeight | None:

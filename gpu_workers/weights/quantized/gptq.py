@@ -39,7 +39,7 @@ class GPTQLayout:
             zero_point=zero_point(stored, zeros.T, self.bits, group_size, self.is_symmetric),
         )
         if stored.has("g_idx") or (self.needs_g_idx and num_groups > 1):
-            return sort_by_group(weight, stored, "g_idx")
+            return sort_by_group(weight, stored, "g_idx", self.needs_g_idx)
         return weight
 
     def _unpack_zeros(self, words: torch.Tensor, count: int) -> torch.Tensor:

@@ -64,14 +64,16 @@ def powers_of_two(exponents: PerGroup, factor: float = 1.0) -> PerGroup:
     return replace(exponents, values=values.index_select(0, codes).view(exponents.values.shape))
 
 
-def sort_by_group(weight: GroupedWeight, stored: StoredWeight, part: str) -> GroupedWeight:
-    """For act-order, where `part` gives each input's group."""
+def sort_by_group(weight: GroupedWeight, stored: StoredWeight, part: str, is_expected: bool) -> GroupedWeight:
+    """For act-order, where `part` gives each input's group. `is_expected` if the config says act-order."""
     groups = stored.shaped(part, (torch.int32, torch.int64), stored.num_inputs).long()
     group_size = weight.scales[0].group_size
     in_order = torch.arange(stored.num_inputs) // group_size
     # compressed-tensors leaves -1 where it did not reorder.
     if torch.equal(groups, in_order) or (groups == -1).all():
-        return weight
+        # An expert that calibration never reached stays in order, but must be packed as the others are.
+        keeps_order = is_expected and group_size < stored.num_inputs
+        return replace(weight, input_order=torch.arange(stored.num_inputs)) if keeps_order else weight
     sorted_groups, order = groups.sort(stable=True)
     if not torch.equal(sorted_groups, in_order):
         raise stored.invalid(part, f"does not put {group_size} inputs in each group, as the config says")
