@@ -36,13 +36,16 @@ def select_backend(
         if settings.device == "cuda":
             raise StartupError(f"{reason}. Pass --device cpu.")
         logger.warning("%s, so it runs on the CPU.", reason)
+    if settings.dtype == "float16":
+        if not is_quantized:
+            raise StartupError("--dtype float16 needs CUDA; on a CPU, weights are held in bfloat16.")
+        # Commands for vLLM often have it beside AWQ and GPTQ, and no device here could follow it.
+        logger.warning("--dtype float16 has no effect on a quantized model, whose weights stay as they are.")
     return _cpu_backend(settings)
 
 
 def _cpu_backend(settings: Settings) -> Backend:
     name, threads = settings.backend, settings.threads_per_rank
-    if settings.dtype == "float16":
-        raise StartupError("--dtype float16 needs CUDA; on a CPU, weights are held in bfloat16.")
     native = [f"cpu-{path}" for path in available_paths()]
     if name == "auto" and not native:
         logger.warning(

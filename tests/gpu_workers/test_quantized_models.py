@@ -70,6 +70,13 @@ def test_quantize_may_name_the_files_format_and_no_other(name, format, tmp_path)
             load(source, quantize=other)
 
 
+def test_float16_which_vllm_asks_for_with_awq_changes_nothing(tmp_path, caplog):
+    source = quantized_models.write(tmp_path, "awq")
+    halves = load(source, quantize="awq", dtype="float16")
+    assert "--dtype float16 has no effect" in caplog.text
+    assert torch.equal(all_logits(halves, TOKENS), all_logits(load(source), TOKENS))
+
+
 def test_a_format_is_not_made_at_load(tiny_model):
     with pytest.raises(StartupError, match=r"is not quantized as fp8.* --quantize int8 or int4"):
         load(tiny_model, quantize="fp8")
