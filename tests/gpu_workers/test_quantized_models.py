@@ -70,6 +70,13 @@ def test_quantize_may_name_the_files_format_and_no_other(name, format, tmp_path)
             load(source, quantize=other)
 
 
+def test_float16_which_vllm_asks_for_with_awq_changes_nothing(tmp_path, caplog):
+    source = quantized_models.write(tmp_path, "awq")
+    halves = load(source, quantize="awq", dtype="float16")
+    assert "--dtype float16 has no effect" in caplog.text
+    assert torch.equal(all_logits(halves, TOKENS), all_logits(load(source), TOKENS))
+
+
 def test_a_format_is_not_made_at_load(tiny_model):
     with pytest.raises(StartupError, match=r"is not quantized as fp8.* --quantize int8 or int4"):
         load(tiny_model, quantize="fp8")
@@ -93,6 +100,27 @@ def test_with_a_gpu_a_quantized_model_runs_on_the_cpu_and_says_so(tiny_model, mo
     assert backend.name.startswith("cpu-") and "no kernels for a quantized model" in caplog.text
     with pytest.raises(StartupError, match=r"no kernels for a quantized model\. Pass --device cpu"):
         selection.select_backend(Settings(device="cuda"), architecture, 0, is_quantized=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "groups"),
+    [
+        ("gptq-act-order", "g_idx", torch.arange(96) // 64),
+        ("compressed-int4-act-order", "weight_g_idx", torch.arange(96) // 32),
+        ("compressed-int4-act-order", "weight_g_idx", torch.full((96,), -1)),
+    ],
+)
+def test_act_order_may_leave_some_experts_in_order(format, part, groups, tmp_path):
+    """As when no token of the calibration set chose them."""
+    quantized_checkpoints.quantized(tmp_path, format, "qwen3_moe")
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name in tensors:
+        if ".experts.3." in name and name.endswith(part):
+            tensors[name] = groups.int()
+    save_file(tensors, tmp_path / "model.safetensors")
+    expected = all_logits(load(tmp_path, backend="reference"), TOKENS)
+    errors = (all_logits(load(tmp_path), TOKENS) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.1
 
 
 def test_experts_of_which_only_some_are_quantized_are_refused(tmp_path):
