@@ -193,3 +193,9 @@ def test_an_unfinished_download_of_full_length_is_refused(path, name, beside):
 def test_a_link_to_the_hub_gets_the_name_to_use(name, meant):
     with pytest.raises(StartupError, match=f"--model {meant}$"):
         ModelFiles(name)
+
+
+@pytest.mark.parametrize("name", ["~nobody-at-all/model.gguf", "~nobody-at-all/model", "~nobody-at-all:Q4_0"])
+def test_the_home_of_an_unknown_user_is_a_path_that_does_not_exist(name):
+    with pytest.raises(StartupError, match=r"~nobody-at-all.* does not exist"):
+        ModelFiles(name)

@@ -21,7 +21,7 @@ Command = Callable[[argparse.Namespace], int]
 def _serve(flags: argparse.Namespace) -> int:
     notices = vllm_flags.translate(flags, os.environ) + tgi_flags.translate(flags, os.environ)
     settings = read_settings(flags)
-    local = Path(settings.model.partition(":")[0]).expanduser()
+    local = Path(os.path.expanduser(settings.model.partition(":")[0]))
     if settings.revision and local.exists():
         notices.append(
             f"--revision has no effect, since the model is a {'folder' if local.is_dir() else 'file'}."

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -78,7 +79,7 @@ class ModelFiles:
         has_other_tokenizer = tokenizer is not None and tokenizer != name
         self._tokenizer_folder = _find_tokenizer(str(tokenizer), with_code) if has_other_tokenizer else None
         self._patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
-        local = Path(name).expanduser()
+        local = Path(os.path.expanduser(name))
         self._gguf = find_gguf(name, revision)
         self._on_hub = not self._gguf and not local.is_dir()
         if self._on_hub and name.startswith(("/", ".", "~")):
@@ -303,7 +304,7 @@ def _folder_for_gguf(source: GgufSource, with_tokenizer: bool) -> Path:
 
 
 def _find_tokenizer(name: str, with_code: bool) -> Path:
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if not folder.is_dir():
         if folder.is_file():
             raise StartupError(f"--tokenizer takes a folder or a hub name, and {name} is a file.")

@@ -1,5 +1,6 @@
 """Tells whether `--model` names a GGUF model, and which."""
 
+import os
 import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -58,7 +59,7 @@ class LocalGguf:
 
 def find_gguf(name: str, revision: str | None = None, cached_only: bool = False) -> GgufSource | None:
     """None for a model in Transformers' format. With `cached_only`, the hub is not asked."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return _only_model_in(path, name)
     if not path.is_file() and (link := _HUB_LINK.match(name)):
@@ -68,7 +69,7 @@ def find_gguf(name: str, revision: str | None = None, cached_only: bool = False)
         return LocalGguf(path)
     if not wanted:
         return None
-    folder = Path(place).expanduser()
+    folder = Path(os.path.expanduser(place))
     if place and folder.is_dir():
         return LocalGguf(folder / choose(_names_in(folder), wanted, place))
     if place.startswith(("/", ".", "~")):
