@@ -27,12 +27,10 @@ def select_backend(
         raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
     auto_takes_gpu = settings.device == "auto" and for_any_device and torch.cuda.is_available()
     if settings.device == "cuda" or auto_takes_gpu:
-        has_family = architecture.family in CUDA_FAMILIES
-        if settings.backend == "reference" or (has_family and not is_quantized):
+        if settings.backend == "reference" or (architecture.family in CUDA_FAMILIES and not is_quantized):
             return _gpu_backend(settings, architecture, gpu)
-        reason = "CUDA has no kernels for " + (
-            "a quantized model" if has_family else f"`model_type` {architecture.family}"
-        )
+        lacking = "a quantized model" if is_quantized else f"`model_type` {architecture.family}"
+        reason = f"CUDA has no kernels for {lacking}"
         if settings.device == "cuda":
             raise StartupError(f"{reason}. Pass --device cpu.")
         logger.warning("%s, so it runs on the CPU.", reason)
