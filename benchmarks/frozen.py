@@ -25,6 +25,7 @@ FREEZE_AFTER_EVENTS = 20
 def stream_through_freeze(server: Server, rank: int) -> tuple[list[Any], float]:
     """The stream's events, and its longest wait for one."""
     server.wait_until_whole()
+    server.spare()
     pid = server.pid("worker", rank)
     events, arrivals = [], []
     for event in server.client.stream(**BODY):
@@ -54,7 +55,7 @@ def main() -> None:
     flags = parser.parse_args()
     report = {}
     for num_ranks in (1, 2):
-        settings = {"model": flags.model, "tensor_parallel": num_ranks}
+        settings = {"model": flags.model, "tensor_parallel": num_ranks, "spare_worker": True}
         with tempfile.TemporaryDirectory() as folder, Server(Path(folder), **settings) as server:
             for rank in range(num_ranks):
                 report[f"rank {rank} of {num_ranks}"] = measure(server, rank, flags.runs)

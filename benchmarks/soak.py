@@ -133,7 +133,10 @@ def main() -> None:
     flags = parser.parse_args()
     # A bounded cache and a short retention, so that memory has a level to settle at.
     settings = {"model": flags.model, "workers": 2, "kv_cache_tokens": 4096, "retention": 60}
-    with tempfile.TemporaryDirectory() as folder, Server(Path(folder), **settings) as server:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(Path(folder), spare_worker=True, **settings) as server,
+    ):
         report = asyncio.run(run(server, flags.minutes))
     print(json.dumps(report, indent=2))
     sys.exit(bool(report["wrong"]))

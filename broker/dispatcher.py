@@ -12,6 +12,7 @@ from typing import Any
 
 from broker.admission import AdmissionQueue
 from broker.availability import Availability
+from broker.cache_affinity import CacheAffinity
 from broker.compatibility import check_model, numerics_change
 from broker.inbox import InboxReader
 from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
@@ -57,10 +58,12 @@ class Dispatcher:
         self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
         self._isolation = Isolation(self.peers)
         self._affinity = NumericsAffinity(self.peers, settings)
+        self._cache_affinity = CacheAffinity(self.peers, settings)
         self._promises = Promises(self.peers)
-        self._queues: list[RequestQueue | AdmissionQueue | NumericsAffinity] = [
+        self._queues: list[RequestQueue | AdmissionQueue | NumericsAffinity | CacheAffinity] = [
             self._isolation.queue,
             self._affinity,
+            self._cache_affinity,
             *self._admission.values(),
         ]
         self._sweeper = Sweeper(settings)
@@ -103,6 +106,8 @@ class Dispatcher:
         if peer is None:
             return
         self._affinity.on_workers_changed(self._now)
+        if crashed:
+            self._cache_affinity.on_crashed(peer, self._now)
         role = peer.status.role
         level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
         logger.log(
@@ -150,7 +155,7 @@ class Dispatcher:
             self._welcome(list(self.peers.by_identity.values()))
         if now >= self._sweeper.due_at and not self._sweeper.is_running:
             self._start_sweep()
-        for req_state in self._affinity.take_released(now):
+        for req_state in self._affinity.take_released(now) + self._cache_affinity.take_released(now):
             self._enqueue(req_state, req_state.summary)
         # Even tokenizing needs a worker, for its limits and its fingerprint.
         if self.peers.worker_statuses():
@@ -173,6 +178,7 @@ class Dispatcher:
             peer = Peer(sender, heartbeat.status)
             self.peers.by_identity[sender] = peer
             self._affinity.on_workers_changed(self._now)
+            self._cache_affinity.on_joined(peer, self._now)
             self._welcome([peer, *gateways])
         peer.status = heartbeat.status
         peer.missed_heartbeats = 0
@@ -180,6 +186,7 @@ class Dispatcher:
             req_state = self._by_attempt.get(attempt)
             if req_state is None or req_state not in peer.requests:
                 self.outbox.append((sender, wire.Abort(attempt)))
+                self._cache_affinity.locate(attempt, peer)
             elif peer.has_set_aside(req_state):
                 self._admission["tokenizer"].discard(req_state)
         for attempt, num_seqs in heartbeat.progress.items():
@@ -313,6 +320,7 @@ class Dispatcher:
         req_state.queued_at = self._now
         if summary.attempt:
             # Redis has an attempt that this broker does not know, or has forgotten.
+            req_state.inherited_attempt = summary.attempt if summary.tokenized else ""
             self._requeue(req_state, summary.attempt, crashed_role=None)
         elif summary.crashes > ISOLATE_AFTER_CRASHES:
             role = summary.crashed_role
@@ -323,6 +331,8 @@ class Dispatcher:
             self._affinity.add(req_state)
         elif summary.crashes == ISOLATE_AFTER_CRASHES:
             self._isolation.queue.add(req_state)
+        elif self._cache_affinity.must_wait(req_state, self._now):
+            self._cache_affinity.add(req_state)
         elif summary.tokenized:
             req_state.slots = self._worker_slots(summary, summary.num_seqs)
             self._admission["worker"].add(req_state)
@@ -425,6 +435,7 @@ class Dispatcher:
             req_state.summary.priority,
             work.job.tenant,
             is_preferred=lambda peer: numerics_change(work, peer.status) is None,
+            kv_cache_id=self._cache_affinity.cache_of(req_state),
         )
         # The detokenizer is told first, so that it is ready for the first token.
         return [detokenizer, worker] if detokenizer and worker else None
@@ -437,6 +448,7 @@ class Dispatcher:
             return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id)
         worker = self.peers.by_identity[req_state.assigned_to["worker"]]
         self._promises.track(req_state.id, worker.numerics)
+        req_state.kv_cache_id, req_state.inherited_attempt = worker.kv_cache_id, ""
         if change := numerics_change(work, worker.status):
             logger.warning(
                 "A request goes on with the numerics %s, since no worker has %s; its bits may differ",
@@ -526,5 +538,6 @@ class Dispatcher:
     def _leave_queues(self, req_state: RequestState) -> None:
         self._isolation.discard(req_state)
         self._affinity.discard(req_state)
+        self._cache_affinity.discard(req_state)
         for admission in self._admission.values():
             admission.discard(req_state)

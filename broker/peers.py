@@ -64,6 +64,10 @@ class Peer:
         return self.status.worker.exact_numerics if self.status.worker else ""
 
     @property
+    def kv_cache_id(self) -> str:
+        return self.status.worker.kv_cache_id if self.status.worker else ""
+
+    @property
     def load(self) -> int:
         return self.load_by_priority.total()
 
@@ -159,15 +163,20 @@ class Peers:
         priority: int,
         tenant: str = "",
         is_preferred: Callable[[Peer], bool] = lambda peer: True,
+        kv_cache_id: str = "",
     ) -> Peer | None:
-        """Trades each worker's load against how much of the prompt it has probably cached."""
+        """The one with this cache. Failing that, load is traded against how much of the prompt is cached."""
         workers = self.available("worker")
         if len(workers) <= 1:
             return workers[0] if workers else None
         prefix_hashes = hash_prefixes(prompt, tenant)
         selected = min(
             list(filter(is_preferred, workers)) or workers,
-            key=lambda peer: (peer.is_full(priority), peer.routing_cost(peer.load, prefix_hashes)),
+            key=lambda peer: (
+                peer.is_full(priority),
+                not (kv_cache_id and peer.kv_cache_id == kv_cache_id),
+                peer.routing_cost(peer.load, prefix_hashes),
+            ),
         )
         selected.remember_prefixes(prefix_hashes)
         return selected

@@ -20,6 +20,10 @@ class RequestState:
     assigned_to: dict[str, str] = field(default_factory=dict)
     # The workers', when it was sent.
     fingerprint: str = ""
+    # The KV cache of the worker that it was last sent to.
+    kv_cache_id: str = ""
+    # One that was running in Redis when this broker learned of the request.
+    inherited_attempt: str = ""
     # What it adds to the load of each of those stages. It falls as the request's sequences finish.
     slots: int = 1
     # What earlier attempts logged, while that is being read.

@@ -1,13 +1,25 @@
 """One step's model input as flat arrays: all that passes from the scheduler to a back end's forward pass."""
 
+import struct
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
+_SEALED = struct.Struct("=i16s")
+SEALED_WORDS = _SEALED.size // 4
+
 
 def _int32_array(*values: int) -> "array[int]":
     return array("i", values)
+
+
+def pack_sealed(cached: Iterable[tuple[int, bytes]]) -> "array[int]":
+    return array("i", b"".join([_SEALED.pack(*entry) for entry in cached]))
+
+
+def unpack_sealed(packed: "array[int]") -> Iterator[tuple[int, bytes]]:
+    return _SEALED.iter_unpack(packed)
 
 
 class Chunk(NamedTuple):
@@ -46,6 +58,10 @@ class Batch:
     # Window blocks and states to copy, as with blocks. Sources and targets alternate.
     window_copies: "array[int]" = field(default_factory=_int32_array)
     state_copies: "array[int]" = field(default_factory=_int32_array)
+    # Blocks, and window blocks or states, that are in the prefix cache and final once the model has run.
+    # Each is followed by its hash.
+    sealed_blocks: "array[int]" = field(default_factory=_int32_array)
+    sealed_side_units: "array[int]" = field(default_factory=_int32_array)
 
     def add_chunk(
         self, token_ids: Iterable[int], first_position: int, block_table: Iterable[int], num_logits: int

@@ -5,7 +5,7 @@ from dataclasses import replace
 from gpu_workers.backends.interface import BatchLimits, LoadedWeights
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.engine.config import SchedulerConfig
-from gpu_workers.kv_cache.sizing import SideCacheNeeds, choose_cache_size
+from gpu_workers.kv_cache.sizing import NOTHING_IN_FILES, FileBackedMemory, SideCacheNeeds, choose_cache_size
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 from tokenline.runtime.settings import Settings
 
@@ -22,7 +22,10 @@ _MIN_USEFUL_STATE_SLOTS = 64
 
 
 def choose_scheduler_config(
-    weights: LoadedWeights, settings: Settings, tp_group: TensorParallelGroup
+    weights: LoadedWeights,
+    settings: Settings,
+    tp_group: TensorParallelGroup,
+    in_files: FileBackedMemory = NOTHING_IN_FILES,
 ) -> SchedulerConfig:
     budget = weights.step_budget
     max_batched_tokens = settings.max_batch_tokens or budget.tokens_per_step(weights.multiply_adds_per_token)
@@ -43,7 +46,9 @@ def choose_scheduler_config(
     weights.warm_up(batch_limits(weights, config))
     max_useful_blocks = config.max_num_seqs * blocks_for(weights.max_model_len)
     side_needs = _side_cache_needs(weights, config)
-    size = choose_cache_size(weights.block_bytes, max_useful_blocks, side_needs, weights.device, settings)
+    size = choose_cache_size(
+        weights.block_bytes, max_useful_blocks, side_needs, weights.device, settings, in_files
+    )
     config = replace(
         config,
         num_blocks=size.num_blocks,

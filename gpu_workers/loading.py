@@ -5,55 +5,70 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
+from gpu_workers.backends.cpu.backend import CpuBackend, CpuExecutor
 from gpu_workers.backends.cpu.paths import numerics_of
 from gpu_workers.backends.interface import CPU, Backend, LoadedWeights
 from gpu_workers.backends.selection import select_backend
+from gpu_workers.checkpoint_version import CheckpointVersion
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.distributed.launch import RankInfo
+from gpu_workers.kv_adoption import CacheAdoption, private_cache
+from gpu_workers.kv_cache.sizing import FileBackedMemory
 from gpu_workers.limits import batch_limits, cache_bytes, choose_scheduler_config
 from gpu_workers.memory import check_weights_fit, out_of_gpu_memory, release_freed_memory
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.checkpoint_formats import is_quantized, open_checkpoint, resolve_quantize
 from gpu_workers.models.config import NeedsFallback
+from gpu_workers.models.decoder import Decoder
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.models.registry import describe
 from gpu_workers.platform_fingerprint import platform_fingerprint
+from gpu_workers.stored_weights import load_through_store, store_key
 from gpu_workers.weights.quantization import bytes_per_weight
 from gpu_workers.weights.reader import WeightReader
+from gpu_workers.weights.store import WeightStore
 from tokenline.errors import StartupError
 from tokenline.protocol.messages import RankStatus
-from tokenline.runtime.file_digests import FileVersion
-from tokenline.runtime.fingerprints import format_1_fingerprint, tokenizer_fingerprint, weights_fingerprint
+from tokenline.runtime.fingerprints import (
+    fingerprint_of,
+    format_1_fingerprint,
+    release_fingerprint,
+    tokenizer_fingerprint,
+)
 from tokenline.runtime.grammars import Grammars
+from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# How often ranks tell each other whether they are still hashing.
-_HASHING_REPORT_SECONDS = 0.25
 
-
-def load_model(files: ModelFiles, settings: Settings, rank_info: RankInfo | None = None) -> ModelRunner:
+def load_model(
+    files: ModelFiles,
+    settings: Settings,
+    rank_info: RankInfo | None = None,
+    weight_store: WeightStore | None = None,
+    kv_folders: KVFolders | None = None,
+) -> ModelRunner:
+    """Without the last two, the weights and the cache are in private memory."""
     rank_info = rank_info or RankInfo()
     tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
-    versions: dict[Path, FileVersion] = {}
-
-    def note_versions() -> None:
-        versions.update({path: FileVersion.of(path) for path in files.weights()})
-
+    checkpoint = CheckpointVersion(files, tp_group)
     try:
-        weights = _join_group_and_load(files, settings, rank_info, tp_group, note_versions)
+        weights = _join_group_and_load(files, settings, rank_info, tp_group, checkpoint, weight_store)
         release_freed_memory()
-        fingerprint = _fingerprint_weights(files.weights(), versions, weights, tp_group)
-        return _make_runner(files, settings, weights, tp_group, fingerprint)
+        fingerprint = checkpoint.fingerprint() + _fingerprint_suffix(weights)
+        checkpoint.require_unchanged()
+        # Free memory means something only once every rank has loaded.
+        mapped_bytes_by_rank = tp_group.all_gather_json(weights.mapped_bytes)
+        is_on_one_host = rank_info.local_ranks == tp_group.size
+        mapped_bytes = sum(mapped_bytes_by_rank) if is_on_one_host else weights.mapped_bytes
+        return _make_runner(files, settings, weights, tp_group, fingerprint, mapped_bytes, kv_folders)
     except torch.OutOfMemoryError as error:
         raise out_of_gpu_memory() from error
 
@@ -65,9 +80,13 @@ def load_weights(
     tp_group: TensorParallelGroup,
     on_layer_loaded: Callable[[int, int], None] | None = None,
 ) -> LoadedWeights:
-    decoder = DecoderLoader(architecture, checkpoint, backend, tp_group.rank, tp_group.size).load(
-        on_layer_loaded
-    )
+    loader = DecoderLoader(architecture, checkpoint, backend, tp_group.rank, tp_group.size)
+    return _describe_weights(architecture, loader.load(on_layer_loaded), backend, tp_group)
+
+
+def _describe_weights(
+    architecture: Architecture, decoder: Decoder, backend: Backend, tp_group: TensorParallelGroup
+) -> LoadedWeights:
     forward, cache_spec = decoder.forward, decoder.kv_cache_spec
     sizes = backend.cache_bytes(cache_spec)
     return LoadedWeights(
@@ -96,7 +115,8 @@ def _join_group_and_load(
     settings: Settings,
     rank_info: RankInfo,
     tp_group: TensorParallelGroup,
-    before_reading: Callable[[], None],
+    version: CheckpointVersion,
+    store: WeightStore | None,
 ) -> LoadedWeights:
     def join_group() -> None:
         if tp_group.size > 1:
@@ -122,7 +142,7 @@ def _join_group_and_load(
 
         def check_fit_before_reading(model_bytes: int) -> None:
             check_fit(model_bytes)
-            before_reading()
+            version.note()
 
         return load_fallback(files, settings, str(reason), check_fit_before_reading)
     # Tables by position are made only this long, and LongRoPE picks its factors by it.
@@ -134,40 +154,40 @@ def _join_group_and_load(
     stays_packed = has_quantized_files and backend.name != "reference"
     if not stays_packed:
         check_fit(int(architecture.num_parameters * bytes_per_weight(backend.dtype)), backend.device)
-    log_progress = None
     if tp_group.rank == 0:
         join_group()
-        log_progress = _progress_logger(files.name)
-    before_reading()
+    version.note()
     if stays_packed:
         check_fit(sum(path.stat().st_size for path in files.weights()))
-    checkpoint = open_checkpoint(files, architecture)
-    return load_weights(architecture, checkpoint, backend, tp_group, log_progress)
+
+    def log_progress() -> Callable[[int, int], None] | None:
+        return _progress_logger(files.name) if tp_group.rank == 0 else None
+
+    # Every rank hashes at the same point, since that takes collectives.
+    if not all(tp_group.all_gather_json(store is not None and isinstance(backend, CpuBackend))):
+        return load_weights(
+            architecture, open_checkpoint(files, architecture), backend, tp_group, log_progress()
+        )
+
+    def pack() -> Decoder:
+        checkpoint = open_checkpoint(files, architecture)
+        decoder = DecoderLoader(architecture, checkpoint, backend, tp_group.rank, tp_group.size).load(
+            log_progress()
+        )
+        # Or the store would have other weights under this key.
+        version.require_unchanged()
+        return decoder
+
+    assert store and isinstance(backend, CpuBackend)
+    key = store_key(files, version.fingerprint(), architecture, backend, tp_group)
+    decoder, mapped_bytes = load_through_store(store, key, backend, pack)
+    return replace(_describe_weights(architecture, decoder, backend, tp_group), mapped_bytes=mapped_bytes)
 
 
-def _fingerprint_weights(
-    paths: list[Path],
-    versions: dict[Path, FileVersion],
-    weights: LoadedWeights,
-    tp_group: TensorParallelGroup,
-) -> str:
-    """`versions` are from before the load. It waits for every rank, so that free memory means something."""
-    with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(weights_fingerprint, paths)
-        # One rank may have its digests cached while another reads for longer than a collective may wait.
-        while not all(tp_group.all_gather_json(hashing.done())):
-            wait([hashing], _HASHING_REPORT_SECONDS)
-    fingerprint = hashing.result()
-    for path, version in versions.items():
-        # Not `changed`, which a new link or owner moves too.
-        if FileVersion.of(path)._replace(changed=version.changed) != version:
-            # Not a StartupError, since a restart does help.
-            raise RuntimeError(f"{path} changed while it was being loaded.")
-    if not weights.dtype.is_floating_point:
-        fingerprint += f"-{_dtype_name(weights)}"
-    if weights.uses_long_rope_factors:
-        fingerprint += "-longrope"
-    return fingerprint
+def _fingerprint_suffix(weights: LoadedWeights) -> str:
+    """Each setting that makes another model of the same files."""
+    suffix = "" if weights.dtype.is_floating_point else f"-{_dtype_name(weights)}"
+    return f"{suffix}-longrope" if weights.uses_long_rope_factors else suffix
 
 
 def _dtype_name(weights: LoadedWeights) -> str:
@@ -191,19 +211,30 @@ def _make_runner(
     weights: LoadedWeights,
     tp_group: TensorParallelGroup,
     fingerprint: str,
+    mapped_bytes: int,
+    kv_folders: KVFolders | None,
 ) -> ModelRunner:
     numerics = _numerics(weights)
     model = f"{tokenizer_fingerprint(files)}-{fingerprint}"
     tp_group.require_same(model=model, numerics=numerics)
     weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
-    scheduler_config = choose_scheduler_config(weights, settings, tp_group)
+    adoption, in_files = None, FileBackedMemory(mapped_bytes)
+    can_keep_cache = kv_folders is not None and weights.backend.startswith("cpu-")
+    if all(tp_group.all_gather_json(can_keep_cache)) and kv_folders:
+        of_blocks = fingerprint_of([model, numerics, release_fingerprint(), tp_group.size])
+        adoption = CacheAdoption(kv_folders, of_blocks, tp_group)
+        in_files = FileBackedMemory(mapped_bytes, adoption.inherited_bytes, adoption.inherited_resident_bytes)
+    scheduler_config = choose_scheduler_config(weights, settings, tp_group, in_files)
     executor = weights.make_executor(batch_limits(weights, scheduler_config))
+    kv_bytes, kept_cache = cache_bytes(weights, scheduler_config), private_cache()
+    if adoption and isinstance(executor, CpuExecutor):
+        kept_cache = adoption.adopt(executor.cache, kv_bytes, settings.threads_per_rank)
     this_rank = RankStatus(
         rank=tp_group.rank,
         pid=os.getpid(),
         host=socket.gethostname(),
         weight_bytes=weights.weight_bytes,
-        kv_bytes=cache_bytes(weights, scheduler_config),
+        kv_bytes=kv_bytes,
     )
     ranks = tuple(RankStatus(**fields) for fields in tp_group.all_gather_json(vars(this_rank)))
     return ModelRunner(
@@ -217,6 +248,7 @@ def _make_runner(
         numerics=numerics,
         platform_fingerprint=platform_fingerprint(weights, tp_group),
         grammars=Grammars(files, weights.vocab_size),
+        kept_cache=kept_cache,
     )
 
 

@@ -25,13 +25,15 @@ _GPU_ADVICE = (
 class _CgroupFiles(NamedTuple):
     limit: str
     usage: str
-    # The line of memory.stat for page cache that the kernel can drop.
-    reclaimable: str
+    # The lines of memory.stat for page cache that the kernel can drop.
+    reclaimable: tuple[str, str]
 
 
 _CGROUP_FILES_BY_VERSION = {
-    1: _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    2: _CgroupFiles("memory.max", "memory.current", "inactive_file"),
+    1: _CgroupFiles(
+        "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+    ),
+    2: _CgroupFiles("memory.max", "memory.current", ("inactive_file", "active_file")),
 }
 
 
@@ -40,7 +42,10 @@ def format_size(num_bytes: float) -> str:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The least of what the machine has free and what each enclosing cgroup still allows."""
+    """The least of what the machine has free and what each enclosing cgroup still allows.
+
+    The page cache counts as free, and so do weights that are mapped from a file.
+    """
     try:
         machine = _read_counters(root / "proc/meminfo")["MemAvailable:"] * 1024
     except KeyError:
@@ -90,7 +95,8 @@ def _cgroup_headroom(root: Path) -> list[int]:
             own_limit = int((cgroup.folder / files.limit).read_text())
             # Version 1 also tells of the limits on hidden levels above.
             limit = min(own_limit, statistics.get("hierarchical_memory_limit", own_limit))
-            used = int((cgroup.folder / files.usage).read_text()) - statistics.get(files.reclaimable, 0)
+            page_cache = sum(statistics.get(line, 0) for line in files.reclaimable)
+            used = int((cgroup.folder / files.usage).read_text()) - page_cache
             headroom.append(limit - used)
     return headroom
 

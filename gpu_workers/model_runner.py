@@ -7,6 +7,7 @@ from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup, detecting_lost_ranks
 from gpu_workers.engine.engine import Engine
 from gpu_workers.engine.scheduler import SchedulerConfig
+from gpu_workers.kv_adoption import KeptCache
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.grammars import Grammars
@@ -26,6 +27,7 @@ class ModelRunner:
     numerics: str
     platform_fingerprint: str
     grammars: Grammars
+    kept_cache: KeptCache
 
     def make_engine(self) -> Engine:
         """Engines of one runner share its cache, so use one at a time."""

@@ -1,19 +1,23 @@
 """One rank's process: loads the model, then serves as rank 0 or runs the batches that rank 0 sends."""
 
 import logging
+from dataclasses import replace
 from typing import NoReturn
 
 from gpu_workers.distributed.group import GroupBroken
-from gpu_workers.distributed.launch import RankInfo
+from gpu_workers.distributed.launch import RankInfo, hand_over_ranks
 from gpu_workers.distributed.monitor import GroupMonitor, leave_group
 from gpu_workers.engine.grammar_warm_up import warm_up_grammars
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.loading import load_model
 from gpu_workers.memory import format_size
 from gpu_workers.model_runner import ModelRunner
+from gpu_workers.spare import preload
+from gpu_workers.weights.store import WeightStore
 from gpu_workers.worker import Worker
 from gpu_workers.worker_loop import ModelInfo, run_worker_loop
 from tokenline.runtime.fingerprints import tokenizer_fingerprint
+from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.stage import Stage
 
@@ -21,13 +25,27 @@ logger = logging.getLogger(__name__)
 
 
 def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
-    files = ModelFiles.of(stage.settings)
+    files, preloaded = ModelFiles.of(stage.settings), None
+    if stage.flags.spare:
+        preloaded = preload(files, rank_info.rank)
+        rank_info = hand_over_ranks(rank_info, stage.wait_as_spare())
+        if not files.is_hub_snapshot:
+            files = ModelFiles.of(stage.settings)
+    weight_store = WeightStore(stage.settings) if stage.settings.weight_store else None
+    kv_folders = None
+    if stage.settings.keep_kv_cache:
+        kv_folders = KVFolders(stage.settings)
+        stage.clean_up = kv_folders.remove_claimed
     try:
-        runner = load_model(files, stage.settings, rank_info)
+        runner = load_model(files, stage.settings, rank_info, weight_store, kv_folders)
         _watch_progress(stage, runner, rank_info)
         if rank_info.rank == 0:
-            warm_up_grammars(files, runner.grammars.matcher)
-            serve_as_rank_zero(stage, runner, tokenizer_fingerprint(files))
+            fingerprint = tokenizer_fingerprint(files)
+            if preloaded and preloaded.tokenizer_fingerprint == fingerprint:
+                runner = replace(runner, grammars=preloaded.grammars)
+            else:
+                warm_up_grammars(files, runner.grammars.matcher)
+            serve_as_rank_zero(stage, runner, fingerprint)
         while True:
             # Start-up lasts until rank 0 is first heard from.
             runner.follow_rank_zero()
@@ -80,5 +98,12 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         weights_fingerprint=runner.fingerprint,
         format_1_fingerprint=runner.format_1_fingerprint,
         platform_fingerprint=runner.platform_fingerprint,
+        kv_cache_id=runner.kept_cache.id,
+        kv_cache_outlives_worker=runner.kept_cache.outlives_worker,
+        estimated_prefill_rate=weights.step_budget.tokens_per_second(weights.multiply_adds_per_token),
     )
-    run_worker_loop(stage, Worker(runner.make_engine()), model, on_idle=runner.ping_ranks)
+    engine = runner.make_engine()
+    engine.scheduler.adopt(runner.kept_cache.adopted)
+    if num_tokens := engine.scheduler.stats.adopted_tokens:
+        logger.info("Adopted %d tokens of KV cache from a dead worker", num_tokens)
+    run_worker_loop(stage, Worker(engine), model, on_idle=runner.ping_ranks)

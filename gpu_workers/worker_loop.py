@@ -25,6 +25,9 @@ class ModelInfo:
     format_1_fingerprint: str
     platform_fingerprint: str = ""
     release_fingerprint: str = field(default_factory=release_fingerprint)
+    kv_cache_id: str = ""
+    kv_cache_outlives_worker: bool = False
+    estimated_prefill_rate: int = 0
 
 
 def run_worker_loop(
@@ -65,6 +68,9 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         steps=worker.steps,
         platform_fingerprint=model.platform_fingerprint,
         release_fingerprint=model.release_fingerprint,
+        kv_cache_id=model.kv_cache_id,
+        kv_cache_outlives_worker=model.kv_cache_outlives_worker,
+        estimated_prefill_rate=model.estimated_prefill_rate,
         **vars(scheduler.stats),
     )
     return stage.status(

@@ -1,9 +1,27 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support import hashed_models
 from tests.support.clocked_store import ClockedStore
-from tests.support.processes import GatedServer, RedisServer, ToyServer, free_port
+from tests.support.processes import STORAGE_ENVIRONMENT, GatedServer, RedisServer, ToyServer, free_port
 from tests.support.scripted_server import ScriptedServer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def storage(tmp_path_factory):
+    """The folders that workers keep their weights and KV caches in."""
+    weights = tmp_path_factory.mktemp("weight-store")
+    with tempfile.TemporaryDirectory(prefix="pytest-", dir="/dev/shm") as kv_caches:
+        STORAGE_ENVIRONMENT.update(TOKENLINE_WEIGHT_STORE_DIR=str(weights), TOKENLINE_KV_CACHE_DIR=kv_caches)
+        yield
+
+
+@pytest.fixture
+def memory_folder():
+    with tempfile.TemporaryDirectory(prefix="pytest-", dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
             )
             continue
         worker = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
+        del worker["estimated_prefill_rate"]
         worker["fingerprint"] = stage.fingerprint
         worker["requests"] = stage.requests
         ranks = worker.pop("ranks")

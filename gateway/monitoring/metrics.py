@@ -32,6 +32,7 @@ _WORKER_GAUGES = {
     "waiting": ("waiting_sequences", "Sequences that the worker has no room for yet"),
     "kv_tokens": ("cache_capacity_tokens", "Size of the worker's cache"),
     "kv_tokens_used": ("cache_used_tokens", "Cache held by running sequences"),
+    "adopted_tokens": ("cache_adopted_tokens", "Cache that the worker took over from a dead one"),
 }
 _WORKER_COUNTERS = {
     "steps": ("steps", "Steps run"),

@@ -56,6 +56,10 @@ class StepBudget:
             max_speculative_batch_tokens=max_speculative_batch_tokens,
         )
 
+    def tokens_per_second(self, multiply_adds_per_token: int) -> int:
+        """Of prefill on a CPU, roughly."""
+        return int(self.multiply_adds / multiply_adds_per_token)
+
     def tokens_per_step(self, multiply_adds_per_token: int) -> int:
         affordable = int(self.multiply_adds / multiply_adds_per_token)
         return max(self.min_tokens, min(self.max_tokens, affordable))
@@ -118,3 +122,5 @@ class LoadedWeights:
     state_slot_bytes: int = 0
     # It depends on a setting and changes every reply, so the fingerprint has it.
     uses_long_rope_factors: bool = False
+    # Of the weight store's file, if they are mapped from there.
+    mapped_bytes: int = 0

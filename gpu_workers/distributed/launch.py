@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tokenline.errors import StartupError
 from tokenline.runtime.listening import listen
@@ -16,6 +16,7 @@ from tokenline.runtime.liveness import CHECK_SECONDS, FreezeDetector
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.stage import STARTUP_EXIT_CODE
 from tokenline.runtime.subprocesses import die_with_parent, exit_text
+from tokenline.runtime.takeover import SPARE_FLAG, Takeover
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ class RankInfo:
     # How many of the group's ranks are known to share this machine's memory.
     local_ranks: int = 1
     gpu: int = 0
+    # The other ranks, if this one started them.
+    children: tuple["subprocess.Popen[bytes]", ...] = ()
 
 
 def add_rank_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,7 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu", type=int, default=0, help="this rank's CUDA device; ranks that it starts take the next ones"
     )
+    parser.add_argument(SPARE_FLAG, action="store_true", help=argparse.SUPPRESS)
 
 
 def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
@@ -54,17 +58,27 @@ def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
     listener = listen("127.0.0.1", 0)
     host, port = listener.getsockname()
     _keep_to_loopback()
+    children = []
     for rank in range(1, settings.tensor_parallel):
         rank_flags = [f"--rank={rank}", f"--gpu={flags.gpu + rank}", f"--group-address={host}:{port}"]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpu_workers", *rank_flags],
+            [sys.executable, "-P", "-m", "gpu_workers", *rank_flags, *[SPARE_FLAG] * flags.spare],
+            stdin=subprocess.PIPE if flags.spare else None,
             env=os.environ | settings.to_environment(),
             preexec_fn=die_with_parent(),
         )
+        children.append(process)
         threading.Thread(target=_exit_when_rank_exits, args=(rank, process), daemon=True).start()
         freeze_detector = FreezeDetector(process.pid, settings.stall_timeout)
         threading.Thread(target=_exit_when_rank_freezes, args=(rank, freeze_detector), daemon=True).start()
-    return RankInfo(0, (host, port), listener, local_ranks=settings.tensor_parallel, gpu=flags.gpu)
+    return RankInfo(0, (host, port), listener, settings.tensor_parallel, flags.gpu, tuple(children))
+
+
+def hand_over_ranks(spare: RankInfo, takeover: Takeover) -> RankInfo:
+    """Passes a takeover on to the ranks that this one started."""
+    for rank, process in enumerate(spare.children, start=1):
+        Takeover(takeover.gpu + rank).send_to(process)
+    return replace(spare, gpu=takeover.gpu)
 
 
 def _rank_from_flags(settings: Settings, flags: argparse.Namespace) -> RankInfo:

@@ -1,6 +1,6 @@
 """Turns what the scheduler decided into the data that a model runner takes."""
 
-from gpu_workers.batch import Batch
+from gpu_workers.batch import Batch, pack_sealed
 from gpu_workers.engine.chunks import ScheduledChunk, SchedulerOutput
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.kv_cache.spec import blocks_for
@@ -14,6 +14,9 @@ def build_batch(scheduled: SchedulerOutput) -> tuple[Batch, list[SamplerInput]]:
     for source, target in scheduled.blocks_to_copy:
         batch.copy_sources.append(source)
         batch.copy_targets.append(target)
+    if scheduled.sealed_blocks or scheduled.sealed_side_units:
+        batch.sealed_blocks = pack_sealed(scheduled.sealed_blocks)
+        batch.sealed_side_units = pack_sealed(scheduled.sealed_side_units)
     sampler_inputs: list[SamplerInput] = []
     for chunk in scheduled.chunks:
         sequence, start, end, num_logits, draft_tokens = chunk

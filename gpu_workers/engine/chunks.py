@@ -1,5 +1,6 @@
 """What the scheduler gives for one step."""
 
+from collections import abc
 from typing import NamedTuple
 
 from gpu_workers.engine.sequence import Sequence
@@ -21,3 +22,6 @@ class SchedulerOutput(NamedTuple):
     # Source and target of each block to copy, in order, before the model runs.
     blocks_to_copy: list[tuple[int, int]]
     side_cache: SideCache | None = None
+    # Those that have joined the prefix cache since the last step that ran.
+    sealed_blocks: abc.Sequence[tuple[int, bytes]] = ()
+    sealed_side_units: abc.Sequence[tuple[int, bytes]] = ()

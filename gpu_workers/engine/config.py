@@ -55,3 +55,5 @@ class SchedulerStats:
     cached_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    # In the blocks that it took over from a dead worker.
+    adopted_tokens: int = 0

@@ -12,6 +12,7 @@ from gpu_workers.engine.kv_cache_manager import KVCacheManager
 from gpu_workers.engine.prefill import PrefillPlan
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.tenant import Tenant, Tenants
+from gpu_workers.kv_cache.block_pool import AdoptedBlocks
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
 __all__ = ["Scheduler", "SchedulerConfig"]
@@ -38,6 +39,13 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         return self.tenants.num_waiting + self.tenants.num_running - self.num_running
+
+    def adopt(self, adopted: AdoptedBlocks) -> None:
+        """Before the first step."""
+        self.block_pool.adopt(adopted.blocks)
+        if self.side_cache:
+            self.side_cache.pool.adopt(adopted.side_units)
+        self.stats.adopted_tokens = len(adopted.blocks) * BLOCK_SIZE
 
     def add(self, attempt: Attempt) -> None:
         self.tenants.add(attempt)
@@ -107,7 +115,13 @@ class Scheduler:
         if config.num_speculative_tokens and len(chunks) >= self.tenants.num_active:
             self._add_draft_tokens(chunks, MAX_EXTRA_LOGITS - prefills.num_extra_logits)
         blocks_to_copy, self._kv_cache.blocks_to_copy = self._kv_cache.blocks_to_copy, []
-        return SchedulerOutput(chunks, blocks_to_copy, self.side_cache)
+        return SchedulerOutput(
+            chunks,
+            blocks_to_copy,
+            self.side_cache,
+            sealed_blocks=self.block_pool.take_newly_cached(),
+            sealed_side_units=self.side_cache.pool.take_newly_cached() if self.side_cache else (),
+        )
 
     def accept_draft_tokens(self, chunk: ScheduledChunk, num_accepted: int) -> None:
         """Keeps the keys and values of the accepted drafts, which the sequence must already have."""

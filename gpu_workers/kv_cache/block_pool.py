@@ -2,8 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
+
+# Blocks and their hashes.
+CachedBlocks = list[tuple[int, bytes]]
+
+
+class AdoptedBlocks(NamedTuple):
+    """What a dead worker left in each pool."""
+
+    blocks: CachedBlocks
+    side_units: CachedBlocks
 
 
 class BlockPool:
@@ -18,6 +29,23 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self._newly_cached: dict[int, bytes] = {}
+
+    def adopt(self, cached: CachedBlocks) -> None:
+        """Starts an unused pool with these in its prefix cache. They are evicted in this order."""
+        for block, block_hash in cached:
+            if self._block_by_hash.setdefault(block_hash, block) == block:
+                self._hash_by_block[block] = block_hash
+                self._evictable[block] = None
+        self._ref_counts = [0] * (max(self._evictable, default=-1) + 1)
+        self._empty = [
+            block for block in reversed(range(len(self._ref_counts))) if block not in self._evictable
+        ]
+
+    def take_newly_cached(self) -> CachedBlocks:
+        """Those cached since the last call, unless they have been evicted again."""
+        newly_cached, self._newly_cached = self._newly_cached, {}
+        return list(newly_cached.items())
 
     @property
     def num_free_blocks(self) -> int:
@@ -41,6 +69,7 @@ class BlockPool:
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._block_by_hash[self._hash_by_block.pop(block)]
+            self._newly_cached.pop(block, None)
         self._ref_counts[block] = 1
         return block
 
@@ -50,7 +79,7 @@ class BlockPool:
     def cache_block(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._block_by_hash:
             self._block_by_hash[block_hash] = block
-            self._hash_by_block[block] = block_hash
+            self._hash_by_block[block] = self._newly_cached[block] = block_hash
 
     def is_referenced(self, block: int) -> bool:
         return self._ref_counts[block] > 0

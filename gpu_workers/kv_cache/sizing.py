@@ -36,16 +36,38 @@ class CacheSize(NamedTuple):
     num_side_units: int
 
 
+class FileBackedMemory(NamedTuple):
+    """What a rank has that `available_bytes` does not see as its own."""
+
+    # Of the ranks on this host.
+    mapped_weight_bytes: int = 0
+    # Of the cache that it takes over: its size, and how much of that is already in memory.
+    inherited_bytes: int = 0
+    inherited_resident_bytes: int = 0
+
+
+NOTHING_IN_FILES = FileBackedMemory()
+
+
 def choose_cache_size(
-    block_bytes: int, max_useful_blocks: int, side: SideCacheNeeds, device: torch.device, settings: Settings
+    block_bytes: int,
+    max_useful_blocks: int,
+    side: SideCacheNeeds,
+    device: torch.device,
+    settings: Settings,
+    in_files: FileBackedMemory = NOTHING_IN_FILES,
 ) -> CacheSize:
     if device.type == "cuda":
         rank_bytes = available = available_gpu_bytes(settings)
         if available < max(1, block_bytes):
             raise out_of_gpu_memory()
     else:
-        available = available_bytes()
+        available = max(0, available_bytes() - in_files.mapped_weight_bytes)
         rank_bytes = int(available * _CPU_MEMORY_FRACTION / settings.workers / settings.tensor_parallel)
+        # With a smaller cache, a successor would drop blocks and might not hold what it recovers.
+        affordable_bytes = rank_bytes + in_files.inherited_resident_bytes
+        rank_bytes = max(rank_bytes, min(in_files.inherited_bytes, affordable_bytes))
+        available += in_files.inherited_resident_bytes
     # A rank with no KV head has blocks of no size.
     side_bytes = rank_bytes * _SIDE_CACHE_FRACTION if block_bytes else rank_bytes
     num_units = min(side.max_useful_units, max(side.min_units, int(side_bytes / max(1, side.unit_bytes))))

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pytest
 from torch import distributed
 
-from gpu_workers import loading
+from gpu_workers import checkpoint_version, loading
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.distributed.launch import RankInfo
 from tests.support import hashed_models
@@ -36,7 +36,8 @@ def load_rank(model, rank, port):
 
     listener = socket.create_server(("127.0.0.1", port)) if rank == 0 else None
     settings = Settings(model, tensor_parallel=2, threads=1, kv_cache_tokens=1024)
-    with gather as collectives, patch.object(loading, "weights_fingerprint", hash_while_collectives_go_on):
+    slow_hashing = patch.object(checkpoint_version, "weights_fingerprint", hash_while_collectives_go_on)
+    with gather as collectives, slow_hashing:
         runner = loading.load_model(
             ModelFiles(model), settings, RankInfo(rank, ("127.0.0.1", port), listener)
         )

@@ -23,6 +23,8 @@ from tokenline.supervisor import private_redis
 ROOT = Path(__file__).parents[2]
 TOY_WORKER = "tests.support.toy_worker"
 GATED_WORKER = "tests.support.gated_worker"
+# A test run fills this in, so that its processes leave nothing in the user's cache or in /dev/shm.
+STORAGE_ENVIRONMENT = {}
 
 
 def is_gone(process):
@@ -44,7 +46,7 @@ def clean_environment(**extra):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TOKENLINE_")}
     # Or each of hundreds of processes would compile the sources again.
     environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    return environment | extra
+    return environment | STORAGE_ENVIRONMENT | extra
 
 
 def gated_environment(gate):
@@ -154,6 +156,8 @@ class Server:
             "data_dir": folder / "data",
             "threads": 1,
             "grpc_port": 0,
+            # It would import torch again for every server.
+            "spare_worker": False,
             **settings,
         }
         self.model = str(self.settings["model"])
@@ -216,6 +220,19 @@ class Server:
 
     def signal(self, pid, number=signal.SIGKILL):
         self.child(pid).send_signal(number)
+
+    def spare(self):
+        """The spare worker's process, once it is waiting."""
+        ready_file = Path(self.redis_url.removeprefix("unix://")).with_name("spare.ready")
+
+        def find():
+            workers = {stage["pid"] for stage in self.stages("worker")}
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(self.process.pid).children():
+                    if "--spare" in child.cmdline() and child.pid not in workers and ready_file.exists():
+                        return child
+
+        return wait_until(find, 120, "a spare worker")
 
     def without_restarts(self):
         """A context in which the supervisor is frozen, so that what dies stays dead."""

@@ -48,6 +48,12 @@ class WorkerStatus:
     # Of the GPU or processor and the libraries that it computes with. The CPU kernels have none.
     platform_fingerprint: str = ""
     release_fingerprint: str = ""
+    # A successor that adopts the cache has the same id.
+    kv_cache_id: str = ""
+    kv_cache_outlives_worker: bool = False
+    adopted_tokens: int = 0
+    # Tokens a second.
+    estimated_prefill_rate: int = 0
 
     @property
     def exact_numerics(self) -> str:

@@ -103,6 +103,11 @@ class ModelFiles:
         return self._tokenizer_folder or self.folder
 
     @property
+    def is_hub_snapshot(self) -> bool:
+        """Then its files never change."""
+        return self._on_hub and self._tokenizer_folder is None
+
+    @property
     def is_gguf(self) -> bool:
         return self._gguf is not None
 

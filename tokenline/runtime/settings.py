@@ -145,6 +145,22 @@ class Settings:
     kv_cache_tokens: int | None = _setting(
         None, values.integer(16), "cache size of each worker (default: from available memory)"
     )
+    keep_kv_cache: bool = _setting(
+        True, values.boolean, "keep the cache in files, for a worker's successor to adopt"
+    )
+    kv_cache_dir: Path = _setting(Path("/dev/shm"), values.path, "the memory-backed folder of those files")
+    weight_store: bool = _setting(
+        True, values.boolean, "keep packed weights on disk, for quick starts and for workers to share"
+    )
+    weight_store_dir: Path | None = _setting(
+        None, values.path, "their folder (default: ~/.cache/tokenline/weights)"
+    )
+    weight_store_size: int | None = _setting(
+        None, values.byte_size, "most that they may take, such as 50GB (default: a quarter of the free disk)"
+    )
+    spare_worker: bool = _setting(
+        True, values.boolean, "`tokenline serve` keeps a process waiting to replace a dead worker"
+    )
     max_batch_size: int = _setting(256, values.integer(1), "sequences that a worker runs at once")
     max_batch_tokens: int | None = _setting(
         None, values.integer(1), "tokens in one step (default: by model size and hardware)"

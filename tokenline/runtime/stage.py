@@ -20,6 +20,7 @@ from tokenline.protocol.messages import Role, StageStatus
 from tokenline.runtime.liveness import CHECK_SECONDS, StallDetector
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.settings import Settings, add_flags, read_settings
+from tokenline.runtime.takeover import Takeover, wait_for_takeover
 from tokenline.runtime.tracing import Tracer
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ class Stage:
         self.tracer = Tracer(role, settings.otlp_endpoint)
         # Called from another thread on SIGTERM or SIGINT, just before the process exits.
         self.on_stop: Callable[[], None] = lambda: None
+        # Removes what only a successor could use, on any exit but a crash.
+        self.clean_up: Callable[[], None] = lambda: None
         # The watchdog's thread calls these two. The count rises with progress inside one turn of the loop.
         self.count_progress: Callable[[], int] = lambda: 0
         self.is_ready: Callable[[], bool] = lambda: False
@@ -67,6 +70,15 @@ class Stage:
             gc.freeze()
             gc.set_threshold(20_000, 20, 50)
         self.num_progress_reports += 1
+
+    def wait_as_spare(self) -> Takeover:
+        """A spare's ready file says that it is waiting. Afterwards it has the dead worker's files."""
+        _touch(self.flags.ready_file)
+        takeover = wait_for_takeover()
+        self.flags.alive_file, self.flags.ready_file = (
+            Path(name) if name else None for name in (takeover.alive_file, takeover.ready_file)
+        )
+        return takeover
 
     def withdraw(self) -> None:
         """Stops being ready, at once and for good."""
@@ -89,6 +101,7 @@ class Stage:
                 faulthandler.dump_traceback()
                 os._exit(1)
         try:
+            self.clean_up()
             self.on_stop()
         finally:
             os._exit(0)
@@ -105,7 +118,7 @@ def run_stage(
     parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
     parser.add_argument("--ready-file", type=Path, help="the same, but only while it is ready to serve")
     flags = parser.parse_args()
-    exit_code = 0
+    exit_code, stage = 0, None
     try:
         _check_probe_files(flags)
         stage = Stage(role, read_settings(flags), flags)
@@ -117,6 +130,8 @@ def run_stage(
     except StartupError as error:
         print(f"tokenline: {error}", file=sys.stderr, flush=True)
         exit_code = STARTUP_EXIT_CODE
+        if stage:
+            stage.clean_up()
     except Exception:
         logger.exception("Crashed")
         exit_code = 1

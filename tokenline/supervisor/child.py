@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from tokenline.runtime.liveness import CHECK_SECONDS, FreezeDetector
 from tokenline.runtime.subprocesses import die_with_parent
+from tokenline.runtime.takeover import Takeover
 from tokenline.supervisor.probes import Probes
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Child:
         probes: Probes,
         stall_timeout: float,
         pass_fds: Sequence[int] = (),
+        stdin: int = subprocess.DEVNULL,
     ) -> None:
         self.name = name
         self.failures = 0
@@ -53,28 +55,49 @@ class Child:
         self._probes = probes
         self._stall_timeout = stall_timeout
         self._pass_fds = pass_fds
+        self._stdin = stdin
         self._started_at = 0.0
         self._restart_at = 0.0
         self._unresponsive_seconds = 0.0
         self._has_been_ready = False
         self._freeze_detector: FreezeDetector | None = None
 
+    @property
+    def is_ready(self) -> bool:
+        return self.process is not None and self._probes.is_ready()
+
+    def is_due(self, now: float) -> bool:
+        return self.process is None and now >= self._restart_at
+
     def start_if_due(self, now: float) -> None:
-        if self.process is None and now >= self._restart_at:
+        if self.is_due(now):
             self._probes.reset()
             # In a new session, so that Ctrl-C reaches only the supervisor, which stops Redis last.
-            self.process = subprocess.Popen(
+            process = subprocess.Popen(
                 self._command,
                 env=self._environment,
-                stdin=subprocess.DEVNULL,
+                stdin=self._stdin,
                 pass_fds=self._pass_fds,
                 start_new_session=True,
                 preexec_fn=die_with_parent(),
             )
-            self._started_at = now
-            self._unresponsive_seconds = 0.0
-            self._has_been_ready = False
-            self._freeze_detector = FreezeDetector(self.process.pid, self._stall_timeout)
+            self._watch(process, now)
+
+    def take_process_of(self, spare: "Child", takeover: Takeover, now: float) -> None:
+        """In place of starting one."""
+        assert spare.process
+        process, spare.process, spare.failures = spare.process, None, 0
+        spare._probes.reset()
+        self._probes.reset()
+        takeover.send_to(process)
+        self._watch(process, now)
+
+    def _watch(self, process: "subprocess.Popen[bytes]", now: float) -> None:
+        self.process = process
+        self._started_at = now
+        self._unresponsive_seconds = 0.0
+        self._has_been_ready = False
+        self._freeze_detector = FreezeDetector(process.pid, self._stall_timeout)
 
     def reap(self, now: float) -> int | None:
         """The exit code, if the process has ended since the last call."""

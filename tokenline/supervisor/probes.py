@@ -22,21 +22,21 @@ class StageProbes:
     """Reads the two files that a stage touches."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._alive_file = folder / f"{name}.alive"
-        self._ready_file = folder / f"{name}.ready"
-        self.flags = ["--alive-file", str(self._alive_file), "--ready-file", str(self._ready_file)]
+        self.alive_file = folder / f"{name}.alive"
+        self.ready_file = folder / f"{name}.ready"
+        self.flags = ["--alive-file", str(self.alive_file), "--ready-file", str(self.ready_file)]
 
     def reset(self) -> None:
-        self._ready_file.unlink(missing_ok=True)
+        self.ready_file.unlink(missing_ok=True)
 
     def is_alive(self, pid: int) -> bool:
         with suppress(FileNotFoundError):
-            self._alive_file.unlink()
+            self.alive_file.unlink()
             return True
         return False
 
     def is_ready(self) -> bool:
-        return self._ready_file.exists()
+        return self.ready_file.exists()
 
 
 class RedisProbes:

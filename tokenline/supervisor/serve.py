@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import socket
+import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from urllib.parse import quote
 
 from tokenline.client.calls import auth_headers
 from tokenline.errors import StartupError, Unavailable
+from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.listening import grpc_port, listen
 from tokenline.runtime.liveness import CHECK_SECONDS
 from tokenline.runtime.model_files import ModelFiles
@@ -24,12 +26,14 @@ from tokenline.runtime.settings import Settings
 from tokenline.runtime.sockets import check_broker_address
 from tokenline.runtime.stage import STARTUP_EXIT_CODE, signal_pipe, stage_command
 from tokenline.runtime.subprocesses import exit_text
+from tokenline.runtime.takeover import SPARE_FLAG, Takeover
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store, check_permissions
 from tokenline.supervisor import private_redis
 from tokenline.supervisor.child import Child, stop_all
 from tokenline.supervisor.folders import default_data_folder, lock_data_folder, make_socket_folder
 from tokenline.supervisor.probes import RedisProbes, StageProbes
+from tokenline.supervisor.spare import SpareWorker
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +75,9 @@ class Supervisor:
         self._drain_reader, self._drain_writer = os.pipe()
         os.set_blocking(self._drain_reader, False)
         self._successor_indices = count(settings.gateways)
+        self._takeovers: dict[Child, Takeover] = {}
         stages = self._stages()
+        self._spare = SpareWorker(self._spare_worker(), self._takeovers)
         # What is kept running. A draining gateway is not among them, as it is never restarted.
         self._children = redis + stages
         self._draining_gateways: list[Child] = []
@@ -81,7 +87,9 @@ class Supervisor:
         self._probed_at = time.monotonic()
         # Callbacks run in reverse, so Redis stops last.
         cleanup.callback(stop_all, redis, grace_seconds=30)
-        cleanup.callback(stop_all, [stage for stage in stages if stage.name != "gateway"], _GRACE_SECONDS)
+        cleanup.callback(KVFolders(self._settings).remove_servers_orphans)
+        behind_gateways = [stage for stage in stages if stage.name != "gateway"]
+        cleanup.callback(stop_all, [self._spare.child, *behind_gateways], _GRACE_SECONDS)
         cleanup.callback(self._stop_gateways_now)
 
     def run(self) -> int:
@@ -103,19 +111,23 @@ class Supervisor:
     def _tend_children(self) -> bool:
         """False if a stage cannot start. It has then already said what is wrong."""
         self._replace_draining_gateways()
+        self._spare.reap(time.monotonic())
         for child in self._children:
             exit_code = child.reap(time.monotonic())
             if exit_code == STARTUP_EXIT_CODE and not self._is_ready:
                 return False
             if exit_code is not None:
                 self._record_crash(child, exit_code)
+            self._spare.replace_if_due(child, time.monotonic())
             child.start_if_due(time.monotonic())
+        if self._settings.spare_worker and self._is_ready and not self._stop_signals:
+            self._spare.start_if_due(time.monotonic())
         for gateway in self._draining_gateways:
             gateway.reap(time.monotonic())
         self._draining_gateways = [gateway for gateway in self._draining_gateways if gateway.process]
         if time.monotonic() - self._probed_at >= CHECK_SECONDS:
             self._probed_at = time.monotonic()
-            for child in self._children + self._draining_gateways:
+            for child in [*self._children, *self._draining_gateways, self._spare.child]:
                 child.kill_if_unresponsive()
         return True
 
@@ -211,20 +223,34 @@ class Supervisor:
     def _stage(self, role: str, index: int) -> Child:
         probes = StageProbes(self._socket_folder, f"{role}-{index}")
         command = [*stage_command(role), *probes.flags]
-        pass_fds = []
+        pass_fds, gpu = [], index * self._settings.tensor_parallel
         if role == "gateway":
             # The port stays open while a gateway restarts, so clients wait and are not refused.
             pass_fds = [self._listener.fileno(), self._drain_writer]
             command += [f"--listen-fd={self._listener.fileno()}", f"--drain-fd={self._drain_writer}"]
         elif role == "worker":
-            command.append(f"--gpu={index * self._settings.tensor_parallel}")
-        return Child(
+            command.append(f"--gpu={gpu}")
+        child = Child(
             name=role,
             command=command,
             environment=os.environ | self._settings.to_environment(),
             probes=probes,
             stall_timeout=self._settings.stall_timeout,
             pass_fds=pass_fds,
+        )
+        if role == "worker":
+            self._takeovers[child] = Takeover(gpu, str(probes.alive_file), str(probes.ready_file))
+        return child
+
+    def _spare_worker(self) -> Child:
+        probes = StageProbes(self._socket_folder, "spare")
+        return Child(
+            name="spare worker",
+            command=[*stage_command("worker"), *probes.flags, SPARE_FLAG],
+            environment=os.environ | self._settings.to_environment(),
+            probes=probes,
+            stall_timeout=self._settings.stall_timeout,
+            stdin=subprocess.PIPE,
         )
 
     @property

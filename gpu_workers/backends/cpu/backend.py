@@ -10,7 +10,7 @@ from gpu_workers.backends.cpu.packing import CpuLinear, Packer
 from gpu_workers.backends.cpu.paths import load_kernels
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder
 from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
-from gpu_workers.batch import Batch
+from gpu_workers.batch import SEALED_WORDS, Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec, blocks_for
 from gpu_workers.layers.operations import FusedLinear
@@ -39,7 +39,7 @@ class CpuBackend:
         self._pool = self._kernels.ThreadPool(threads)
         self._packer = Packer()
         # For one token, in any matmul.
-        self._widest_input = 0
+        self.widest_input = 0
 
     def pack(self, linear: FusedLinear) -> CpuLinear:
         dtype = vocabulary_dtype(self.dtype) if linear.is_vocabulary else self.dtype
@@ -57,9 +57,13 @@ class CpuBackend:
             )
         return packed
 
+    def end_packing(self) -> None:
+        """Lets go of the memory that it packed into, which the store's copy may have replaced."""
+        self._packer = Packer()
+
     def _count(self, packed: CpuLinear, rows_per_token: int = 1) -> CpuLinear:
         self.weight_bytes += packed.nbytes
-        self._widest_input = max(self._widest_input, rows_per_token * packed.num_inputs)
+        self.widest_input = max(self.widest_input, rows_per_token * packed.num_inputs)
         return packed
 
     def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes:
@@ -81,11 +85,12 @@ class CpuBackend:
 
     def _shared_bytes(self, limits: BatchLimits, tp_group: TensorParallelGroup) -> int:
         """Two buffers for the largest all-gather or batch. Like the cache, they cost only what is used."""
-        activation_words = limits.max_num_tokens * self._widest_input * tp_group.size
+        activation_words = limits.max_num_tokens * self.widest_input * tp_group.size
         logits_words = limits.max_num_logits * limits.vocab_size
-        # Two block tables for each row, and a few more numbers. Each block may also be copied.
-        num_copied = limits.num_blocks + limits.num_window_blocks + limits.num_state_slots
-        batch_words = limits.max_num_tokens * (2 * blocks_for(limits.max_model_len) + 16) + 2 * num_copied
+        # Two block tables for each row, and a few more numbers. Each block may also be copied, and sealed.
+        num_units = limits.num_blocks + limits.num_window_blocks + limits.num_state_slots
+        batch_words = limits.max_num_tokens * (2 * blocks_for(limits.max_model_len) + 16)
+        batch_words += (2 + SEALED_WORDS) * num_units
         buffer_words = max(activation_words, logits_words, batch_words) + 1024
         return 2 * buffer_words * torch.int32.itemsize
 
@@ -94,15 +99,16 @@ class CpuExecutor:
     def __init__(self, kernels: Any, pool: Any, cache: CpuCache, recorder: Recorder, logits: Buffer) -> None:
         self._kernels = kernels
         self._pool = pool
-        self._cache = cache
+        self.cache = cache
         self._recorder = recorder
         self._logits = logits
         self._num_logits = 0
 
     def forward(self, batch: Batch) -> None:
-        self._cache.run_copies(batch)
+        self.cache.begin_step(batch)
         for segment in self._recorder.segments:
             segment(batch)
+        self.cache.end_step(batch)
         self._num_logits = len(batch.logits_indices)
 
     def logits(self) -> torch.Tensor:

@@ -1,14 +1,19 @@
 """The KV cache and recurrent states, laid out as native/kv_cache.h and recurrent.h describe."""
 
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
+from gpu_workers.backends.cpu.kept_pool import KeptPool, PoolLayout
 from gpu_workers.backends.cpu.panels import STRIP_COLUMNS, round_up
 from gpu_workers.backends.interface import BatchLimits
-from gpu_workers.batch import Batch
+from gpu_workers.batch import Batch, unpack_sealed
+from gpu_workers.kv_cache.block_pool import AdoptedBlocks
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, CacheBytes, KVCacheSpec, LayerCacheSpec
 
 # As kBlocksPerSlab and kStateStripColumns.
@@ -59,11 +64,16 @@ class _Slabs:
             if start < end
         ]
 
+    def parts_of(self, block: int) -> list[NDArray[np.int32]]:
+        slab, place = divmod(block, _BLOCKS_PER_SLAB)
+        return [run[slab, :, place] for run in self._runs]
+
     def copy_block(self, source: int, target: int) -> None:
-        source_slab, source_place = divmod(source, _BLOCKS_PER_SLAB)
-        target_slab, target_place = divmod(target, _BLOCKS_PER_SLAB)
-        for run in self._runs:
-            run[target_slab, :, target_place] = run[source_slab, :, source_place]
+        for source_part, target_part in zip(self.parts_of(source), self.parts_of(target), strict=True):
+            target_part[...] = source_part
+
+    def layout(self) -> PoolLayout:
+        return PoolLayout(self.words, _BLOCKS_PER_SLAB, self.parts_of)
 
 
 class CpuCache:
@@ -77,6 +87,24 @@ class CpuCache:
         self._window_blocks = _Slabs(in_windows, limits.num_window_blocks)
         self._state_offsets = list(accumulate(_state_floats(spec), initial=0))
         self._states = lazy_zeros((limits.num_state_slots, self._state_offsets[-1]), torch.float32)
+        self._limits = limits
+        self._kept_blocks: KeptPool | None = None
+        self._kept_side_units: KeptPool | None = None
+
+    def keep_in(self, folder: Path, fingerprint: str, threads: int) -> AdoptedBlocks:
+        """Before the first step: moves into files there, and gives what they hold that can be trusted."""
+        limits = self._limits
+        blocks = KeptPool(folder / "blocks", self._blocks.layout(), limits.num_blocks, fingerprint)
+        self._kept_blocks, side_units = blocks, None
+        if num_side_units := min(limits.num_blocks, limits.num_window_blocks or limits.num_state_slots):
+            states = self._states.numpy()
+            layout = PoolLayout(self._states, 1, lambda slot: [states[slot]])
+            if limits.num_window_blocks:
+                layout = self._window_blocks.layout()
+            side_units = self._kept_side_units = KeptPool(
+                folder / "side", layout, num_side_units, fingerprint
+            )
+        return AdoptedBlocks(blocks.adopt(threads), side_units.adopt(threads) if side_units else [])
 
     def native_layer(self, index: int) -> Any:
         layer = self.spec.layers[index]
@@ -86,7 +114,23 @@ class CpuCache:
     def native_state(self, index: int) -> Any:
         return self._kernels.StateCache(self._states, self._state_offsets[index])
 
-    def run_copies(self, batch: Batch) -> None:
+    def begin_step(self, batch: Batch) -> None:
+        if self._kept_blocks:
+            self._kept_blocks.use(batch.block_tables, batch.copy_targets)
+        if self._kept_side_units:
+            window_blocks = batch.window_tables, batch.window_copies
+            self._kept_side_units.use(
+                *window_blocks, batch.state_slots, batch.state_save_slots, batch.state_copies
+            )
+        self._run_copies(batch)
+
+    def end_step(self, batch: Batch) -> None:
+        if self._kept_blocks:
+            self._kept_blocks.seal(unpack_sealed(batch.sealed_blocks))
+        if self._kept_side_units:
+            self._kept_side_units.seal(unpack_sealed(batch.sealed_side_units))
+
+    def _run_copies(self, batch: Batch) -> None:
         for source, target in batch.blocks_to_copy():
             self._blocks.copy_block(source, target)
         for source, target in batch.window_blocks_to_copy():
