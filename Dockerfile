@@ -25,7 +25,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt '.[grpc,tracing]' \
 
 FROM base-${DEVICE}
 RUN useradd --create-home --uid 1000 tokenline \
-    && install -d -o tokenline -m 700 /models /run/tokenline
+    && install -d -o tokenline -m 700 /models /run/tokenline /run/kv-cache
 COPY --from=build /opt/tokenline /opt/tokenline
 ENV PATH=/opt/tokenline/bin:$PATH HF_HOME=/models TRITON_CACHE_DIR=/models/triton XDG_CACHE_HOME=/models/cache
 USER 1000

@@ -66,6 +66,11 @@ services:
     command: ["python", "-m", "broker", "--ready-file", "/tmp/ready"]
     depends_on:
       redis: {condition: service_healthy}
+    volumes:
+      - models:/models
+      - sockets:/run/tokenline
+      # Docker empties a tmpfs volume when no container has it, as while the only worker restarts.
+      - kv-cache:/run/kv-cache:ro
 
   tokenizer:
     <<: *stage
@@ -73,7 +78,12 @@ services:
 
   worker:
     <<: *stage
-    command: ["python", "-m", "gpu_workers", "--ready-file", "/tmp/ready"]
+    command: ["python", "-m", "gpu_workers", "--ready-file", "/tmp/ready", "--kv-cache-dir", "/run/kv-cache"]
+    volumes:
+      - models:/models
+      - sockets:/run/tokenline
+      # A container's own /dev/shm is small, and is lost when it restarts.
+      - kv-cache:/run/kv-cache
     # Workers divide the cores and the memory by this same variable.
     scale: ${TOKENLINE_WORKERS:-1}
 
@@ -82,6 +92,8 @@ services:
     command: ["python", "-m", "detokenizer", "--ready-file", "/tmp/ready"]
 
 volumes:
+  kv-cache:
+    driver_opts: {type: tmpfs, device: tmpfs, o: "uid=1000,mode=700"}
   models:
   redis:
   sockets:

@@ -75,6 +75,15 @@ def test_no_stage_waits_for_another_to_be_ready():
             assert dependency["condition"] == ("service_healthy" if name == "redis" else "service_started")
 
 
+def test_a_restarted_worker_finds_its_weights_and_its_blocks():
+    services = resolved("compose.yaml")
+    worker = services["worker"]
+    mounts = {volume["target"]: volume["source"] for volume in worker["volumes"]}
+    kv_volume = mounts[worker["command"][worker["command"].index("--kv-cache-dir") + 1]]
+    assert kv_volume in [volume["source"] for volume in services["broker"]["volumes"]]
+    assert "XDG_CACHE_HOME=/models/" in (ROOT / "Dockerfile").read_text() and "/models" in mounts
+
+
 def test_the_gpu_override_changes_only_the_worker():
     plain, gpu = resolved("compose.yaml"), resolved("compose.yaml", "compose.gpu.yaml")
     assert [name for name in plain if plain[name] != gpu[name]] == ["worker"]
@@ -98,6 +107,7 @@ class LocalServices:
         self._replacements = {
             "redis:6379": f"127.0.0.1:{self._redis_port}",
             "/run/tokenline": str(root),
+            "/run/kv-cache": str(root / "kv-cache"),
             "0.0.0.0": "127.0.0.1",
             "redis-cli": f"{redis_cli} -p {self._redis_port}",
             "/tmp/ready": "ready",
@@ -157,6 +167,7 @@ def test_the_services_make_a_server_when_scaled(hashed_model, tmp_path):
         assert [event["type"] for event in log] == ["accepted", "token", "token", "token", "done"]
         assert (local.folder("redis", 0) / "appendonlydir").exists()
         assert local.redis_setting("lazyfree-lazy-expire") == "yes"
+        assert len(list((tmp_path / "kv-cache").iterdir())) == 2
 
         # As if long had passed: a running worker renews its file, and a frozen one does not.
         with frozen(local.processes["worker", 0]):

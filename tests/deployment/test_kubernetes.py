@@ -85,6 +85,14 @@ def test_every_stage_follows_a_new_image(edited, tmp_path):
     assert images == dict.fromkeys(ROLES, expected) | {"worker": f"{expected}-cuda"}
 
 
+@pytest.mark.parametrize("overlay", ["base", "gpu"])
+def test_a_restarted_worker_finds_its_weights_and_its_blocks(overlay):
+    pod = pod_spec(build_manifests(overlay), "Deployment", "worker")
+    volumes = {volume["name"]: volume["emptyDir"] for volume in pod["volumes"]}
+    mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+    assert mounts == {str(Settings().kv_cache_dir): {"medium": "Memory"}, "/models": {}}
+
+
 def test_a_gateway_has_time_to_drain():
     pod = pod_spec(build_manifests("base"), "Deployment", "gateway")
     _, seconds_before_sigterm = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]

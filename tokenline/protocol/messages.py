@@ -9,7 +9,7 @@ from typing import Literal
 from tokenline.errors import ErrorRecord
 from tokenline.protocol.request import Chat, Job, Request
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 HEARTBEAT_SECONDS = 0.25
 # The address of a message that is for the broker itself, not for it to forward.
 BROKER = ""

@@ -110,7 +110,7 @@ class Settings:
     cors_allow_origin: str | None = _setting(
         None, values.origins, "web origins that may call, separated by commas"
     )
-    workers: int = _setting(1, values.integer(1), "workers, each with its own copy of the model")
+    workers: int = _setting(1, values.integer(1), "workers, each with its own KV cache")
     tensor_parallel: int = _setting(
         1, values.integer(1, 64), "processes that each worker's model is split among"
     )

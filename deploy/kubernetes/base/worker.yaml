@@ -9,8 +9,13 @@ spec:
     metadata:
       labels: {stage: worker}
     spec:
+      # It outlives a restarted container, whose successor adopts the KV cache there. NCCL uses it too.
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory}}
       containers:
         - name: stage
           command: [python, -m, gpu_workers, --alive-file, /tmp/alive, --ready-file, /tmp/ready]
           # A worker sizes its threads and its cache from its limits.
           resources: {limits: {cpu: 4, memory: 6Gi}}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}

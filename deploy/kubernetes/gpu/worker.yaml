@@ -4,8 +4,6 @@ metadata: {name: worker}
 spec:
   template:
     spec:
-      volumes:
-        - {name: nccl, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
       containers:
         - name: stage
           # kustomization.yaml fills in BASE_IMAGE.
@@ -13,5 +11,3 @@ spec:
           # A group's ranks share a pod, so it is scheduled and replaced whole.
           args: [--device, cuda, --tensor-parallel, "2"]
           resources: {limits: {cpu: 8, memory: 24Gi, nvidia.com/gpu: 2}}
-          volumeMounts:
-            - {name: nccl, mountPath: /dev/shm}
