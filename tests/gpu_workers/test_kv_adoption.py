@@ -17,7 +17,7 @@ from tests.support.engines import assert_all_is_free, generate, job, load
 from tokenline.runtime.settings import Settings
 
 # Plain, with a window in all layers or in some, and with each kind of recurrent state.
-FAMILIES = ["llama", "mistral", "qwen2", "lfm2", "qwen3_5"]
+FAMILIES = ["llama", "mistral", "qwen2", "lfm2", "qwen3_5_moe"]
 
 
 class Successors:
@@ -128,9 +128,12 @@ def test_a_smaller_cache_adopts_what_it_has_room_for(hashed_model, memory_folder
 
 def test_what_the_dead_worker_was_using_is_evicted_last(hashed_model, memory_folder):
     # The oldest blocks are the running request's. Those of the others are newer, and of no more use.
-    jobs = [long_job(0), long_job(1, max_tokens=1), long_job(2, max_tokens=1)]
+    jobs = [long_job(0)]
     successors = Successors(hashed_model, memory_folder, jobs, kv_cache_tokens=42 * 16, speculate=0)
-    successors.start().run(20)
+    successors.start().run(2)
+    for index in (1, 2):
+        successors.engine.add(str(index), long_job(index, max_tokens=1))
+    successors.run(18)
     successors.jobs = []
     successors.start().engine.add("3", long_job(3, length=380, max_tokens=1))
     successors.run().jobs = jobs
