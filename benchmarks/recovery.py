@@ -7,6 +7,7 @@ python -m benchmarks.recovery steady [--runs 5] [--model NAME] [--workloads sing
 
 import argparse
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -83,6 +84,8 @@ def stall(flags: argparse.Namespace) -> dict[str, Any]:
         prompt_sets = [[prose.cut(prompt_tokens) for _ in range(num_streams)] for _ in range(flags.runs)]
         results = []
         with serving(flags.model, **settings) as server:
+            for _ in range(flags.idle_tokens // 500):
+                server.client.generate(prompt=random.choices(range(100, 40000), k=500), max_tokens=1)
             for prompts in prompt_sets:
                 server.wait_until_whole()
                 wait_for_spare(server)
@@ -163,6 +166,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="SETTING=VALUE", help="for `stall`")
+    parser.add_argument("--idle-tokens", type=int, default=0, help="for `stall`: fill the prefix cache first")
     parser.add_argument("--workloads", default=",".join(WORKLOADS), help="for `steady`")
     flags = parser.parse_args()
     report = benchmarks[flags.benchmark](flags)

@@ -22,6 +22,7 @@ _UNKNOWN = "?"
 class _Orphan(NamedTuple):
     """The cache of a dead worker."""
 
+    version: str
     awaited_until: float
     prefix_hashes: OrderedDict[int, None]
 
@@ -37,6 +38,8 @@ class CacheAffinity:
         self._queues: defaultdict[str, RequestQueue] = defaultdict(RequestQueue)
         self._rejoined_at: float | None = None
         self._has_new_worker = False
+        # The version of the last worker to join with a new cache, and when it did.
+        self._newcomer: tuple[str, float] | None = None
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
@@ -50,7 +53,9 @@ class CacheAffinity:
         self._has_new_worker = True
         if self._rejoined_at is None:
             self._rejoined_at = now + _REJOIN_SECONDS
-        self._hand_over_orphan(peer)
+        if not self._hand_over_orphan(peer):
+            self._newcomer = peer.status.fingerprint, now
+            self._give_up_an_orphan_for_newcomer(now)
 
     def on_crashed(self, peer: Peer, now: float) -> None:
         """Waits as long as prefilling again would take, so the wrong choice at most doubles the stall."""
@@ -59,12 +64,13 @@ class CacheAffinity:
             return
         prefill_seconds = worker.kv_tokens_used / max(1, worker.estimated_prefill_rate)
         wait = min(prefill_seconds, self._max_wait_seconds) if prefill_seconds >= _MIN_WAIT_SECONDS else 0
-        self._orphans[worker.kv_cache_id] = _Orphan(now + wait, peer.prefix_hashes)
+        self._orphans[worker.kv_cache_id] = _Orphan(peer.status.fingerprint, now + wait, peer.prefix_hashes)
         if len(self._orphans) > _MAX_ORPHANS:
             self._orphans.popitem(last=False)
         # A spare can join before the death is noticed.
         for other in self._peers.with_role("worker"):
             self._hand_over_orphan(other)
+        self._give_up_an_orphan_for_newcomer(now)
 
     def locate(self, attempt: str, peer: Peer) -> None:
         """The peer holds an attempt that this broker did not send it, or has forgotten."""
@@ -99,9 +105,19 @@ class CacheAffinity:
         self._has_new_worker = False
         return [req_state for cache_id in released for req_state in self._queues.pop(cache_id).requests()]
 
-    def _hand_over_orphan(self, worker: Peer) -> None:
+    def _hand_over_orphan(self, worker: Peer) -> bool:
         if orphan := self._orphans.pop(worker.kv_cache_id, None):
             worker.prefix_hashes = orphan.prefix_hashes | worker.prefix_hashes
+            self._newcomer = None
+        return orphan is not None
+
+    def _give_up_an_orphan_for_newcomer(self, now: float) -> None:
+        """A successor adopts a cache if it can, so one that comes with a new cache has found none."""
+        version, joined_at = self._newcomer or ("", now)
+        for cache_id, orphan in self._orphans.items():
+            if orphan.version == version and now < min(orphan.awaited_until, joined_at + _REJOIN_SECONDS):
+                self._orphans[cache_id], self._newcomer = orphan._replace(awaited_until=now), None
+                return
 
     def _is_awaited(self, cache_id: str, now: float) -> bool:
         if cache_id == _UNKNOWN:

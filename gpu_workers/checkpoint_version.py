@@ -1,15 +1,11 @@
 """Fingerprints the weights' files, and makes sure that they are the ones that were loaded."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from gpu_workers.distributed.group import TensorParallelGroup
 from tokenline.runtime.file_digests import FileVersion
 from tokenline.runtime.fingerprints import weights_fingerprint
 from tokenline.runtime.model_files import ModelFiles
-
-# How often ranks tell each other whether they are still hashing.
-_HASHING_REPORT_SECONDS = 0.25
 
 
 class CheckpointVersion:
@@ -26,12 +22,8 @@ class CheckpointVersion:
     def fingerprint(self) -> str:
         """The first call waits for every rank."""
         if not self._fingerprint:
-            with ThreadPoolExecutor(1) as pool:
-                hashing = pool.submit(weights_fingerprint, self._files.weights())
-                # A rank with no cached digests may read for longer than a collective may wait.
-                while not all(self._tp_group.all_gather_json(hashing.done())):
-                    wait([hashing], _HASHING_REPORT_SECONDS)
-            self._fingerprint = hashing.result()
+            with self._tp_group.waiting_for_slowest_rank():
+                self._fingerprint = weights_fingerprint(self._files.weights())
         return self._fingerprint
 
     def require_unchanged(self) -> None:

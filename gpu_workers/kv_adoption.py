@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpu_workers.backends.cpu.cache import CpuCache
-from gpu_workers.backends.cpu.file_backing import RESERVED_BYTES, free_bytes
+from gpu_workers.backends.cpu.file_backing import RESERVED_BYTES, free_bytes, is_memory_backed
 from gpu_workers.backends.cpu.kept_pool import UNITS_SUFFIX
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.block_pool import AdoptedBlocks, CachedBlocks
@@ -16,7 +16,7 @@ from tokenline.runtime.kv_folders import FolderName, KVFolders, new_cache_id
 logger = logging.getLogger(__name__)
 
 _STAT_BLOCK_BYTES = 512
-_ADVICE = "Give it more room (in Docker, with --shm-size), or name another with --kv-cache-dir."
+_ADVICE = "Give it more room (in Docker, with --shm-size), or name another tmpfs with --kv-cache-dir."
 
 
 class KeptCache(NamedTuple):
@@ -51,11 +51,12 @@ class CacheAdoption:
     def adopt(self, cache: CpuCache, cache_bytes: int, threads: int) -> KeptCache:
         """A block is of use only if every rank has its part of it."""
         tp_group, own = self._tp_group, None
-        try:
-            if self._folder and self._has_room(cache_bytes):
-                own = cache.keep_in(self._folder, f"{self._fingerprint} {tp_group.rank}", threads)
-        except OSError as error:
-            self._warn_private(f"cannot be used: {error.strerror or error}.")
+        with tp_group.waiting_for_slowest_rank():
+            try:
+                if self._folder and self._has_room(cache_bytes):
+                    own = cache.keep_in(self._folder, f"{self._fingerprint} {tp_group.rank}", threads)
+            except OSError as error:
+                self._warn_private(f"cannot be used: {error.strerror or error}.")
         outlives_worker = all(tp_group.all_gather_json(own is not None))
         adopted = AdoptedBlocks(*map(self._on_every_rank, own or AdoptedBlocks([], [])))
         return KeptCache(self._cache_id, outlives_worker, adopted)
@@ -76,8 +77,14 @@ class CacheAdoption:
 
     def _has_room(self, cache_bytes: int) -> bool:
         """For at least a part. The blocks that are used first are then the ones that are kept."""
-        free = free_bytes(self._folders.root) + self.inherited_resident_bytes
-        room = free - RESERVED_BYTES
+        if not is_memory_backed(self._folders.root):
+            logger.warning(
+                "--kv-cache-dir %s is not a tmpfs, so the KV cache of users' prompts is written to its disk, "
+                "which also slows the worker down.",
+                self._folders.root,
+            )
+        free = free_bytes(self._folders.root)
+        room = max(0, free - RESERVED_BYTES) + self.inherited_resident_bytes
         if room <= 0:
             self._warn_private(f"has only {format_size(free)} free. {_ADVICE}")
         elif room < cache_bytes:

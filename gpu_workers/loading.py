@@ -59,6 +59,9 @@ def load_model(
     rank_info = rank_info or RankInfo()
     tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
     checkpoint = CheckpointVersion(files, tp_group)
+    if kv_folders:
+        # Before the weights are checked against the free memory.
+        kv_folders.remove_abandoned()
     try:
         weights = _join_group_and_load(files, settings, rank_info, tp_group, checkpoint, weight_store)
         release_freed_memory()
@@ -180,7 +183,8 @@ def _join_group_and_load(
 
     assert store and isinstance(backend, CpuBackend)
     key = store_key(files, version.fingerprint(), architecture, backend, tp_group)
-    decoder, mapped_bytes = load_through_store(store, key, backend, pack)
+    with tp_group.waiting_for_slowest_rank():
+        decoder, mapped_bytes = load_through_store(store, key, backend, pack)
     return replace(_describe_weights(architecture, decoder, backend, tp_group), mapped_bytes=mapped_bytes)
 
 

@@ -64,6 +64,8 @@ def check_weights_fit(weight_bytes: int, device: torch.device, settings: Setting
         available, kind, advice = available_gpu_bytes(settings), "GPU memory", _GPU_ADVICE
     else:
         available, kind, advice = available_bytes(), "memory", _CPU_ADVICE
+        if any(settings.kv_cache_dir.glob("tokenline-*")):
+            advice += f" Even dead workers' caches in {settings.kv_cache_dir}/tokenline-* hold memory."
     if weight_bytes > available:
         raise StartupError(
             f"{settings.model} needs {format_size(weight_bytes)} for its weights, and "

@@ -9,7 +9,10 @@ import mmap
 import os
 import secrets
 import socket
+import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -21,6 +24,7 @@ from tokenline.errors import StartupError
 
 # Gloo insists on a deadline, and parts of it hold milliseconds in 32 bits.
 _NO_DEADLINE = timedelta(days=24)
+_REPORT_SECONDS = 0.02
 
 
 class GroupBroken(Exception):
@@ -80,6 +84,25 @@ class TensorParallelGroup:
             return [value]
         payload = json.dumps(value).encode()
         return [json.loads(self._gloo_broadcast(payload, source, None)) for source in range(self.size)]
+
+    @contextmanager
+    def waiting_for_slowest_rank(self) -> Iterator[None]:
+        """Around start-up work with no collective, which may take one rank longer than a collective waits."""
+        is_done = threading.Event()
+
+        def report_until_all_are_done() -> None:
+            while not all(self.all_gather_json(is_done.is_set())):
+                time.sleep(_REPORT_SECONDS)
+
+        pool = ThreadPoolExecutor(1)
+        reporting = pool.submit(report_until_all_are_done) if self.size > 1 else None
+        pool.shutdown(wait=False)
+        try:
+            yield
+        finally:
+            is_done.set()
+        if reporting:
+            reporting.result()
 
     def require_same(self, **values: Any) -> None:
         for rank, theirs in enumerate(self.all_gather_json(values)):

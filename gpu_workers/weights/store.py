@@ -6,6 +6,7 @@ the weights are then packed again.
 
 import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -26,7 +27,7 @@ _DEFAULT_DISK_SHARE = 1 / 4
 # For a lock that is held only while files are made or removed.
 _BRIEF_LOCK_SECONDS = 10
 # The folder may hold other things too, which are left alone.
-_OWN_FILES = "[0-9a-f]" * 32 + "*"
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(packed|packing-lock|\w+\.partial)")
 
 
 class Stored(NamedTuple):
@@ -47,6 +48,9 @@ class WeightStore:
             try:
                 path = (self._settings.weight_store_dir or cache_home() / "weights") / f"{key}.packed"
                 if stored := self._map(path):
+                    # The bound may have been lowered.
+                    with suppress(OSError), _locked_folder(path.parent):
+                        self._make_room(path.parent, 0)
                     return stored
                 cleanup.enter_context(self._turn_to_pack(path))
                 if stored := self._map(path):
@@ -79,7 +83,7 @@ class WeightStore:
     def _turn_to_pack(self, path: Path) -> Iterator[None]:
         """It only saves work: two that pack at once do no harm."""
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock_path = path.with_suffix(".lock")
+        lock_path = path.with_suffix(".packing-lock")
         with lock_path.open("ab") as lock_file:
             try_lock(lock_file.fileno(), timeout=self._settings.unavailable_timeout / 2)
             try:
@@ -114,19 +118,19 @@ class WeightStore:
     def _make_room(self, folder: Path, num_bytes: int) -> None:
         """Removes what dead writers left, and then the entries that were used least recently."""
         bytes_in_use, unused = 0, {}
-        for path in folder.glob(_OWN_FILES):
+        for path in filter(lambda path: _OWN_FILE.fullmatch(path.name), folder.iterdir()):
             with suppress(FileNotFoundError), path.open("rb") as file:
                 if not try_lock(file.fileno()):
                     bytes_in_use += os.fstat(file.fileno()).st_size
                 elif path.suffix == ".packed":
                     unused[path] = os.fstat(file.fileno())
-                elif path.suffix in (".partial", ".lock"):
+                elif path.suffix in (".partial", ".packing-lock"):
                     path.unlink()
         unused_bytes = sum(status.st_size for status in unused.values())
         disk_bytes = shutil.disk_usage(folder).free + bytes_in_use + unused_bytes
         max_bytes = min(disk_bytes, self._settings.weight_store_size or int(disk_bytes * _DEFAULT_DISK_SHARE))
         room = max_bytes - bytes_in_use - num_bytes
-        if room < 0:
+        if room < 0 and num_bytes:
             raise OSError(
                 f"they take {format_size(num_bytes)}, and {folder} has room for "
                 f"{format_size(max(0, max_bytes - bytes_in_use))}. See --weight-store-size"

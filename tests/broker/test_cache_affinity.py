@@ -65,6 +65,19 @@ def test_a_successor_that_joins_before_the_death_is_noticed_is_not_waited_for(st
     assert placements(cluster) == {"r": "worker-a2", "neighbour": "worker-a2"}
 
 
+@pytest.mark.parametrize("is_noticed_first", [True, False])
+def test_a_successor_that_found_no_cache_ends_the_wait(store, is_noticed_first):
+    cluster = running_on_a(store)
+    if is_noticed_first:
+        kill(cluster, "worker-a")
+    start_worker(cluster, "worker-new", "new")
+    cluster.run(heartbeats=1)
+    if not is_noticed_first:
+        kill(cluster, "worker-a")
+    cluster.run(heartbeats=1)
+    assert len(placements(cluster)) == 2
+
+
 @pytest.mark.parametrize(("prefill_seconds", "heartbeats"), [(4, 16), (3600, 40)])
 def test_the_wait_is_no_longer_than_the_prefill_or_half_the_stall_timeout(store, prefill_seconds, heartbeats):
     cluster = running_on_a(store, prefill_seconds=prefill_seconds)

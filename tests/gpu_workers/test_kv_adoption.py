@@ -1,19 +1,26 @@
 """One runner stops in mid-work, as if killed, and another takes over the files of its cache."""
 
 import random
+import re
+import shutil
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from gpu_workers.backends.cpu import file_backing
+from gpu_workers import kv_adoption
+from gpu_workers.backends.cpu import file_backing, kept_pool
 from gpu_workers.backends.interface import CPU
 from gpu_workers.kv_cache import sizing
 from gpu_workers.kv_cache.block_pool import BlockPool
 from gpu_workers.kv_cache.sizing import FileBackedMemory, SideCacheNeeds
+from gpu_workers.loading import load_model
 from tests.support import hashed_models
 from tests.support.damage import DAMAGE, flip_bit
 from tests.support.engines import assert_all_is_free, generate, job, load
+from tokenline.runtime.kv_folders import KVFolders
+from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
 
 # Plain, with a window in all layers or in some, and with each kind of recurrent state.
@@ -139,6 +146,31 @@ def test_what_the_dead_worker_was_using_is_evicted_last(hashed_model, memory_fol
     successors.run().jobs = jobs
     successors.start().assert_ends_as_if_unbroken()
     assert successors.stats.cached_tokens >= 13 * 16
+
+
+def test_a_large_idle_prefix_cache_is_not_verified(hashed_model, memory_folder, monkeypatch):
+    monkeypatch.setattr(kept_pool, "_IDLE_BYTES_PER_THREAD", 8192)
+    jobs = [long_job(0), long_job(1, max_tokens=1)]
+    successors = Successors(hashed_model, memory_folder, jobs, speculate=0).start().run(40)
+    successors.start().assert_ends_as_if_unbroken()
+    assert (successors.stats.cached_tokens, successors.stats.adopted_tokens) == (14 * 16, (14 + 2) * 16)
+
+
+def test_a_full_folder_is_still_adopted_and_a_disk_is_warned_of(hashed_model, tmp_path, monkeypatch, caplog):
+    def start():
+        settings = Settings(str(hashed_model), threads=1, kv_cache_tokens=1024, kv_cache_dir=tmp_path)
+        return load_model(ModelFiles.of(settings), settings, kv_folders=KVFolders(settings))
+
+    generate(start(), [long_job(max_tokens=1)])
+    (folder,) = tmp_path.iterdir()
+    # A copy has no lock on it.
+    shutil.copytree(folder, tmp_path / re.sub("-[0-9a-f]{16}-0$", f"-{'0' * 16}-0", folder.name))
+    monkeypatch.setattr(kv_adoption, "free_bytes", lambda _: 0)
+    assert len(start().kept_cache.adopted.blocks) == 12
+    assert ("is not a tmpfs" in caplog.text) != file_backing.is_memory_backed(tmp_path)
+    assert file_backing.is_memory_backed(Path("/dev/shm")) and not file_backing.is_memory_backed(
+        Path("/proc")
+    )
 
 
 def test_when_the_folder_fills_the_rest_is_private(tmp_path, memory_folder, monkeypatch, caplog):

@@ -159,6 +159,16 @@ def test_the_least_recently_used_entry_makes_room_unless_it_is_mapped(tmp_path, 
     assert "--weight-store-size" in caplog.text
 
 
+def test_a_lower_bound_holds_from_the_next_start_and_spares_other_files(tmp_path):
+    (tmp_path / f"{C}.folder").mkdir()
+    (tmp_path / f"{C}.lock").touch()
+    for key in (A, B):
+        WeightStore(Settings(weight_store_dir=tmp_path)).get(key, megabytes)
+    gc.collect()
+    WeightStore(Settings(weight_store_dir=tmp_path, weight_store_size=MB)).get(A, must_not_pack)
+    assert names_in(tmp_path) == [f"{A}.packed", f"{C}.folder", f"{C}.lock"]
+
+
 def test_an_entry_that_can_never_fit_evicts_nothing(tmp_path):
     store = WeightStore(Settings(weight_store_dir=tmp_path, weight_store_size=2 * MB))
     store.get(A, megabytes)
@@ -183,7 +193,7 @@ def test_of_workers_that_start_together_one_packs(tmp_path):
 
     def num_at_the_lock():
         with suppress(FileNotFoundError):
-            return sum(file.path.endswith(f"{A}.lock") for file in psutil.Process().open_files())
+            return sum(file.path.endswith(f"{A}.packing-lock") for file in psutil.Process().open_files())
 
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(store.get, A, pack_slowly)
@@ -208,6 +218,6 @@ store.WeightStore(Settings(weight_store_dir=Path(sys.argv[1]))).get(sys.argv[2],
 
 def test_a_writer_that_is_killed_leaves_no_entry_and_the_next_cleans_up(tmp_path):
     assert subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path, A]).returncode == -signal.SIGKILL
-    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".lock", ".partial"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".packing-lock", ".partial"]
     assert WeightStore(Settings(weight_store_dir=tmp_path)).get(A, lambda: "whole").model == "whole"
     assert names_in(tmp_path) == [f"{A}.packed"]

@@ -270,8 +270,9 @@ class Server:
                 }
             except psutil.NoSuchProcess:
                 return False
-            roles = sorted(stage["role"] for stage in status["stages"] if stage["pid"] in alive)
-            return status["ready"] and roles == self._roles
+            roles = sorted(stage["role"] for stage in status["stages"])
+            are_alive = all(stage["pid"] in alive for stage in status["stages"])
+            return status["ready"] and are_alive and roles == self._roles
 
         wait_until(every_stage_is_up, 120, "every stage to be up")
 

@@ -126,4 +126,6 @@ def boolean(text: str) -> bool:
 
 
 def path(text: str) -> Path:
+    if not text:
+        raise ValueError("a path")
     return Path(os.path.expanduser(text)).absolute()

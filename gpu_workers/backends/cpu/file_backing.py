@@ -22,6 +22,7 @@ RESERVED_BYTES = 64 << 20
 # Linux's values, which Python's mmap lacks.
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
+_TMPFS_MAGIC = 0x01021994
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -37,6 +38,12 @@ def free_bytes(path_or_descriptor: Path | int) -> int:
     status = os.statvfs(path_or_descriptor)
     # A tmpfs with no limit has no blocks.
     return status.f_bavail * status.f_frsize if status.f_blocks else 1 << 62
+
+
+def is_memory_backed(folder: Path) -> bool:
+    # Python has no statfs. The type is the first field of its result.
+    status = (ctypes.c_long * 32)()
+    return _libc.statfs(bytes(folder), status) == 0 and status[0] == _TMPFS_MAGIC
 
 
 class FileBacking:

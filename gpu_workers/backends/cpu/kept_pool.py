@@ -24,6 +24,10 @@ from gpu_workers.kv_cache.block_pool import CachedBlocks
 UNITS_SUFFIX = ".units"
 # `sealed` counts units, from 1, and `last_used` counts steps. They decide only what is evicted first.
 _RECORD = np.dtype([("hash", "V16"), ("checksum", "V16"), ("sealed", "i8"), ("last_used", "i8")])
+# Sequences that take turns at the rows are not in every step.
+_RECENT_STEPS = 8
+# About a tenth of a second's work.
+_IDLE_BYTES_PER_THREAD = 512 << 20
 
 
 class PoolLayout(NamedTuple):
@@ -50,7 +54,7 @@ class KeptPool:
         records = self._index.copy()
         self._index.view(np.uint8)[:] = 0
         # A damaged index must not make it take memory for units that were never used.
-        candidates = np.fromiter(filter(self._has_data, np.flatnonzero(records["sealed"]).tolist()), np.intp)
+        candidates = np.fromiter(filter(self._has_data, self._worth_verifying(records, threads)), np.intp)
         for unit in candidates.tolist():
             self._backing.prepare(*self._row_of(unit))
 
@@ -66,8 +70,10 @@ class KeptPool:
         # A prefix is of use only from its start, so its end is evicted first.
         order = np.lexsort((~records["sealed"][whole], records["last_used"][whole]))
         units = np.array(whole, np.intp)[order]
-        self._num_sealed = self._num_steps = len(units)
-        records["last_used"][units] = np.arange(len(units))
+        self._num_sealed = len(units)
+        # Renumbered, since damage can make a count too large to go on from.
+        ages, records["last_used"][units] = np.unique(records["last_used"][units], return_inverse=True)
+        self._num_steps = len(ages)
         records["sealed"][units] = np.arange(len(units), 0, -1)
         self._index[units] = records[units]
         self._is_prepared[units] = True
@@ -88,6 +94,15 @@ class KeptPool:
         for unit, unit_hash in cached:
             self._num_sealed += 1
             self._index[unit] = unit_hash, self._checksum(unit, unit_hash), self._num_sealed, self._num_steps
+
+    def _worth_verifying(self, records: NDArray[Any], threads: int) -> list[int]:
+        """Those that were in use, and then as much of the idle prefix cache as does not hold streams up."""
+        sealed = np.flatnonzero(records["sealed"])
+        last_used = records["last_used"][sealed]
+        num_in_use = np.count_nonzero(last_used > last_used.max(initial=0) - _RECENT_STEPS)
+        num_idle = _IDLE_BYTES_PER_THREAD * threads * self._layout.units_per_row // max(1, self._row_bytes)
+        newest_first = sealed[np.lexsort((records["sealed"][sealed], ~last_used))]
+        return sorted(newest_first[: num_in_use + num_idle].tolist())
 
     def _prepare(self, unit: int) -> None:
         self._is_prepared[unit] = True
