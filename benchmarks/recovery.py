@@ -2,7 +2,7 @@
 
 python -m benchmarks.recovery stall [--runs 3] [--model NAME] [--set workers=2 ...]
 python -m benchmarks.recovery start [--model NAME]
-python -m benchmarks.recovery steady [--runs 5] [--model NAME] [--workloads single,crowd]
+python -m benchmarks.recovery steady [--runs 3] [--model NAME] [--workloads single,crowd]
 """
 
 import argparse
@@ -22,11 +22,17 @@ from typing import Any
 import psutil
 
 from benchmarks.engine import prose_for
+from gpu_workers.engine.engine import Engine
+from gpu_workers.loading import load_model
+from gpu_workers.weights.store import WeightStore
 from tests.support.processes import Server
 from tests.support.waiting import wait_until
-from tokenline.bench.endpoint import Endpoint
-from tokenline.bench.workloads import WARM_UP, WORKLOADS, Workload
+from tokenline.bench.workloads import WARM_UP, WORKLOADS, Prose, Workload
+from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.cores import usable_cores
+from tokenline.runtime.kv_folders import KVFolders
+from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.settings import Settings
 
 # Streams, and the tokens of each one's prompt.
 STALL_CASES = {"1 x 3,000": (1, 3000), "16 x 1,000": (16, 1000)}
@@ -132,31 +138,38 @@ def start(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def steady(flags: argparse.Namespace) -> dict[str, Any]:
-    """Speed with everything kept, as a ratio to that with nothing kept."""
+    """Speed with weights and blocks in files, as a ratio to that in private memory.
 
-    def seconds_for(server: Server, workload: Workload, prompts: list[list[int]]) -> float:
-        endpoint = Endpoint(server.url, None)
-        body = {"max_tokens": workload.reply_tokens, "temperature": 0, "ignore_eos": True}
-        started_at = time.perf_counter()
-        with ThreadPoolExecutor(workload.clients) as pool:
-            list(pool.map(lambda prompt: endpoint.complete(body | {"prompt": prompt}), prompts))
-        return time.perf_counter() - started_at
-
-    report, prose = {}, prose_for(flags.model)
-    with (
-        serving(flags.model, speculate=0) as kept,
-        serving(flags.model, speculate=0, **NOTHING_KEPT) as plain,
-    ):
-        for server in (kept, plain):
-            seconds_for(server, WARM_UP, prose.prompts(WARM_UP))
+    Two engines take turns at the same steps, since a shared host's speed moves by more than the difference.
+    """
+    settings, prose = Settings(flags.model, speculate=0), prose_for(flags.model)
+    files, kv_folders, report = ModelFiles.of(settings), KVFolders(settings), {}
+    try:
+        kept = load_model(files, settings, None, WeightStore(settings), kv_folders).make_engine()
+        plain = load_model(files, settings).make_engine()
+        seconds_in_turns([kept, plain], WARM_UP, prose)
         for name in flags.workloads.split(","):
-            ratios = []
-            for turn in range(flags.runs):
-                prompts, order = prose.prompts(WORKLOADS[name]), (plain, kept) if turn % 2 else (kept, plain)
-                seconds = {server: seconds_for(server, WORKLOADS[name], prompts) for server in order}
-                ratios.append(round(seconds[plain] / seconds[kept], 3))
+            runs = [seconds_in_turns([kept, plain], WORKLOADS[name], prose) for _ in range(flags.runs)]
+            ratios = [round(plain_seconds / kept_seconds, 3) for kept_seconds, plain_seconds in runs]
             report[name] = {"ratio": statistics.median(ratios), "rounds": ratios}
+    finally:
+        kv_folders.remove_claimed()
     return report
+
+
+def seconds_in_turns(engines: list[Engine], workload: Workload, prose: Prose) -> list[float]:
+    waiting, seconds, order = prose.prompts(workload), [0.0] * len(engines), list(range(len(engines)))
+    while waiting or engines[0].attempts:
+        while waiting and len(engines[0].attempts) < workload.clients:
+            job = Job((tuple(waiting.pop()),), (workload.reply_tokens,), SamplingParams(temperature=0))
+            for engine in engines:
+                engine.add(str(len(waiting)), job)
+        random.shuffle(order)
+        for index in order:
+            started_at = time.perf_counter()
+            engines[index].step()
+            seconds[index] += time.perf_counter() - started_at
+    return seconds
 
 
 def main() -> None:
