@@ -8,7 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from broker.request_queue import RequestQueue
-from broker.request_state import RequestState
+from broker.request_state import RequestState, Route
 
 
 class _QueueKey(NamedTuple):
@@ -59,6 +59,10 @@ class AdmissionQueue:
     def requests(self) -> list[RequestState]:
         """Those that are waiting."""
         return list(self._queue_keys)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._queue_keys or self._admitted_slots)
 
     def add(self, req_state: RequestState) -> None:
         key = _QueueKey(req_state.summary.tenant, req_state.is_background, req_state.slots.bit_length())
@@ -120,3 +124,39 @@ class AdmissionQueue:
             else:
                 total += min(load.foreground_slots, share)
         return total
+
+
+class RouteQueues:
+    """An AdmissionQueue for each route, so that one model's backlog is in no other's way."""
+
+    def __init__(self) -> None:
+        self.by_route: dict[Route, AdmissionQueue] = {}
+        # As it was when it was added.
+        self._routes: dict[RequestState, Route] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.by_route.values()))
+
+    def requests(self) -> list[RequestState]:
+        return [req_state for queue in self.by_route.values() for req_state in queue.requests()]
+
+    def add(self, req_state: RequestState) -> None:
+        self._queue_for(req_state).add(req_state)
+
+    def count_as_admitted(self, req_state: RequestState) -> None:
+        self._queue_for(req_state).count_as_admitted(req_state)
+
+    def discard(self, req_state: RequestState) -> None:
+        if route := self._routes.pop(req_state, None):
+            self.by_route[route].discard(req_state)
+            if self.by_route[route].is_idle:
+                del self.by_route[route]
+
+    def _queue_for(self, req_state: RequestState) -> AdmissionQueue:
+        route = req_state.route
+        if self._routes.get(req_state) != route:
+            self.discard(req_state)
+            self._routes[req_state] = route
+        if route not in self.by_route:
+            self.by_route[route] = AdmissionQueue()
+        return self.by_route[route]

@@ -1,6 +1,7 @@
 """What the cluster lacks in order to serve, and whether it has lacked that for too long."""
 
 from broker.peers import Peers
+from broker.request_state import Route
 from broker.sweeper import Sweeper
 from tokenline.errors import Unavailable
 
@@ -11,6 +12,7 @@ class Availability:
         self._sweeper = sweeper
         self._timeout = timeout
         self._could_serve_at: float | None = None
+        self._down_since: dict[Route, float] = {}
 
     @property
     def store_error(self) -> str:
@@ -32,3 +34,8 @@ class Availability:
         if missing_roles:
             return Unavailable(f"No {' or '.join(missing_roles)} has been up for {self._timeout:g} s.")
         return Unavailable(f"No detokenizer could write to Redis for {self._timeout:g} s. {store_error}.")
+
+    def overdue_routes(self, down: set[Route], now: float) -> set[Route]:
+        """Call regularly, with the routes whose requests wait for stages that are not there."""
+        self._down_since = {route: self._down_since.get(route, now) for route in down}
+        return {route for route, since in self._down_since.items() if now - since > self._timeout}

@@ -9,17 +9,11 @@ from tokenline.protocol.request import Request
 _FLOAT_TYPES = ("bfloat16", "float16", "float32")
 
 
-def check_model(work: Request | ResumeReader, workers: list[StageStatus]) -> None:
-    """All workers have one fingerprint, but may have it under different names."""
-    worker = workers[0]
-    if isinstance(work, ResumeReader):
-        is_same_in_format_1 = _without_type(work.fingerprint) == _without_type(worker.format_1_fingerprint)
-        if work.fingerprint != worker.fingerprint and not is_same_in_format_1:
-            raise ModelChanged("The server's model changed before the request could finish.")
-    elif work.model:
-        has_namesake = any(each.model == work.model for each in workers)
-        if not has_namesake and work.files_fingerprint != worker.files_fingerprint:
-            raise ModelChanged(f"The request is for {work.model}, and the workers run {worker.model}.")
+def check_model(request: Request, workers: list[StageStatus]) -> None:
+    """For the default model, as its flags have it. Its workers may have it under different names."""
+    worker, has_namesake = workers[0], any(each.model == request.model for each in workers)
+    if request.model and not has_namesake and request.files_fingerprint != worker.files_fingerprint:
+        raise ModelChanged(f"The request is for {request.model}, and the workers run {worker.model}.")
 
 
 def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange | None:
@@ -37,6 +31,6 @@ def numerics_change(work: ResumeReader, status: StageStatus) -> NumericsChange |
     return NumericsChange(old_name or None, worker.numerics)
 
 
-def _without_type(format_1_fingerprint: str) -> str:
+def without_type(format_1_fingerprint: str) -> str:
     files, _, weight_type = format_1_fingerprint.rpartition("-")
     return files if weight_type in _FLOAT_TYPES else format_1_fingerprint

@@ -8,22 +8,25 @@ when in doubt a request is forgotten, and the next sweep of Redis brings it back
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from broker.admission import AdmissionQueue
+from broker.admission import RouteQueues
 from broker.availability import Availability
 from broker.cache_affinity import CacheAffinity
 from broker.compatibility import check_model, numerics_change
 from broker.inbox import InboxReader
 from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
+from broker.models.manager import ModelManager
+from broker.models.registry import VersionWorkers
+from broker.models.router import Placement, route_call
+from broker.models.table import Target
 from broker.numerics import NumericsAffinity
-from broker.peers import Peer, Peers
-from broker.promises import Promises
-from broker.request_queue import RequestQueue
+from broker.peers import Peer, Peers, least_loaded
 from broker.request_state import RequestState
 from broker.resume import ResumeReader, read_record
 from broker.sweeper import Sweeper
-from tokenline.errors import ErrorRecord, RequestCrashed, TokenlineError
+from tokenline.errors import ErrorRecord, ModelChanged, RequestCrashed, TokenlineError, Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol import messages as wire
 from tokenline.protocol.events import accepted_event, error_event
@@ -32,6 +35,7 @@ from tokenline.runtime.liveness import freeze_timeout
 from tokenline.runtime.logs import with_request_id
 from tokenline.runtime.settings import Settings
 from tokenline.store import operations as store
+from tokenline.store.model_operations import ReadCatalog, SaveCatalog, ScanPaused
 
 logger = logging.getLogger(__name__)
 
@@ -54,22 +58,17 @@ class Dispatcher:
         self._status = status
         self._random_id = random_id
         self._by_attempt: dict[str, RequestState] = {}
-        # What waits for a slot on a stage of each role, and what has one.
-        self._admission = {"tokenizer": AdmissionQueue(), "worker": AdmissionQueue()}
+        self.models = ModelManager(self.peers, settings, self.identity)
+        self._registry, self._router = self.models.registry, self.models.router
+        # What waits for a slot on a tokenizer or a worker, and what has one.
+        self._admission = RouteQueues()
         self._isolation = Isolation(self.peers)
-        self._affinity = NumericsAffinity(self.peers, settings)
         self._cache_affinity = CacheAffinity(self.peers, settings)
-        self._promises = Promises(self.peers)
-        self._queues: list[RequestQueue | AdmissionQueue | NumericsAffinity | CacheAffinity] = [
-            self._isolation.queue,
-            self._affinity,
-            self._cache_affinity,
-            *self._admission.values(),
-        ]
         self._sweeper = Sweeper(settings)
-        self._inbox = InboxReader(settings)
+        self._inbox = InboxReader(self._registry)
         self._availability = Availability(self.peers, self._sweeper, settings.unavailable_timeout)
-        self._count_by_queue_class: Counter[str] = Counter()
+        # By queue class and model.
+        self._num_requests: Counter[tuple[str, str]] = Counter()
         self._now = 0.0
         # Rises with each of the broker's heartbeats and sweeps, to tell whether a report predates a change.
         self._epoch = 1
@@ -90,9 +89,13 @@ class Dispatcher:
                 self.remove_peer(sender, crashed=False)
             case wire.Submit(request_id) if request_id not in self.requests:
                 self.operations.append(store.Describe(request_id))
-            case wire.TokenizerCall() if tokenizer := self.peers.least_loaded("tokenizer"):
-                self.outbox.append((tokenizer.identity, message))
-            case wire.Tokenized(attempt, job) if req_state and self._can_accept(req_state):
+            case wire.ModelsChanged():
+                self._registry.keeper.read_soon()
+            case wire.AdapterChecked():
+                self.models.changes.on_adapter_checked(sender, message)
+            case wire.TokenizerCall():
+                self.outbox += route_call(message, self._registry)
+            case wire.Tokenized(attempt, job) if req_state and "tokenizer" in req_state.assigned_to:
                 self._accept(req_state, attempt, job)
             case wire.Failed(error=error) if req_state:
                 self._fail(req_state, error)
@@ -105,7 +108,7 @@ class Dispatcher:
         peer = self.peers.by_identity.pop(identity, None)
         if peer is None:
             return
-        self._affinity.on_workers_changed(self._now)
+        self._registry.refresh(self._now)
         if crashed:
             self._cache_affinity.on_crashed(peer, self._now)
         role = peer.status.role
@@ -133,8 +136,10 @@ class Dispatcher:
                 self._sweeper.on_error(error)
             case store.Sweep():
                 self._on_sweep_page(result)
+            case ReadCatalog() | SaveCatalog() | ScanPaused():
+                self._submit(self.models.on_store_result(operation, result, now))
             case store.ReadInbox():
-                self.operations += self._inbox.on_entries(result or [], self._max_model_len(), now)
+                self.operations += self._inbox.on_entries(result, self._inbox_room, now)
             case store.Ingest():
                 self._inbox.on_ingested(left_in_inbox=result == "no_room" or error is not None, now=now)
                 self._track_if_new(result)
@@ -148,38 +153,53 @@ class Dispatcher:
     def advance(self, now: float) -> float:
         """Call after each batch of input. Returns the time by which to call it again."""
         self._now = now
+        self._submit(self.models.advance(self.outbox, now))
         if now >= self._next_welcome_at:
             self._next_welcome_at = now + wire.HEARTBEAT_SECONDS
             self._remove_silent_peers()
             self._fail_requests_stranded_by_an_outage()
+            self._registry.has_news = True
+        if self._registry.has_news:
+            self._registry.has_news = False
             self._welcome(list(self.peers.by_identity.values()))
         if now >= self._sweeper.due_at and not self._sweeper.is_running:
             self._start_sweep()
-        for req_state in self._affinity.take_released(now) + self._cache_affinity.take_released(now):
-            self._enqueue(req_state, req_state.summary)
-        # Even tokenizing needs a worker, for its limits and its fingerprint.
-        if self.peers.worker_statuses():
-            self._start_attempts()
-        if not self._availability.missing:
-            self._read_inbox()
+        for affinity in self._affinities():
+            for req_state in affinity.take_released(now):
+                self._enqueue(req_state, req_state.summary)
+        self._start_attempts()
+        if not self._availability.missing and self._registry.keeper.is_loaded:
+            self._submit(self._inbox.read_if_due(self._inbox_room, now, next_wake_at=self._next_welcome_at))
         timers = (self._next_welcome_at, self._sweeper.due_at, self._inbox.due_at)
         return min(due_at for due_at in timers if due_at > now)
+
+    def _submit(self, operation: store.Operation[Any] | None) -> None:
+        if operation:
+            self.operations.append(operation)
+
+    def _affinities(self) -> list[NumericsAffinity | CacheAffinity]:
+        return [*(workers.affinity for workers in self._registry.by_version.values()), self._cache_affinity]
+
+    def _waiting_requests(self) -> list[RequestState]:
+        queues = self._isolation.queue, self._admission, *self._affinities()
+        return [req_state for queue in queues for req_state in queue.requests()]
 
     # Liveness
 
     def _on_heartbeat(self, sender: str, heartbeat: wire.Heartbeat) -> None:
         peer = self.peers.by_identity.get(sender)
         if peer is None:
-            if reason := self.peers.refusal_reason(heartbeat.status):
+            if reason := self._registry.static_models.refusal_reason(
+                heartbeat.status, self._registry.catalog
+            ):
                 logger.warning("Refused a %s: %s", heartbeat.status.role, reason)
                 self.outbox.append((sender, wire.Refusal(reason)))
                 return
-            gateways = self.peers.with_role("gateway")
             peer = Peer(sender, heartbeat.status)
             self.peers.by_identity[sender] = peer
-            self._affinity.on_workers_changed(self._now)
+            self._registry.refresh(self._now)
             self._cache_affinity.on_joined(peer, self._now)
-            self._welcome([peer, *gateways])
+            self._welcome([peer])
         peer.status = heartbeat.status
         peer.missed_heartbeats = 0
         for attempt in heartbeat.held:
@@ -188,7 +208,7 @@ class Dispatcher:
                 self.outbox.append((sender, wire.Abort(attempt)))
                 self._cache_affinity.locate(attempt, peer)
             elif peer.has_set_aside(req_state):
-                self._admission["tokenizer"].discard(req_state)
+                self._admission.discard(req_state)
         for attempt, num_seqs in heartbeat.progress.items():
             req_state = self._by_attempt.get(attempt)
             if req_state and req_state in peer.requests:
@@ -205,7 +225,7 @@ class Dispatcher:
             for identity in req_state.assigned_to.values():
                 self.peers.by_identity[identity].release_slots(req_state, req_state.slots - slots)
             req_state.slots = slots
-            self._admission["worker"].count_as_admitted(req_state)
+            self._admission.count_as_admitted(req_state)
 
     def _check_for_dropped_attempts(self, peer: Peer, heartbeat: wire.Heartbeat) -> None:
         """Finds attempts that were sent to the peer before its heartbeat, and that it does not report."""
@@ -223,16 +243,25 @@ class Dispatcher:
 
     def _welcome(self, peers: list[Peer]) -> None:
         self._epoch += 1
-        peer_statuses = [peer.status_with_requests() for peer in self.peers.by_identity.values()]
-        cluster = wire.ClusterStatus(
-            stages=(self._status, *peer_statuses),
-            missing=self._availability.missing,
-            queued=sum(map(len, self._queues)),
-            store_error=self._availability.store_error,
-        )
+        has_gateway = any(peer.status.role == "gateway" for peer in peers)
+        for_gateways = wire.Welcome(self._epoch, self._cluster_status() if has_gateway else None)
         for peer in peers:
-            welcome = wire.Welcome(self._epoch, cluster if peer.status.role == "gateway" else None)
+            is_gateway = peer.status.role == "gateway"
+            welcome = for_gateways if is_gateway else self.models.welcome_for(peer, self._epoch, self._now)
             self.outbox.append((peer.identity, welcome))
+
+    def _cluster_status(self) -> wire.ClusterStatus:
+        stages = [peer for peer in self.peers.by_identity.values() if peer.status.role != "launcher"]
+        num_queued: Counter[str] = Counter()
+        for route, queue in self._admission.by_route.items():
+            num_queued[route.queue] += len(queue)
+        return wire.ClusterStatus(
+            stages=(self._status, *(peer.status_with_requests() for peer in stages)),
+            missing=self._availability.missing,
+            queued=num_queued.total() + len(self._isolation.queue) + sum(map(len, self._affinities())),
+            store_error=self._availability.store_error,
+            models=self.models.cards(num_queued),
+        )
 
     def _remove_silent_peers(self) -> None:
         stall_timeout = self._settings.stall_timeout
@@ -243,13 +272,19 @@ class Dispatcher:
                 self.remove_peer(peer.identity)
 
     def _fail_requests_stranded_by_an_outage(self) -> None:
-        error = self._availability.overdue_error(self._now)
-        if error is None:
+        now, timeout = self._now, self._settings.unavailable_timeout
+        routes = {route for route, queue in self._admission.by_route.items() if queue}
+        routes.update(suspect.route for suspect in self._isolation.queue.requests())
+        # The broker can end nothing while it cannot write.
+        down = set() if self.store_error else {route for route in routes if self._router.place(route) is None}
+        overdue = self._availability.overdue_routes(down, now)
+        outage = self._availability.overdue_error(now)
+        if not (outage or overdue):
             return
-        for queue in self._queues:
-            for req_state in queue.requests():
-                if self._now - req_state.queued_at > self._settings.unavailable_timeout:
-                    self._fail(req_state, error.to_record())
+        for req_state in self._waiting_requests():
+            if (outage or req_state.route in overdue) and now - req_state.queued_at > timeout:
+                error = outage or Unavailable(f"The request's model could not be served for {timeout:g} s.")
+                self._fail(req_state, error.to_record())
 
     # Learning from Redis
 
@@ -260,6 +295,7 @@ class Dispatcher:
 
     def _on_sweep_page(self, page: store.SweepPage) -> None:
         sweeper = self._sweeper
+        self.models.note_needed({summary.fingerprint for summary in page.summaries}, self._now)
         for summary in page.summaries:
             req_state = self.requests.get(summary.id)
             if req_state and req_state.epoch < sweeper.epoch:
@@ -274,19 +310,13 @@ class Dispatcher:
         for request_id in sorted(self.requests.keys() - sweeper.listed):
             if self.requests[request_id].epoch < sweeper.epoch:
                 self._forget(self.requests[request_id])
+        self._submit(self.models.after_sweep(self._now))
 
-    def _max_model_len(self) -> int | None:
-        limits = [worker.max_sequence_tokens for worker in self.peers.worker_statuses()]
-        if limits and self._settings.max_total_tokens:
-            limits.append(self._settings.max_total_tokens)
-        return min(limits, default=None)
-
-    def _read_inbox(self) -> None:
-        # Enough to keep every worker full. The rest stays in Redis.
-        window = 2 * sum(worker.max_batch_size for worker in self.peers.worker_statuses())
-        num_wanted = window - self._count_by_queue_class["inbox"]
-        if read := self._inbox.read_if_due(num_wanted, self._now, next_wake_at=self._next_welcome_at):
-            self.operations.append(read)
+    def _inbox_room(self, key: str) -> int:
+        """Enough to keep each of the model's workers full. The rest stays in Redis."""
+        model = self._registry.table.models.get(key)
+        workers = self._registry.workers_of(model.version) if model else []
+        return 2 * sum(worker.capacity for worker in workers) - self._num_requests["inbox", key]
 
     def _update_store(self, req_state: RequestState, operation: store.Operation[Any]) -> None:
         """The request goes on in `_on_request_result`, unless a later operation has replaced this one."""
@@ -311,13 +341,15 @@ class Dispatcher:
             return
         req_state = RequestState(summary, self._epoch)
         self.requests[summary.id] = req_state
-        self._count_by_queue_class[summary.queue_class] += 1
+        self._num_requests[summary.queue_class, summary.queue] += 1
         self._enqueue(req_state, summary)
 
     def _enqueue(self, req_state: RequestState, summary: store.Summary) -> None:
         req_state.summary = summary
         req_state.epoch = self._epoch
         req_state.queued_at = self._now
+        self.models.note_needed([summary.fingerprint], self._now)
+        workers = self._workers_for(summary)
         if summary.attempt:
             # Redis has an attempt that this broker does not know, or has forgotten.
             req_state.inherited_attempt = summary.attempt if summary.tokenized else ""
@@ -327,44 +359,53 @@ class Dispatcher:
             logger.error("A request crashed a %s in isolation", role, extra=with_request_id(req_state.id))
             error = RequestCrashed(f"The request crashed a {role} even when it ran alone.")
             self._fail(req_state, error.to_record())
-        elif self._affinity.must_wait(summary.numerics, self._now):
-            self._affinity.add(req_state)
+        elif workers and workers.affinity.must_wait(summary.numerics, self._now):
+            workers.affinity.add(req_state)
         elif summary.crashes == ISOLATE_AFTER_CRASHES:
             self._isolation.queue.add(req_state)
         elif self._cache_affinity.must_wait(req_state, self._now):
             self._cache_affinity.add(req_state)
         elif summary.tokenized:
             req_state.slots = self._worker_slots(summary, summary.num_seqs)
-            self._admission["worker"].add(req_state)
+            self._admission.add(req_state)
         else:
             req_state.slots = self.peers.tokenizer_slots(summary.stored_bytes)
-            self._admission["tokenizer"].add(req_state)
+            self._admission.add(req_state)
+
+    def _workers_for(self, summary: store.Summary) -> VersionWorkers | None:
+        return self._registry.by_version.get(self._registry.version_for(summary.fingerprint))
 
     def _worker_slots(self, summary: store.Summary, num_seqs_left: int) -> int:
         num_tokens_left = summary.num_tokens * num_seqs_left // max(summary.num_seqs, num_seqs_left, 1)
-        return self.peers.worker_slots(num_seqs_left, num_tokens_left)
+        workers = self._workers_for(summary)
+        return workers.peers.worker_slots(num_seqs_left, num_tokens_left) if workers else num_seqs_left
 
     # Starting attempts
 
     def _start_attempts(self) -> None:
         """Each start leads to a result from Redis, and so to another turn, which starts more."""
-        if (
-            self._isolation.queue
-            and not self._availability.missing
-            and (suspect := self._isolation.start_next())
-        ):
-            self._begin_attempt(suspect)
+        if self._isolation.queue and not self._availability.missing:
+            suspect = self._isolation.start_next(lambda route: self._router.place(route) is not None)
+            if suspect:
+                self._begin_attempt(suspect)
         if self._isolation.starting:
             return
-        for role, admission in self._admission.items():
-            if not admission or (role == "worker" and not self.peers.available("detokenizer")):
-                continue
-            capacity = self.peers.capacity(role)
-            for _ in range(_MAX_STARTS_PER_TURN):
-                req_state = admission.admit_next(capacity)
-                if req_state is None:
-                    break
-                self._begin_attempt(req_state)
+        for route, admission in list(self._admission.by_route.items()):
+            placement = self._router.place(route) if admission else None
+            if isinstance(placement, TokenlineError):
+                for req_state in admission.requests()[:_MAX_STARTS_PER_TURN]:
+                    self._fail(req_state, placement.to_record())
+            elif placement:
+                stages = (
+                    placement.workers.peers.available("worker")
+                    if route.fingerprint
+                    else placement.text_stages
+                )
+                capacity = sum(stage.capacity for stage in stages)
+                for _ in range(_MAX_STARTS_PER_TURN):
+                    if not (admitted := admission.admit_next(capacity)):
+                        break
+                    self._begin_attempt(admitted)
 
     def _begin_attempt(self, req_state: RequestState) -> None:
         req_state.attempt = self._random_id()
@@ -374,18 +415,26 @@ class Dispatcher:
         self, req_state: RequestState, attempt: str, result: store.Record | store.TokenPage
     ) -> None:
         """Reads what Redis has of an attempt that it has begun, and dispatches it once that is whole."""
-        if not self.peers.worker_statuses():
+        # After every page, since the workers can be replaced between two.
+        placement = self._router.place(req_state.route)
+        if placement is None:
             self._recover(req_state)
             return
         try:
+            if isinstance(placement, TokenlineError):
+                raise placement
             if isinstance(result, store.Record):
                 work = read_record(result)
             else:
                 assert req_state.resume_reader is not None
                 work = req_state.resume_reader
                 work.add_page(result)
-            # After every page, since the workers can be replaced between two.
-            check_model(work, [peer.status for peer in self.peers.with_role("worker")])
+            if isinstance(work, Request) == req_state.summary.tokenized:
+                # Redis has lost its last writes, and the request is no longer where the summary has it.
+                self._recover(req_state)
+                return
+            if isinstance(work, Request) and not self._target_of(req_state).is_put:
+                check_model(work, [peer.status for peer in placement.workers.all])
         except TokenlineError as error:
             self._fail(req_state, error.to_record())
             return
@@ -394,11 +443,23 @@ class Dispatcher:
             self._update_store(req_state, work.next_read(req_state.id, attempt))
         else:
             req_state.resume_reader = None
-            self._dispatch(req_state, attempt, work)
+            self._dispatch(req_state, attempt, work, placement)
 
-    def _dispatch(self, req_state: RequestState, attempt: str, work: Request | ResumeReader) -> None:
+    def _target_of(self, req_state: RequestState) -> Target:
+        """Its name may have been deleted since it was queued, or given to an adapter of another model."""
+        summary, table = req_state.summary, self._registry.table
+        target = table.targets.get(summary.model)
+        if target is None:
+            raise table.not_found(summary.model)
+        if target.queue != summary.queue:
+            raise ModelChanged(f"{summary.model} became another model's adapter before the request began.")
+        return target
+
+    def _dispatch(
+        self, req_state: RequestState, attempt: str, work: Request | ResumeReader, placement: Placement
+    ) -> None:
         """Sends an attempt to the stages that will run it."""
-        peers = self._select_peers(req_state, work)
+        peers = self._select_peers(req_state, work, placement)
         if peers is None:
             self._recover(req_state)
             return
@@ -406,15 +467,14 @@ class Dispatcher:
         self._leave_queues(req_state)
         if isinstance(work, Request):
             req_state.slots = self.peers.tokenizer_slots(req_state.summary.stored_bytes)
-            self._admission["tokenizer"].count_as_admitted(req_state)
         else:
             req_state.slots = self._worker_slots(req_state.summary, work.num_seqs)
-            self._admission["worker"].count_as_admitted(req_state)
+        self._admission.count_as_admitted(req_state)
         self._by_attempt[attempt] = req_state
-        req_state.fingerprint = self.peers.fingerprint()
+        req_state.version = placement.version
         req_state.epoch = self._epoch
         req_state.assigned_to = {peer.status.role: peer.identity for peer in peers}
-        message = self._dispatch_message(req_state, attempt, work)
+        message = self._dispatch_message(req_state, attempt, work, placement, placement.text.id_on(peers[0]))
         for peer in peers:
             if isolate and peer.status.role == req_state.summary.crashed_role:
                 for other in list(peer.requests):
@@ -423,14 +483,15 @@ class Dispatcher:
             peer.assign(req_state)
             self.outbox.append((peer.identity, message))
 
-    def _select_peers(self, req_state: RequestState, work: Request | ResumeReader) -> list[Peer] | None:
+    def _select_peers(
+        self, req_state: RequestState, work: Request | ResumeReader, placement: Placement
+    ) -> list[Peer] | None:
+        text_stage = least_loaded(placement.text_stages)
         if isinstance(work, Request):
-            tokenizer = self.peers.least_loaded("tokenizer")
-            return [tokenizer] if tokenizer else None
-        if self._affinity.must_wait(work.numerics, self._now):
+            return [text_stage]
+        if placement.workers.affinity.must_wait(work.numerics, self._now):
             return None
-        detokenizer = self.peers.least_loaded("detokenizer")
-        worker = self.peers.select_worker(
+        worker = placement.workers.peers.select_worker(
             work.job.prompts[0],
             req_state.summary.priority,
             work.job.tenant,
@@ -438,16 +499,23 @@ class Dispatcher:
             kv_cache_id=self._cache_affinity.cache_of(req_state),
         )
         # The detokenizer is told first, so that it is ready for the first token.
-        return [detokenizer, worker] if detokenizer and worker else None
+        return [text_stage, worker] if worker else None
 
     def _dispatch_message(
-        self, req_state: RequestState, attempt: str, work: Request | ResumeReader
+        self,
+        req_state: RequestState,
+        attempt: str,
+        work: Request | ResumeReader,
+        placement: Placement,
+        text_model: str,
     ) -> wire.Message:
         if isinstance(work, Request):
-            max_sequence_tokens = min(worker.max_sequence_tokens for worker in self.peers.worker_statuses())
-            return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id)
+            max_sequence_tokens = min(
+                worker.max_sequence_tokens for worker in placement.workers.peers.worker_statuses()
+            )
+            return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id, text_model)
         worker = self.peers.by_identity[req_state.assigned_to["worker"]]
-        self._promises.track(req_state.id, worker.numerics)
+        placement.workers.promises.track(req_state.id, worker.numerics)
         req_state.kv_cache_id, req_state.inherited_attempt = worker.kv_cache_id, ""
         if change := numerics_change(work, worker.status):
             logger.warning(
@@ -470,29 +538,37 @@ class Dispatcher:
             numerics=worker.numerics,
             numerics_change=change,
             logged_checksum=work.logged_checksum,
+            text_model=text_model,
         )
 
     # Ending attempts
 
-    def _can_accept(self, req_state: RequestState) -> bool:
-        """Whether it is at a tokenizer, and there are workers that have not been replaced since."""
-        is_tokenizing = "tokenizer" in req_state.assigned_to
-        return (
-            is_tokenizing
-            and bool(self.peers.worker_statuses())
-            and self.peers.fingerprint() == req_state.fingerprint
-        )
-
     def _accept(self, req_state: RequestState, attempt: str, job: Job) -> None:
-        tokenizer = self.peers.by_identity[req_state.assigned_to["tokenizer"]]
-        promise = self._promises.make(req_state.id, job, tokenizer.status.template_fingerprint)
+        """Binds the request to a version and an adapter, unless its model has changed since it was sent."""
+        registry, summary, version = self._registry, req_state.summary, req_state.version
+        target, text = registry.table.targets.get(summary.model), registry.text_need(summary.queue, version)
+        text_status = text and text.status_on(self.peers.by_identity[req_state.assigned_to["tokenizer"]])
+        is_served = registry.workers_of(version) and not self._router.is_draining(summary.queue)
+        if not (
+            is_served
+            and text_status
+            and target
+            and (target.queue, target.version) == (summary.queue, version)
+        ):
+            self._recover(req_state)
+            return
+        job = replace(job, adapter=target.adapter)
+        promise = registry.by_version[version].promises.make(
+            req_state.id, job, text_status.template_fingerprint
+        )
+        self.models.note_needed([version], self._now)
         self._drop_attempt(req_state, abort=False)
         accept = store.Accept(
             id=req_state.id,
             attempt=attempt,
             job=codec.to_json(job),
-            fingerprint=self.peers.fingerprint(),
-            event=accepted_event(job, req_state.summary.created, promise.fingerprint),
+            fingerprint=version,
+            event=accepted_event(job, req_state.summary.created, promise.fingerprint, target.public_version),
             prompt_tokens=job.prompt_tokens,
             num_seqs=len(job.fresh_seq_groups()) * job.sampling.beam_width,
             numerics=promise.numerics,
@@ -517,9 +593,10 @@ class Dispatcher:
 
     def _forget(self, req_state: RequestState) -> None:
         self._drop_attempt(req_state)
-        self._promises.forget(req_state.id)
+        for workers in self._registry.by_version.values():
+            workers.promises.forget(req_state.id)
         del self.requests[req_state.id]
-        self._count_by_queue_class[req_state.summary.queue_class] -= 1
+        self._num_requests[req_state.summary.queue_class, req_state.summary.queue] -= 1
 
     def _drop_attempt(self, req_state: RequestState, abort: bool = True) -> None:
         """Takes the request off its stages and out of every queue. Redis is not told."""
@@ -537,7 +614,6 @@ class Dispatcher:
 
     def _leave_queues(self, req_state: RequestState) -> None:
         self._isolation.discard(req_state)
-        self._affinity.discard(req_state)
-        self._cache_affinity.discard(req_state)
-        for admission in self._admission.values():
-            admission.discard(req_state)
+        self._admission.discard(req_state)
+        for affinity in self._affinities():
+            affinity.discard(req_state)

@@ -1,8 +1,11 @@
 """Finds the request that crashes a stage, by running each suspect alone."""
 
+from collections.abc import Callable
+from functools import cache
+
 from broker.peers import Peers
 from broker.request_queue import RequestQueue
-from broker.request_state import RequestState
+from broker.request_state import RequestState, Route
 from tokenline.store.operations import NoteProgress, Summary
 
 # A request that was on this many crashed processes without progress runs in isolation next.
@@ -28,9 +31,15 @@ class Isolation:
             return True
         return any(peer.isolated_request for peer in self._peers.by_identity.values())
 
-    def start_next(self) -> RequestState | None:
-        suspect = self.queue.peek()
-        if suspect is None or self.is_in_use:
+    def start_next(self, can_start: Callable[[Route], bool]) -> RequestState | None:
+        first = self.queue.peek()
+        if first is None or self.is_in_use:
+            return None
+        # One whose model is down does not hold up the others.
+        suspects = [first] if can_start(first.route) else self.queue.requests()
+        can_start = cache(can_start)
+        suspect = next((each for each in suspects if can_start(each.route)), None)
+        if suspect is None:
             return None
         self.queue.discard(suspect)
         self.starting = suspect

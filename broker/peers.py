@@ -68,6 +68,10 @@ class Peer:
         return self.status.worker.kv_cache_id if self.status.worker else ""
 
     @property
+    def launch_id(self) -> str:
+        return self.status.worker.launch_id if self.status.worker else ""
+
+    @property
     def load(self) -> int:
         return self.load_by_priority.total()
 
@@ -119,25 +123,8 @@ class Peers:
         return [peer.status.worker for peer in self.by_identity.values() if peer.status.worker]
 
     def fingerprint(self) -> str:
-        """Needs a live worker."""
+        """Needs a live worker, and that all have one version."""
         return self.with_role("worker")[0].status.fingerprint
-
-    def refusal_reason(self, joining: StageStatus) -> str | None:
-        """The reason to refuse a joining stage, or None."""
-        if (joining.role == "worker") != (joining.worker is not None):
-            return "its role and its status disagree."
-        for peer in self.by_identity.values():
-            fingerprints = {
-                "tokenizer": (joining.tokenizer_fingerprint, peer.status.tokenizer_fingerprint),
-                "weights": (joining.weights_fingerprint, peer.status.weights_fingerprint),
-            }
-            for part, (actual, expected) in fingerprints.items():
-                if actual and expected and actual != expected:
-                    return (
-                        f"its {part} fingerprint is {actual}, and the {peer.status.role} on "
-                        f"{peer.status.host} has {expected}. Give every stage the same model."
-                    )
-        return None
 
     def capacity(self, role: str) -> int:
         return sum(peer.capacity for peer in self.available(role))
@@ -153,9 +140,6 @@ class Peers:
         worker_tokens = max(_MIN_WORKER_TOKENS, _CACHES_OF_TOKENS * worker.kv_tokens)
         slots_for_tokens = num_tokens * worker.max_batch_size // worker_tokens
         return min(worker.max_batch_size, max(1, num_seqs, slots_for_tokens))
-
-    def least_loaded(self, role: str) -> Peer | None:
-        return min(self.available(role), key=lambda peer: peer.load, default=None)
 
     def select_worker(
         self,
@@ -180,6 +164,10 @@ class Peers:
         )
         selected.remember_prefixes(prefix_hashes)
         return selected
+
+
+def least_loaded(peers: list[Peer]) -> Peer:
+    return min(peers, key=lambda peer: peer.load)
 
 
 def hash_prefixes(prompt: Sequence[int], tenant: str) -> list[int]:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from broker.peers import Peers, hash_prefixes
+from tokenline.protocol.models import Adapter
 from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.fingerprints import fingerprint_of, release_fingerprint
 
@@ -26,13 +27,19 @@ class Promises:
     def make(self, request_id: str, job: Job, template_fingerprint: str) -> Promise:
         """Needs a live worker."""
         numerics = self._choose_numerics(job)
+        fingerprint = self.fingerprint(numerics, template_fingerprint, job.adapter)
+        if fingerprint is None:
+            return Promise()
+        self.track(request_id, numerics)
+        return Promise(fingerprint, numerics)
+
+    def fingerprint(self, numerics: str, template_fingerprint: str, adapter: Adapter | None) -> str | None:
         workers = [worker for worker in self._peers.worker_statuses() if worker.exact_numerics == numerics]
         releases = {worker.release_fingerprint for worker in workers}
         if len(releases) != 1 or not all(worker.deterministic for worker in workers):
-            return Promise()
-        self.track(request_id, numerics)
+            return None
         parts = [self._peers.fingerprint(), template_fingerprint, numerics, *releases, self._release]
-        return Promise(f"fp_{fingerprint_of(parts)}", numerics)
+        return f"fp_{fingerprint_of([*parts, adapter.id] if adapter else parts)}"
 
     def track(self, request_id: str, numerics: str) -> None:
         """Counts a request as load on these numerics, in place of any others."""

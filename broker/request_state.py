@@ -1,10 +1,20 @@
 """The broker's view of one unfinished request."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from broker.resume import ResumeReader
 from tokenline.protocol.request import INTERACTIVE_PRIORITY
 from tokenline.store.operations import Summary
+
+
+class Route(NamedTuple):
+    """Requests with the same one wait in the same queue, and for the same stages."""
+
+    # The key of a model.
+    queue: str
+    # As it is stored. Empty until the request is accepted, and so on the way to a tokenizer.
+    fingerprint: str = ""
 
 
 @dataclass(eq=False)
@@ -18,8 +28,8 @@ class RequestState:
     attempt: str | None = None
     # Identities of the stages that the attempt was sent to, by role.
     assigned_to: dict[str, str] = field(default_factory=dict)
-    # The workers', when it was sent.
-    fingerprint: str = ""
+    # That of its model, when it was sent.
+    version: str = ""
     # The KV cache of the worker that it was last sent to.
     kv_cache_id: str = ""
     # One that was running in Redis when this broker learned of the request.
@@ -36,6 +46,10 @@ class RequestState:
     @property
     def id(self) -> str:
         return self.summary.id
+
+    @property
+    def route(self) -> Route:
+        return Route(self.summary.queue, self.summary.fingerprint)
 
     @property
     def is_background(self) -> bool:

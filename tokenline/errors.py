@@ -94,9 +94,22 @@ class NotFound(TokenlineError):
 
 
 class ModelNotFound(NotFound):
-    """The request names a model other than the one served."""
+    """The request names a model or an adapter that is not served."""
 
     code = "model_not_found"
+
+
+class Conflict(TokenlineError):
+    """A change to the models cannot be made as things stand."""
+
+    code = "conflict"
+    status = 409
+
+
+class ModelLoadFailed(InvalidRequest):
+    """A model or an adapter could not be loaded, and nothing has changed."""
+
+    code = "model_load_failed"
 
 
 class RequestLost(TokenlineError):

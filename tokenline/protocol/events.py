@@ -23,7 +23,9 @@ def compact_json(value: object) -> str:
         return json.dumps(value, separators=(",", ":"))
 
 
-def accepted_event(job: Job, created_milliseconds: int, fingerprint: str | None) -> str:
+def accepted_event(
+    job: Job, created_milliseconds: int, fingerprint: str | None, model_version: str = ""
+) -> str:
     event: Event = {
         "type": "accepted",
         "created": created_milliseconds // 1000,
@@ -34,6 +36,8 @@ def accepted_event(job: Job, created_milliseconds: int, fingerprint: str | None)
     }
     if fingerprint:
         event["fingerprint"] = fingerprint
+    if model_version:
+        event["model_version"] = model_version
     if job.sampling.return_token_ids:
         # Last, so that a gateway can pass them on without parsing them.
         event["prompt_token_ids"] = job.prompts

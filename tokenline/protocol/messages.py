@@ -7,14 +7,23 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tokenline.errors import ErrorRecord
+from tokenline.protocol.models import (
+    Adapter,
+    LaunchPlan,
+    LaunchStatus,
+    ModelCard,
+    ModelSource,
+    TextModel,
+    TextModelStatus,
+)
 from tokenline.protocol.request import Chat, Job, Request
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 HEARTBEAT_SECONDS = 0.25
 # The address of a message that is for the broker itself, not for it to forward.
 BROKER = ""
 
-Role = Literal["gateway", "broker", "tokenizer", "worker", "detokenizer"]
+Role = Literal["gateway", "broker", "tokenizer", "worker", "detokenizer", "launcher"]
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,16 @@ class WorkerStatus:
     adopted_tokens: int = 0
     # Tokens a second.
     estimated_prefill_rate: int = 0
+    # The Launch that started it. Empty if it was started by hand.
+    launch_id: str = ""
+    # Its weights are mapped from the store, from which a successor can load this version without its files.
+    is_stored: bool = False
+    # Its `--model` and its own options. None for a launch other than DEFAULT_LAUNCH.
+    source: ModelSource | None = None
+    # Its `--lora-modules`, by name.
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    # The ids of those that are in memory.
+    loaded_adapters: tuple[str, ...] = ()
 
     @property
     def exact_numerics(self) -> str:
@@ -72,14 +91,20 @@ class StageStatus:
     weights_fingerprint: str = ""
     # From a tokenizer: of the settings that change how chats are written and read.
     template_fingerprint: str = ""
-    # From a worker: its --model, and the fingerprint that stored format 1 would have for it.
+    # From a worker, a gateway or a launcher: its `Settings.model_source` and `model_names`.
     model: str = ""
+    model_names: tuple[str, ...] = ()
+    # From a worker: the fingerprint that stored format 1 would have for it.
     format_1_fingerprint: str = ""
     worker: WorkerStatus | None = None
     # How many it holds. A gateway reports this itself, and the broker fills it in for the other roles.
     requests: int = 0
     # Why its last write to Redis failed. Empty if that succeeded, or the role does not write.
     store_error: str = ""
+    # From a tokenizer or a detokenizer: by id, those of its Welcome that it has finished with.
+    text_models: dict[str, TextModelStatus] = field(default_factory=dict)
+    # From a launcher.
+    launches: tuple[LaunchStatus, ...] = ()
 
     @property
     def fingerprint(self) -> str:
@@ -94,12 +119,15 @@ class StageStatus:
 
 @dataclass(frozen=True)
 class ClusterStatus:
+    # Without launchers.
     stages: tuple[StageStatus, ...]
     # What is needed to serve and is not there: roles, or "redis".
     missing: tuple[str, ...]
     queued: int
     # Why "redis" is missing, if it is.
     store_error: str = ""
+    # The default model first, unless it has been deleted. None until the broker has read the catalog.
+    models: tuple[ModelCard, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -122,6 +150,10 @@ class Welcome:
 
     epoch: int
     cluster: ClusterStatus | None = None
+    # For a tokenizer or a detokenizer: all that it is to have loaded. None changes nothing.
+    text_models: tuple[TextModel, ...] | None = None
+    # For a launcher. None changes nothing.
+    plan: LaunchPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -144,11 +176,43 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class ModelsChanged:
+    """Saves the broker from having to find a ModelChange in Redis."""
+
+
+@dataclass(frozen=True)
+class CheckAdapter:
+    """Has a worker read an adapter, keep a copy by content, and make sure that it can run it.
+
+    It is repeated until it is answered. With an id, the adapter must have that content.
+    """
+
+    check_id: str
+    adapter: Adapter
+
+
+@dataclass(frozen=True)
+class AdapterChecked:
+    check_id: str
+    adapter_id: str = ""
+    error: ErrorRecord | None = None
+
+
+@dataclass(frozen=True)
+class KeepAdapters:
+    """Tells a worker now and then which adapters have a name, so that it keeps their copies."""
+
+    adapter_ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Tokenize:
     attempt: str
     request: Request
     max_sequence_tokens: int
     request_id: str = ""
+    # The id of a TextModel. Empty for the stage's own.
+    text_model: str = ""
 
 
 @dataclass(frozen=True)
@@ -185,6 +249,8 @@ class Assignment:
     numerics_change: NumericsChange | None = None
     # For a job that reruns: the CRC-32 of its packed events so far, which this attempt has to make again.
     logged_checksum: int = 0
+    # As in Tokenize, for the detokenizer.
+    text_model: str = ""
 
 
 @dataclass(frozen=True)
@@ -259,6 +325,9 @@ class TokenizerCall:
     add_special_tokens: bool
     with_spans: bool = False
     tenant: str = ""
+    # The gateway gives the model's key, and the broker then fills in `text_model`, as in Tokenize.
+    model: str = ""
+    text_model: str = ""
 
 
 @dataclass(frozen=True)
@@ -323,6 +392,10 @@ Message = (
     | Refusal
     | Goodbye
     | Submit
+    | ModelsChanged
+    | CheckAdapter
+    | AdapterChecked
+    | KeepAdapters
     | Tokenize
     | Tokenized
     | Assignment

@@ -6,6 +6,7 @@ These are stored in Redis as JSON, so a renamed field needs an entry in codec.py
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenline.protocol.models import Adapter
 from tokenline.protocol.reply_formats import OutputParserConfig as OutputParserConfig
 
 INTERACTIVE_PRIORITY = 0
@@ -120,7 +121,7 @@ class Request:
     # Stands for the API key. Cached prefixes are shared only within a tenant.
     tenant: str = ""
     traceparent: str = ""
-    # The gateway's model, and its files' fingerprint if known. Only workers with either may run this.
+    # For the default model: the gateway's, and its files' fingerprint if known. Workers need either.
     model: str = ""
     files_fingerprint: str = ""
 
@@ -162,6 +163,8 @@ class Job:
     text_rules: int = 1
     # With `echo`: by index, the prompts that were given as text.
     prompt_texts: dict[int, PromptText] = field(default_factory=dict)
+    # The broker sets it as it accepts the request.
+    adapter: Adapter | None = None
 
     def scores_prompt(self, seq_group: int) -> bool:
         """Whether the group reports its prompt's tokens, with their logprobs, before its own."""

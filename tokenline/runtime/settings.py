@@ -49,6 +49,7 @@ class Settings:
     )
     revision: str | None = _setting(None, str, "the model's branch, tag or commit on the hub")
     tokenizer: str | None = _setting(None, str, "hub name or folder of the tokenizer (default: the model's)")
+    lora_modules: str | None = _setting(None, str, "LoRA adapters to serve, each as NAME=PATH")
     trust_remote_code: bool = _setting(False, values.boolean, "run Python code that comes with the model")
     chat_template: Path | None = _setting(
         None, values.path, "a Jinja file to use in place of the model's template"
@@ -106,6 +107,12 @@ class Settings:
     )
     api_key: str | None = _setting(
         None, values.api_keys, "keys that clients must send, separated by commas", secret=True
+    )
+    admin_key: str | None = _setting(
+        None,
+        values.api_keys,
+        "turns on the routes that load and remove models, which take only this",
+        secret=True,
     )
     cors_allow_origin: str | None = _setting(
         None, values.origins, "web origins that may call, separated by commas"

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 PublishedEvents = tuple[bytes, int, list[bytes]]
 
 # Each uses only those before it.
-_SCRIPT_PARTS = ("base", "memory", "log", "migration", "requests", "sweep", "operations")
+_SCRIPT_PARTS = ("base", "memory", "log", "migration", "requests", "sweep", "operations", "models", "main")
 _SCRIPT = "".join(files("tokenline.store").joinpath(f"lua/{part}.lua").read_text() for part in _SCRIPT_PARTS)
 # Reads of logs take turns apart, so that however many readers catch up, a new request does not wait for them.
 _MAX_CONCURRENT_READS = 2

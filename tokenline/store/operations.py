@@ -52,6 +52,10 @@ class Summary(NamedTuple):
     stored_bytes: int = 0
     # As in `Record`.
     numerics: str = ""
+    fingerprint: str = ""
+    # As in `Create`.
+    model: str = ""
+    queue: str = ""
 
 
 def _summary(reply: list[Any]) -> Summary:
@@ -96,6 +100,11 @@ class Create(Operation[Created | Refusal]):
     follower: str | None = None
     # Used only until a broker has set the budget.
     memory_budget: int | None = None
+    # The key of its model or adapter, and of the model whose queue it joins.
+    model: str = ""
+    queue: str = ""
+    # `max_queue` is that model's, and holds for this request when it returns from a pause too.
+    has_own_max_queue: bool = False
 
     def parse(self, reply: Any) -> Created | Refusal:
         if isinstance(reply, bytes):
@@ -116,6 +125,8 @@ class ReadInbox(Operation[list[InboxEntry]]):
     count: int
     max_request_bytes: int
     max_fields: int
+    # An entry's id.
+    after: str = "0-0"
 
     def parse(self, reply: Any) -> list[InboxEntry]:
         return [InboxEntry(entry_id.decode(), _to_dict(fields)) for entry_id, fields in reply]
@@ -139,6 +150,8 @@ class Ingest(Operation[Summary | Literal["no_room"] | None]):
     priority: int = 0
     timeout: int | None = None
     queue_class: QueueClass = "inbox"
+    model: str = ""
+    queue: str = ""
 
     def parse(self, reply: Any) -> Summary | Literal["no_room"] | None:
         if reply == b"no_room":
@@ -388,6 +401,16 @@ class Sweep(Operation[SweepPage]):
         )
 
 
+class ModelTotals(NamedTuple):
+    # Those of Totals that are about tokens, latencies and how requests ended.
+    counts: dict[str, int]
+    unfinished: int
+
+
+def _counts(fields: list[bytes]) -> dict[str, int]:
+    return {name.decode(): int(value) for name, value in _to_dict(fields).items()}
+
+
 class Totals(NamedTuple):
     counts: dict[str, int]
     backlog: int
@@ -395,6 +418,7 @@ class Totals(NamedTuple):
     bounds: list[int]
     memory_used: int
     memory_budget: int
+    by_model: dict[str, ModelTotals]
 
 
 @dataclass(frozen=True)
@@ -402,8 +426,13 @@ class Count(Operation[Totals]):
     """Adds to the metrics' totals, and reads them all."""
 
     added: dict[str, int]
+    # The keys of the models to read too.
+    models: tuple[str, ...] = ()
 
     def parse(self, reply: Any) -> Totals:
-        metrics, backlog, bounds, memory_used, memory_budget = reply
-        counts = {name.decode(): int(value) for name, value in _to_dict(metrics).items()}
-        return Totals(counts, backlog, bounds, memory_used, memory_budget)
+        metrics, backlog, bounds, memory_used, memory_budget, of_models = reply
+        by_model = {
+            key: ModelTotals(_counts(fields), unfinished)
+            for key, (fields, unfinished) in zip(self.models, of_models, strict=True)
+        }
+        return Totals(_counts(metrics), backlog, bounds, memory_used, memory_budget, by_model)

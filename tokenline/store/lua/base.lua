@@ -29,19 +29,32 @@ local function tokens_key(id) return 'tokenline:tokens:' .. id end
 local function get(id, ...) return unpack(call('HMGET', record_key(id), ...)) end
 local function set(id, ...) call('HSET', record_key(id), ...) end
 
--- Sent once, when the operation has run.
+-- A model's queue has the key of the model: '' for the default one. Its adapters share it.
+local function queue_of(id) return get(id, 'queue') or '' end
+local function model_metrics_key(queue) return METRICS .. ':' .. queue end
+
+-- By hash and name. Sent once, when the operation has run.
 local metric_increments = {}
 
-local function increment(name, amount)
-  metric_increments[name] = (metric_increments[name] or 0) + (amount or 1)
+local function add_to_metric(key, name, amount)
+  metric_increments[key] = metric_increments[key] or {}
+  metric_increments[key][name] = (metric_increments[key][name] or 0) + (amount or 1)
+end
+
+-- Given a queue, it counts for that model too.
+local function increment(name, amount, queue)
+  add_to_metric(METRICS, name, amount)
+  if queue then add_to_metric(model_metrics_key(queue), name, amount) end
 end
 
 local function flush_metrics()
-  for name, amount in pairs(metric_increments) do call('HINCRBY', METRICS, name, amount) end
+  for key, amounts in pairs(metric_increments) do
+    for name, amount in pairs(amounts) do call('HINCRBY', key, name, amount) end
+  end
   metric_increments = {}
 end
 
-local function observe_latency(name, since)
+local function observe_latency(name, since, queue)
   local elapsed = math.max(0, now - since)
   local bucket = 'more'
   for _, bound in ipairs(BUCKET_BOUNDS) do
@@ -50,8 +63,8 @@ local function observe_latency(name, since)
       break
     end
   end
-  increment(name .. ':' .. bucket)
-  increment(name .. ':sum', elapsed)
+  increment(name .. ':' .. bucket, 1, queue)
+  increment(name .. ':sum', elapsed, queue)
 end
 
 local function error_event(code, message, retryable)

@@ -5,6 +5,11 @@ local MAX_INBOX_PAGE_BYTES = 256 * 1024
 
 local operations = {}
 
+local function is_leased_to_another(broker)
+  local holder = call('GET', LEASE)
+  return holder and holder ~= broker
+end
+
 function operations.Probe()
   -- An ACL can allow keys and not channels, which would otherwise show only at the first event.
   call('PUBLISH', channel_of('probe'), '')
@@ -20,7 +25,7 @@ function operations.Create(args)
   end
   -- The broker keeps the budget, but may not have swept this database yet.
   if call('HEXISTS', MEMORY, 'budget') == 0 then update_budget(args.memory_budget) end
-  local refusal = queue_refusal(args.queue_class, args.tenant, args, true) or memory_refusal(args)
+  local refusal = queue_refusal(args.queue_class, args.queue, args.tenant, args, true) or memory_refusal(args)
   if refusal then return refusal end
   if args.tenant ~= '' then
     set(args.id, 'tenant', args.tenant)
@@ -37,7 +42,7 @@ end
 function operations.ReadInbox(args)
   local entries = {}
   local page_bytes = 0
-  local last_id = '0-0'
+  local last_id = args.after
   -- One at a time, since a producer can make an entry as large as it likes.
   while #entries < args.count and page_bytes < MAX_INBOX_PAGE_BYTES do
     local reply = call('XREAD', 'COUNT', 1, 'STREAMS', INBOX, last_id)
@@ -87,8 +92,7 @@ end
 
 function request_operations.Begin(args)
   local id = args.id
-  local holder = call('GET', LEASE)
-  if (holder and holder ~= args.broker) or not summary(id) then return false end
+  if is_leased_to_another(args.broker) or not summary(id) then return false end
   migrate_page(id)
   local format, request, job, fingerprint, event_count, numerics =
     get(id, 'format', 'request', 'job', 'fingerprint', 'events', 'numerics')
@@ -123,7 +127,7 @@ function request_operations.Accept(args)
   if #args.event > MAX_PAGE_BYTES then followers = '' end
   append(id, followers, 1, {args.event}, 'job', args.job, 'fingerprint', args.fingerprint, 'numerics', args.numerics,
     'prompt_tokens', args.prompt_tokens, 'sequences', args.num_seqs, 'attempt', '', 'crashes', 0)
-  increment('prompt_tokens', args.prompt_tokens)
+  increment('prompt_tokens', args.prompt_tokens, queue_of(id))
   return summary(id)
 end
 
@@ -158,8 +162,9 @@ local exhausted = {}
 -- Logs nothing, and returns false, unless the entry is the current attempt's, comes next, and has room.
 local function append_entry(entry)
   local id = entry.id
-  local attempt, event_count, completion_tokens, last_token_at, bytes, charged, followers =
-    get(id, 'attempt', 'events', 'completion_tokens', 'token_at', 'bytes', 'charged', 'followers')
+  local attempt, event_count, completion_tokens, last_token_at, bytes, charged, followers, queue =
+    get(id, 'attempt', 'events', 'completion_tokens', 'token_at', 'bytes', 'charged', 'followers', 'queue')
+  queue = queue or ''
   if attempt ~= entry.attempt or event_count + 1 ~= entry.first then return false end
   bytes = bytes + packed_token_bytes(entry.tokens)
   for _, data in ipairs(entry.events) do bytes = bytes + event_bytes(data) end
@@ -176,11 +181,11 @@ local function append_entry(entry)
   if #entry.events > 0 then
     if entry.completion_tokens > 0 then
       if completion_tokens == '0' then
-        observe_latency('first_token', get(id, 'created'))
+        observe_latency('first_token', get(id, 'created'), queue)
       elseif last_token_at then
-        observe_latency('token_gap', last_token_at)
+        observe_latency('token_gap', last_token_at, queue)
       end
-      increment('generated_tokens', entry.completion_tokens)
+      increment('generated_tokens', entry.completion_tokens, queue)
       last_token_at = now
     end
     if entry.origin then set(id, 'fingerprint', entry.origin[1], 'numerics', entry.origin[2]) end
@@ -248,12 +253,17 @@ function operations.Count(args)
   for _, queue_class in ipairs(QUEUE_CLASSES) do
     backlog = backlog + call('ZCARD', active_key(queue_class))
   end
-  return {call('HGETALL', METRICS), backlog, BUCKET_BOUNDS, memory_used(), budget_figure('budget')}
+  local by_model = {}
+  for index, queue in ipairs(args.models) do
+    local num_unfinished = 0
+    for _, queue_class in ipairs(QUEUE_CLASSES) do num_unfinished = num_unfinished + queue_length(queue_class, queue) end
+    by_model[index] = {call('HGETALL', model_metrics_key(queue)), num_unfinished}
+  end
+  return {call('HGETALL', METRICS), backlog, BUCKET_BOUNDS, memory_used(), budget_figure('budget'), by_model}
 end
 
 function operations.Lease(args)
-  local holder = call('GET', LEASE)
-  if holder and holder ~= args.broker then return false end
+  if is_leased_to_another(args.broker) then return false end
   call('SET', LEASE, args.broker, 'PX', args.duration)
   return true
 end
@@ -270,18 +280,3 @@ function operations.Sweep(args)
   local summaries, cursor = list_active(args.cursor)
   return {summaries, cursor, more_are_due, operations.Probe()}
 end
-
--- These still work while Redis takes no writes.
-local READING_OPERATIONS = {Read = true, ReadInbox = true, Count = true}
-
-local name, args = ARGV[1], cmsgpack.unpack(ARGV[2])
-if not READING_OPERATIONS[name] then begin_writing() end
-local result
-if request_operations[name] then
-  result = isolating_errors(args.id, request_operations[name], args)
-else
-  result = operations[name](args)
-end
-flush_metrics()
-publish_events()
-return cmsgpack.pack({result or false, failures, exhausted})

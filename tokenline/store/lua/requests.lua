@@ -8,8 +8,12 @@ local QUEUE_CLASSES = {'interactive', 'background', 'inbox'}
 
 local function active_key(queue_class) return 'tokenline:active:' .. queue_class end
 local function tenant_key(tenant) return 'tokenline:tenant:' .. tenant end
--- Paused requests whose reader is back, and that wait for room under a tenant's limit, or with '' the queue's.
-local function returning_key(tenant) return 'tokenline:returning:' .. tenant end
+-- Of the active requests that are not the default model's: all of them, or those of one queue.
+local function others_key(queue_class) return 'tokenline:others:' .. queue_class end
+local function queue_key(queue_class, queue) return 'tokenline:queue:' .. queue_class .. ':' .. queue end
+-- Paused requests whose reader is back, and that wait for room under a tenant's limit, or a queue's.
+local function returning_key(scope) return 'tokenline:returning:' .. scope end
+local function queue_scope(queue) return queue == '' and '' or 'queue:' .. queue end
 
 local function belongs_to_other_tenant(id, tenant) return tenant and tenant ~= (get(id, 'tenant') or '') end
 
@@ -19,13 +23,26 @@ local function update_tenant_index(command, id)
   if tenant then call(command, tenant_key(tenant), id) end
 end
 
+local function update_queue_index(command, id)
+  local queue_class, queue = get(id, 'lane', 'queue')
+  if not (queue_class and queue) then return end
+  call(command, others_key(queue_class), id)
+  call(command, queue_key(queue_class, queue), id)
+end
+
+local function queue_length(queue_class, queue)
+  if queue ~= '' then return call('SCARD', queue_key(queue_class, queue)) end
+  return call('ZCARD', active_key(queue_class)) - call('SCARD', others_key(queue_class))
+end
+
 local function stop_returning(id)
-  call('ZREM', returning_key(''), id)
+  call('ZREM', returning_key(queue_scope(queue_of(id))), id)
   call('ZREM', returning_key(get(id, 'tenant') or ''), id)
 end
 
 local function remove_from_indexes(id)
   update_tenant_index('SREM', id)
+  update_queue_index('SREM', id)
   for _, queue_class in ipairs(QUEUE_CLASSES) do call('ZREM', active_key(queue_class), id) end
   for _, timers in ipairs({READERS, PAUSED, DEADLINES}) do call('ZREM', timers, id) end
 end
@@ -33,6 +50,7 @@ end
 -- For a request whose record is gone, though it never ended.
 local function forget_lost(id)
   remove_from_indexes(id)
+  for _, queue_class in ipairs(QUEUE_CLASSES) do call('SREM', others_key(queue_class), id) end
   call('UNLINK', log_key(id), tokens_key(id))
   release_charge(id)
 end
@@ -70,8 +88,8 @@ local function finish(id, state, last_event)
   local error_code = last_event and (string.match(last_event, '"code":"([%w_]+)"') or 'internal_error')
   last_event = last_event or done_event(state, prompt_tokens, completion_tokens, get(id, 'cached_tokens'))
   append(id, followers, event_count + 1, {last_event}, 'state', state, 'attempt', '', 'used_at', now)
-  increment('ended:' .. state)
-  if error_code then increment('error:' .. error_code) end
+  increment('ended:' .. state, 1, queue_of(id))
+  if error_code then increment('error:' .. error_code, 1, queue_of(id)) end
   shrink_to_result(id, last_event)
   call('XADD', FINISHED, 'MAXLEN', '~', max_finished_entries(), '*', 'id', id, 'state', state)
   -- The broker's sweep deletes it too, and gives back its room. These hold when there is no broker.
@@ -107,51 +125,64 @@ end
 
 local function summary(id)
   local state, attempt, queue_class, priority, created, crashes, crashed_role, fingerprint,
-    tenant, num_seqs, prompt_tokens, completion_tokens, bytes, numerics =
+    tenant, num_seqs, prompt_tokens, completion_tokens, bytes, numerics, model, queue =
     get(id, 'state', 'attempt', 'lane', 'priority', 'created', 'crashes', 'suspect', 'fingerprint',
-      'tenant', 'sequences', 'prompt_tokens', 'completion_tokens', 'bytes', 'numerics')
+      'tenant', 'sequences', 'prompt_tokens', 'completion_tokens', 'bytes', 'numerics', 'model', 'queue')
   if state ~= 'queued' and state ~= 'running' then return false end
   local tokenized = fingerprint ~= ''
   -- Adding to a number raises an error where a field is damaged.
   return {id, attempt, queue_class, priority + 0, created + 0, crashes + 0, crashed_role, tokenized,
-    tenant or '', (num_seqs or 1) + 0, prompt_tokens + completion_tokens, (bytes or 0) + 0, numerics or ''}
+    tenant or '', (num_seqs or 1) + 0, prompt_tokens + completion_tokens, (bytes or 0) + 0, numerics or '',
+    fingerprint, model or '', queue or ''}
 end
 
 -- Which limit one more request would pass, if any. A new request leaves room for those that are returning.
-local function queue_refusal(queue_class, tenant, limits, is_new)
+local function queue_refusal(queue_class, queue, tenant, limits, is_new)
   local function num_returning(scope) return is_new and call('ZCOUNT', returning_key(scope), now, '+inf') or 0 end
+  -- A request whose record was evicted could otherwise count for ever.
+  local function check_a_member(key)
+    local sample = call('SRANDMEMBER', key)
+    if sample and not isolating_errors(sample, summary, sample) then call('SREM', key, sample) end
+  end
 
-  local num_queued = call('ZCARD', active_key(queue_class))
-  if queue_class == 'interactive' then num_queued = num_queued + num_returning('') end
+  if queue ~= '' then check_a_member(queue_key(queue_class, queue)) end
+  local num_queued = queue_length(queue_class, queue)
+  if queue_class == 'interactive' then num_queued = num_queued + num_returning(queue_scope(queue)) end
   local queue_is_full = num_queued >= limits.max_queue
   if queue_is_full and is_new then return 'queue_class' end
   if tenant ~= '' then
-    -- A request whose record was evicted could otherwise count for ever.
-    local sample = call('SRANDMEMBER', tenant_key(tenant))
-    if sample and not isolating_errors(sample, summary, sample) then call('SREM', tenant_key(tenant), sample) end
+    check_a_member(tenant_key(tenant))
     if call('SCARD', tenant_key(tenant)) + num_returning(tenant) >= limits.max_tenant_requests then return 'tenant' end
   end
   return queue_is_full and 'queue_class'
 end
 
+local function queue_again(id)
+  local queue_class, created = get(id, 'lane', 'created')
+  -- `token_at` moves too, so that the pause is not measured as a gap between tokens.
+  set(id, 'state', 'queued', 'token_at', now)
+  call('ZREM', PAUSED, id)
+  update_tenant_index('SADD', id)
+  update_queue_index('SADD', id)
+  call('ZADD', active_key(queue_class), created, id)
+end
+
 -- Queues a paused request again, or keeps the next place for it. Returns whether it was queued.
 local function resume(id, limits)
-  local queue_class, tenant, created, pause_after, retention =
-    get(id, 'lane', 'tenant', 'created', 'pause_after', 'retention')
+  local queue_class, tenant, pause_after, retention, max_queue =
+    get(id, 'lane', 'tenant', 'pause_after', 'retention', 'max_queue')
+  local queue = queue_of(id)
+  limits = {max_queue = tonumber(max_queue) or limits.max_queue, max_tenant_requests = limits.max_tenant_requests}
   stop_returning(id)
-  local refusal = queue_refusal(queue_class, tenant or '', limits, false)
+  local refusal = queue_refusal(queue_class, queue, tenant or '', limits, false)
   if refusal then
-    local returning = returning_key(refusal == 'tenant' and tenant or '')
+    local returning = returning_key(refusal == 'tenant' and tenant or queue_scope(queue))
     call('ZADD', returning, now + pause_after, id)
     call('PEXPIRE', returning, pause_after)
     call('ZADD', PAUSED, now + retention, id)
     return false
   end
-  -- `token_at` moves too, so that the pause is not measured as a gap between tokens.
-  set(id, 'state', 'queued', 'token_at', now)
-  call('ZREM', PAUSED, id)
-  update_tenant_index('SADD', id)
-  call('ZADD', active_key(queue_class), created, id)
+  queue_again(id)
   return true
 end
 
@@ -174,6 +205,7 @@ local function pause(id)
   set(id, 'state', 'paused', 'attempt', '')
   call('ZREM', active_key('interactive'), id)
   update_tenant_index('SREM', id)
+  update_queue_index('SREM', id)
   increment('pauses')
   call('ZADD', PAUSED, now + get(id, 'retention'), id)
 end
@@ -200,6 +232,10 @@ local function insert(id, args, created)
     'pause_after', args.pause_after or 0,
     'retention', args.retention,
     'note', args.dialect_state or '')
+  if args.model ~= '' then set(id, 'model', args.model) end
+  if args.queue ~= '' then set(id, 'queue', args.queue) end
+  if args.has_own_max_queue then set(id, 'max_queue', args.max_queue) end
+  update_queue_index('SADD', id)
   set_size(id, new_request_bytes(args))
   call('ZADD', active_key(args.queue_class), created, id)
   if args.timeout then call('ZADD', DEADLINES, now + args.timeout, id) end

@@ -1,0 +1,1 @@
+"""Which models are served, on which versions, and how that changes."""
