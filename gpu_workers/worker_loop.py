@@ -7,8 +7,10 @@ from typing import NoReturn
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.worker import Worker
 from tokenline.protocol.messages import RankStatus, StageStatus, WorkerStatus
+from tokenline.protocol.models import ModelSource
 from tokenline.runtime.broker_link import BrokerLink
 from tokenline.runtime.fingerprints import release_fingerprint
+from tokenline.runtime.model_options import options_of
 from tokenline.runtime.stage import Stage
 
 
@@ -71,12 +73,14 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         kv_cache_id=model.kv_cache_id,
         kv_cache_outlives_worker=model.kv_cache_outlives_worker,
         estimated_prefill_rate=model.estimated_prefill_rate,
+        source=ModelSource(stage.settings.model, options_of(stage.settings)),
         **vars(scheduler.stats),
     )
     return stage.status(
         tokenizer_fingerprint=model.tokenizer_fingerprint,
         weights_fingerprint=model.weights_fingerprint,
         model=stage.settings.model_source,
+        model_names=stage.settings.model_names,
         format_1_fingerprint=model.format_1_fingerprint,
         worker=details,
     )

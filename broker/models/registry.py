@@ -1,7 +1,7 @@
 """The broker's view of the models: the catalog, the table made from it, and the workers of each version."""
 
 from broker.compatibility import without_type
-from broker.models.catalog import Catalog
+from broker.models.catalog import Catalog, StaticModel, Version
 from broker.models.catalog_keeper import CatalogKeeper
 from broker.models.demand import VersionDemand
 from broker.models.static_models import StaticModels, is_static
@@ -88,7 +88,10 @@ class ModelRegistry:
         self.table = ModelTable(catalog, self.settings)
         self._text_needs.clear()
         self._group_workers(now)
-        described = [*catalog.versions.items(), *((each.version, each) for each in catalog.static.values())]
+        described: list[tuple[str, Version | StaticModel]] = [
+            *catalog.versions.items(),
+            *((each.version, each) for each in catalog.static.values()),
+        ]
         self._versions_by_format_1 = {
             without_type(each.format_1_fingerprint): version
             for version, each in described

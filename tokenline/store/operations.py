@@ -402,7 +402,7 @@ class Sweep(Operation[SweepPage]):
 
 
 class ModelTotals(NamedTuple):
-    # Those of Totals that are about tokens, latencies and how requests ended.
+    # Only those about tokens, latencies and how requests ended are kept by model.
     counts: dict[str, int]
     unfinished: int
 

@@ -31,7 +31,9 @@ local function set(id, ...) call('HSET', record_key(id), ...) end
 
 -- A model's queue has the key of the model: '' for the default one. Its adapters share it.
 local function queue_of(id) return get(id, 'queue') or '' end
-local function model_metrics_key(queue) return METRICS .. ':' .. queue end
+local function model_metrics_key(queue) return METRICS .. ':model:' .. queue end
+-- Of all models but the default one, whose own are the rest of the totals.
+local OTHERS_METRICS = METRICS .. ':others'
 
 -- By hash and name. Sent once, when the operation has run.
 local metric_increments = {}
@@ -44,7 +46,9 @@ end
 -- Given a queue, it counts for that model too.
 local function increment(name, amount, queue)
   add_to_metric(METRICS, name, amount)
-  if queue then add_to_metric(model_metrics_key(queue), name, amount) end
+  if not queue or queue == '' then return end
+  add_to_metric(model_metrics_key(queue), name, amount)
+  add_to_metric(OTHERS_METRICS, name, amount)
 end
 
 local function flush_metrics()

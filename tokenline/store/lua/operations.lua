@@ -243,6 +243,15 @@ function operations.Read(args)
   return {state, digest, tonumber(event_count), read_log(args.id, args.first, args.count), dialect_state}
 end
 
+local function model_metrics(queue)
+  if queue ~= '' then return call('HGETALL', model_metrics_key(queue)) end
+  local totals = call('HGETALL', METRICS)
+  for place = 1, #totals, 2 do
+    totals[place + 1] = totals[place + 1] - (call('HGET', OTHERS_METRICS, totals[place]) or 0)
+  end
+  return totals
+end
+
 function operations.Count(args)
   for name, amount in pairs(args.added) do increment(name, amount) end
   if next(metric_increments) then
@@ -257,7 +266,7 @@ function operations.Count(args)
   for index, queue in ipairs(args.models) do
     local num_unfinished = 0
     for _, queue_class in ipairs(QUEUE_CLASSES) do num_unfinished = num_unfinished + queue_length(queue_class, queue) end
-    by_model[index] = {call('HGETALL', model_metrics_key(queue)), num_unfinished}
+    by_model[index] = {model_metrics(queue), num_unfinished}
   end
   return {call('HGETALL', METRICS), backlog, BUCKET_BOUNDS, memory_used(), budget_figure('budget'), by_model}
 end
