@@ -19,7 +19,6 @@ from gateway.error_counts import report_error_counts
 from gateway.http.head_limit import HeadLimitProtocol
 from gateway.middleware.drain import HttpDrain
 from gateway.request_service import RequestService
-from gateway.streaming.event_bus import EventBus
 from tokenline.runtime.listening import BACKLOG, listen
 from tokenline.runtime.setting_values import split_list
 from tokenline.runtime.sockets import is_loopback
@@ -100,12 +99,12 @@ def open_listener(stage: Stage) -> socket.socket:
 async def serve(stage: Stage) -> None:
     signals = StopSignals()
     settings = stage.settings
+    authenticator = Authenticator(split_list(settings.api_key), stage.tracer, split_list(settings.admin_key))
     check_permissions(settings.required("redis_url"))
     store = AsyncStore(settings.required("redis_url"))
     broker = BrokerClient(stage)
     service = RequestService(store, broker, settings)
     listener = open_listener(stage)
-    authenticator = Authenticator(split_list(settings.api_key), stage.tracer)
     routers = create_routers(service)
     http_drain = HttpDrain()
     server = HttpServer(create_app(routers, authenticator, settings, http_drain), http_drain)
@@ -114,7 +113,7 @@ async def serve(stage: Stage) -> None:
     for router in routers:
         transports += [asyncio.create_task(start(authenticator)) for start in router.other_transports]
     loops = [
-        drain_on_signal(stage, signals, transports, service.event_bus),
+        drain_on_signal(stage, signals, transports, service),
         broker.listen(),
         service.event_bus.listen(),
         service.event_bus.renew_subscriptions(),
@@ -128,7 +127,7 @@ async def serve(stage: Stage) -> None:
 
 
 async def drain_on_signal(
-    stage: Stage, signals: StopSignals, transports: list[asyncio.Task[None]], event_bus: EventBus
+    stage: Stage, signals: StopSignals, transports: list[asyncio.Task[None]], service: RequestService
 ) -> None:
     """Returns when the gateway should exit."""
     await asyncio.wait([signals.stop, *transports], return_when=asyncio.FIRST_COMPLETED)
@@ -136,6 +135,7 @@ async def drain_on_signal(
         if transport.done():
             return transport.result()
     announce_drain(stage)
+    service.is_draining = True
     for transport in transports:
         transport.cancel()
     drained = asyncio.ensure_future(asyncio.wait(transports))
@@ -148,7 +148,7 @@ async def drain_on_signal(
     await asyncio.wait(ends, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
     notice.cancel()
     # Tells each stream that is still open to resume elsewhere.
-    event_bus.close()
+    service.event_bus.close()
     await asyncio.wait([drained], timeout=_LAST_WRITES_SECONDS)
 
 

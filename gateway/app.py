@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from gateway.api.registry import DIALECTS
 from gateway.auth import Authenticator
+from gateway.http.accepted import FINGERPRINT_HEADER, MODEL_VERSION_HEADER
 from gateway.http.errors import error_response, format_error
 from gateway.http.openapi import openapi_document
 from gateway.http.routing import Router
@@ -39,15 +40,14 @@ def create_routers(service: RequestService) -> list[Router]:
 def create_app(
     routers: list[Router], authenticator: Authenticator, settings: Settings, drain: HttpDrain | None = None
 ) -> ASGIApp:
-    public_routes = {
-        (route.method, route.path) for router in routers for route in router.routes if not route.needs_key
-    }
+    routes = [route for router in routers for route in router.routes]
+    public_routes = {(route.method, route.path) for route in routes if not route.needs_key}
     app: ASGIApp = _create_fastapi(routers)
     app = IgnoredFieldsMiddleware(app, settings.strict_fields)
     app = ThrottleMiddleware(app)
     app = ContentEncodingMiddleware(app)
     app = DrainMiddleware(app, drain or HttpDrain())
-    app = AuthMiddleware(app, authenticator, public_routes)
+    app = AuthMiddleware(app, authenticator, routes)
     app = DialectMiddleware(app, routers)
     # Probes and scrapes would drown the log.
     app = AccessLogMiddleware(app, unlogged_routes=public_routes)
@@ -63,7 +63,8 @@ def create_app(
                 "request-id",
                 "retry-after",
                 IGNORED_HEADER,
-                "x-tokenline-fingerprint",
+                FINGERPRINT_HEADER,
+                MODEL_VERSION_HEADER,
             ],
         )
     return app

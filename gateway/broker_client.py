@@ -6,12 +6,15 @@ import time
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
+from gateway.model_directory import ModelDirectory, ModelEntry
 from gateway.served_model import ServedModel
 from gateway.tokenizer_call_queue import TokenizerCallQueue
 from tokenline.errors import Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol.messages import (
     ClusterStatus,
+    ModelsChanged,
+    StageStatus,
     Submit,
     TokenizerCall,
     TokenizerResult,
@@ -36,7 +39,7 @@ class BrokerClient:
         self.store_error = ""
         self.heard_at = time.monotonic()
         self.served_model = ServedModel(stage.settings)
-        self._max_total_tokens = stage.settings.max_total_tokens
+        self.models = ModelDirectory(stage.settings)
         self._status_without_broker = ClusterStatus(stages=(stage.status(),), missing=("broker",), queued=0)
         self._last_status = self._status_without_broker
         self._results_by_call: dict[str, asyncio.Queue[TokenizerResult]] = {}
@@ -45,7 +48,13 @@ class BrokerClient:
         self._small_calls = TokenizerCallQueue(max_running_per_tenant=8)
         self._large_calls = TokenizerCallQueue(max_running_per_tenant=1)
         self._link = AsyncBrokerLink(
-            stage, lambda: stage.status(requests=self.num_subscriptions, store_error=self.store_error)
+            stage,
+            lambda: stage.status(
+                model=stage.settings.model_source,
+                model_names=stage.settings.model_names,
+                requests=self.num_subscriptions,
+                store_error=self.store_error,
+            ),
         )
         is_welcomed = stage.is_ready
         stage.is_ready = lambda: is_welcomed() and not self.served_model.problem
@@ -65,19 +74,19 @@ class BrokerClient:
     def workers(self) -> list[WorkerStatus]:
         return [stage.worker for stage in self.cluster_status.stages if stage.worker]
 
-    @property
-    def max_model_len(self) -> int | None:
-        """None while there is no worker to ask."""
-        limits = [worker.max_sequence_tokens for worker in self.workers]
-        if not limits:
-            return None
-        if self._max_total_tokens:
-            limits.append(self._max_total_tokens)
-        return min(limits)
+    def is_ready(self, model: ModelEntry) -> bool:
+        """Whether a request for it would be served now, whatever other models lack."""
+        missing = set(self.cluster_status.missing) - {"worker"}
+        if not model.is_checked:
+            missing.discard("model")
+        return model.card.ready and not missing
 
     def notify_queued(self, request_id: str) -> None:
         """Saves the broker from having to find the request in Redis."""
         self._link.send(Submit(request_id))
+
+    def notify_models_changed(self) -> None:
+        self._link.send(ModelsChanged())
 
     async def call_tokenizer(
         self,
@@ -85,9 +94,11 @@ class BrokerClient:
         add_special_tokens: bool = False,
         with_spans: bool = False,
         tenant: str = "",
+        model: ModelEntry | None = None,
     ) -> TokenizerResult:
-        """Tokenizes text or a chat, or detokenizes packed ids."""
-        if self.served_model.problem:
+        """Tokenizes text or a chat, or detokenizes packed ids. With no `model`, as the default does."""
+        model = model or self.models.find(None)
+        if model.is_checked and self.served_model.problem:
             raise Unavailable(self.served_model.problem)
         call = TokenizerCall(
             call_id=secrets.token_hex(8),
@@ -96,6 +107,7 @@ class BrokerClient:
             add_special_tokens=add_special_tokens,
             with_spans=with_spans,
             tenant=tenant,
+            model=model.card.key,
         )
         num_bytes = len(codec.encode(call))
         queue = self._small_calls if num_bytes <= _MAX_SMALL_CALL_BYTES else self._large_calls
@@ -118,13 +130,25 @@ class BrokerClient:
             for message in await self._link.receive():
                 if isinstance(message, Welcome) and message.cluster:
                     self._last_status = message.cluster
-                    self.served_model.observe(message.cluster.stages)
+                    self.models.observe(message.cluster.models)
+                    self.served_model.observe(self._workers_to_check(message.cluster))
                     self.heard_at = time.monotonic()
                 elif isinstance(message, TokenizerResult):
                     self._last_result_at = time.monotonic()
                     results = self._results_by_call.get(message.call_id)
                     if results is not None:
                         results.put_nowait(message)
+
+    def _workers_to_check(self, cluster: ClusterStatus) -> list[StageStatus]:
+        """Those that would answer for this gateway's `--model`."""
+        default = self.models.default
+        workers = [stage for stage in cluster.stages if stage.worker]
+        if default is None or not default.is_checked:
+            return []
+        if self.models.cards is None:
+            # Any other may be for another model.
+            return [worker for worker in workers if worker.model == self.served_model.name]
+        return [worker for worker in workers if worker.fingerprint == default.card.worker_fingerprint]
 
     async def _send_until_answered(self, call: TokenizerCall) -> TokenizerResult:
         """Any message may be lost, so the call is sent again whenever no tokenizer says that it has it."""

@@ -29,13 +29,16 @@ def is_from_log(error: TokenlineError) -> bool:
     return error in _counted_by_redis
 
 
-async def flush_error_counts(store: AsyncStore) -> Totals | None:
-    """Adds this gateway's errors to the totals, and gives those. None if Redis does not answer soon."""
+async def flush_error_counts(store: AsyncStore, models: tuple[str, ...] = ()) -> Totals | None:
+    """Adds this gateway's errors to the totals, and gives those, with the own totals of `models`.
+
+    None if Redis does not answer soon.
+    """
     counts = _unreported.copy()
     _unreported.clear()
     added = {f"error:{code}": count for code, count in counts.items()}
     try:
-        return await asyncio.wait_for(store.run(Count(added)), _REDIS_TIMEOUT_SECONDS)
+        return await asyncio.wait_for(store.run(Count(added, models)), _REDIS_TIMEOUT_SECONDS)
     except (TokenlineError, TimeoutError):
         _unreported.update(counts)
         return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from gateway.auth import current_caller
 from gateway.broker_client import BrokerClient
+from gateway.model_directory import ModelEntry
 from gateway.streaming.event_bus import EventBus
 from gateway.streaming.sse import EventId
 from gateway.streaming.subscription import BUFFERED_EVENTS, Subscription
@@ -20,14 +21,18 @@ from tokenline.runtime.settings import Settings
 from tokenline.schemas.prompt_lengths import check_prompt_lengths
 from tokenline.store.connection import AsyncStore
 from tokenline.store.failures import AT_MAXMEMORY
-from tokenline.store.operations import Create, End, Erase, Page, Read, Refusal, Renewal, milliseconds
+from tokenline.store.operations import Create, Created, End, Erase, Page, Read, Refusal, Renewal, milliseconds
 
 EVENTS_PER_PAGE = BUFFERED_EVENTS
+# Followed by the name in its replies, this is the state of a request whose dialect keeps none.
+_MODEL_STATE = "model "
 
 
 @dataclass(frozen=True)
 class Submission:
     request: Request
+    # As the client named it.
+    model: str | None = None
     # Of the route and body, to tell whether a retry really is one.
     digest: str = ""
     idempotency_key: str | None = None
@@ -53,9 +58,14 @@ def _not_found(request_id: str) -> NotFound:
     return NotFound(f"Request {request_id[:128]} is unknown, or has expired.")
 
 
-def _refusal_error(refusal: Refusal, settings: Settings) -> TokenlineError:
+def _refusal_error(refusal: Refusal, settings: Settings, model: ModelEntry) -> TokenlineError:
     if refusal == "too_large":
         return RequestTooLarge("The request is too large for the memory budget in Redis (--redis-memory).")
+    if refusal == "queue_class" and model.card.max_queue:
+        limit = model.card.max_queue
+        return Overloaded(
+            f"The queue of {model.name} is full: {limit} requests are unfinished (`max_queue`)."
+        )
     reasons = {
         "queue_class": f"The queue is full: {settings.max_queue} requests are unfinished (--max-queue).",
         "tenant": f"This API key has {settings.max_key_requests} unfinished requests (--max-key-requests).",
@@ -71,25 +81,27 @@ class RequestService:
         self.store = store
         self.broker = broker
         self.settings = settings
+        self.models = broker.models
         self.event_bus = EventBus(store, broker, settings)
+        self.is_draining = False
 
     async def submit(self, submission: Submission) -> Subscription:
         """Subscribes to the request from its first event. The caller must close the subscription."""
         if submission.last_event_id:
-            return await self._resume(submission.last_event_id.request_id, submission.digest)
+            return await self._resume(submission.last_event_id.request_id, submission)
 
         new_id = secrets.token_hex(16)
         # Subscribing first means that no published event can be missed.
         subscription = self.event_bus.subscribe(new_id)
         try:
-            request_id = await self._create(new_id, submission)
+            request_id, subscription.model_name = await self._create(new_id, submission)
         except BaseException:
             subscription.close()
             raise
         if request_id != new_id:
             # The idempotency key belongs to an earlier request.
             subscription.close()
-            return await self.subscribe(request_id)
+            return await self._resume(request_id, submission)
         subscription.is_stored = True
         self.broker.notify_queued(request_id)
         return subscription
@@ -127,54 +139,85 @@ class RequestService:
         if not await self.store.run(Erase(request_id, _tenant())):
             raise _not_found(request_id)
 
-    async def _resume(self, request_id: str, digest: str) -> Subscription:
-        page = await self.store.run(Read(request_id, first=1, count=0, tenant=_tenant()))
-        if page is None:
-            raise _not_found(request_id)
-        if page.digest != digest:
+    async def _resume(self, request_id: str, submission: Submission) -> Subscription:
+        """It does not look the model up, which may have been deleted or replaced since."""
+        page = await self.read_page(request_id, count=0, with_dialect_state=not submission.dialect_state)
+        if page.digest != submission.digest:
             raise RequestMismatch("To resume, send the same body to the same route.", "Last-Event-ID")
-        return await self.subscribe(request_id)
+        subscription = await self.subscribe(request_id)
+        stored_name = page.dialect_state.decode().removeprefix(_MODEL_STATE)
+        subscription.model_name = stored_name or self.models.name_in_replies(submission.model)
+        return subscription
 
-    async def _create(self, request_id: str, submission: Submission) -> str:
-        """Gives `request_id`, or the id of an earlier request with the same idempotency key."""
+    async def _create(self, request_id: str, submission: Submission) -> tuple[str, str]:
+        """Gives `request_id` and the model's name, or the id of an earlier request with the same key."""
         settings = self.settings
-        caller = current_caller.get()
-        files_fingerprint = await self.broker.served_model.fingerprint()
-        await take_turn_if_large()
-        request = check_prompt_lengths(
-            submission.request, self.broker.max_model_len, settings.max_input_tokens
-        )
-        request = replace(
-            request,
-            tenant=caller.tenant,
-            traceparent=caller.traceparent,
-            model=settings.model_source,
-            files_fingerprint=files_fingerprint,
-        )
-        idempotency_key = None
-        if submission.idempotency_key:
-            idempotency_key = caller.tenant + hashlib.sha256(submission.idempotency_key.encode()).hexdigest()
+        create = self._create_operation(request_id, submission)
+        try:
+            model = await self.models.resolve(submission.model)
+            request = await self._checked_request(submission.request, model)
+        except TokenlineError:
+            if not create.idempotency_key:
+                raise
+            # The first try may have come before the model changed. With no room, nothing is created.
+            earlier = await self.store.run(replace(create, max_queue=0))
+            if isinstance(earlier, str):
+                raise
+            return _id_if_same_body(earlier), ""
+        card = model.card
+        model_state = "" if model.name == settings.model_name else _MODEL_STATE + model.name
         created = await self.store.run(
-            Create(
-                id=request_id,
+            replace(
+                create,
                 request=codec.to_json(request),
-                queue_class="background" if request.background else "interactive",
-                priority=request.priority,
-                timeout=None if request.timeout is None else milliseconds(request.timeout),
-                retention=milliseconds(settings.retention),
-                pause_after=milliseconds(settings.pause_after),
-                max_queue=settings.max_queue,
-                digest=submission.digest,
-                dialect_state=submission.dialect_state,
-                idempotency_key=idempotency_key,
-                tenant=caller.tenant,
-                max_tenant_requests=settings.max_key_requests,
-                follower=self.event_bus.follower,
-                memory_budget=settings.redis_memory,
+                dialect_state=submission.dialect_state or model_state,
+                model=card.key,
+                queue=card.queue,
+                max_queue=card.max_queue or settings.max_queue,
+                has_own_max_queue=card.max_queue is not None,
             )
         )
         if isinstance(created, str):
-            raise _refusal_error(created, settings)
-        if not created.same_body:
-            raise RequestMismatch("This Idempotency-Key was first used with another body.", "Idempotency-Key")
-        return created.id
+            raise _refusal_error(created, settings, model)
+        return _id_if_same_body(created), model.name
+
+    async def _checked_request(self, request: Request, model: ModelEntry) -> Request:
+        caller = current_caller.get()
+        files_fingerprint = await self.broker.served_model.fingerprint() if model.is_checked else ""
+        await take_turn_if_large()
+        return replace(
+            check_prompt_lengths(request, model.max_model_len, model.max_input_tokens),
+            tenant=caller.tenant,
+            traceparent=caller.traceparent,
+            model=self.settings.model_source if model.is_checked else "",
+            files_fingerprint=files_fingerprint,
+        )
+
+    def _create_operation(self, request_id: str, submission: Submission) -> Create:
+        """Without what depends on the model."""
+        settings, request, tenant = self.settings, submission.request, _tenant()
+        idempotency_key = None
+        if submission.idempotency_key:
+            idempotency_key = tenant + hashlib.sha256(submission.idempotency_key.encode()).hexdigest()
+        return Create(
+            id=request_id,
+            request=b"",
+            queue_class="background" if request.background else "interactive",
+            priority=request.priority,
+            timeout=None if request.timeout is None else milliseconds(request.timeout),
+            retention=milliseconds(settings.retention),
+            pause_after=milliseconds(settings.pause_after),
+            max_queue=settings.max_queue,
+            digest=submission.digest,
+            idempotency_key=idempotency_key,
+            tenant=tenant,
+            max_tenant_requests=settings.max_key_requests,
+            follower=self.event_bus.follower,
+            memory_budget=settings.redis_memory,
+        )
+
+
+def _id_if_same_body(created: Created) -> str:
+    if not created.same_body:
+        raise RequestMismatch("This Idempotency-Key was first used with another body.", "Idempotency-Key")
+    return created.id

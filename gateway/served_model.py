@@ -45,8 +45,8 @@ class ServedModel:
             "Give every stage the same model."
         )
 
-    def observe(self, stages: tuple[StageStatus, ...]) -> None:
-        workers = [stage for stage in stages if stage.worker]
+    def observe(self, workers: list[StageStatus]) -> None:
+        """Takes the default model's workers."""
         for worker in workers:
             if worker.model == self.name:
                 self._namesake_fingerprint = worker.files_fingerprint

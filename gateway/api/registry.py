@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gateway.api.admin.routes import admin_routes
 from gateway.api.anthropic.routes import anthropic_routes
 from gateway.api.kserve.routes import kserve_routes
 from gateway.api.native.routes import native_routes
@@ -20,4 +21,5 @@ DIALECTS: tuple[Callable[[RequestService], Router], ...] = (
     native_routes,
     tokenize_routes,
     kserve_routes,
+    admin_routes,
 )

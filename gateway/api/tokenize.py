@@ -23,7 +23,7 @@ from gateway.turns import take_turn_if_large
 from tokenline.protocol.events import compact_json
 from tokenline.protocol.token_ids import pack_token_ids, unpack_token_ids
 from tokenline.schemas.chat import Messages, TemplateFields
-from tokenline.schemas.generation import ModelNames, TokenId, check_model
+from tokenline.schemas.generation import TokenId
 from tokenline.schemas.limits import MAX_PROMPT_TOKENS
 from tokenline.schemas.reading import StrictModel, parse_body
 
@@ -57,18 +57,18 @@ def tokenize_routes(service: RequestService) -> Router:
             set_error_format(http.scope, tgi_error_format)
             return await tokenize_as_tgi(broker, content)
         body = parse_body(TokenizeBody, content)
-        check_model(body.model, service.settings.model_names)
+        model = await service.models.resolve(body.model)
         chat = body.to_chat_if_given(body.messages, has_prompt=body.prompt is not None)
         add_special_tokens = body.add_special_tokens
         if add_special_tokens is None:
             # A chat template writes its own.
             add_special_tokens = chat is None
         tenant = current_caller.get().tenant
-        result = await broker.call_tokenizer(chat or body.prompt or "", add_special_tokens, tenant=tenant)
-        token_ids = unpack_token_ids(result.token_ids)
-        opening = (
-            f'{{"count":{len(token_ids)},"max_model_len":{compact_json(broker.max_model_len)},"tokens":['
+        result = await broker.call_tokenizer(
+            chat or body.prompt or "", add_special_tokens, tenant=tenant, model=model
         )
+        token_ids = unpack_token_ids(result.token_ids)
+        opening = f'{{"count":{len(token_ids)},"max_model_len":{compact_json(model.max_model_len)},"tokens":['
         parts = (token_ids[part].tolist() for part in slices(len(token_ids), _TOKENS_PER_PIECE))
         return piecewise_json_response(
             opening, parts, "]}", broker.holding_result(tenant, len(result.token_ids))
@@ -76,9 +76,10 @@ def tokenize_routes(service: RequestService) -> Router:
 
     @router.post("/detokenize", body=DetokenizeBody)
     async def detokenize(http: HttpRequest) -> Response:
-        packed_ids = await _read_packed_ids(http, service.settings.model_names)
+        packed_ids, name = await _read_packed_ids(http)
+        model = await service.models.resolve(name)
         tenant = current_caller.get().tenant
-        text = (await broker.call_tokenizer(packed_ids, tenant=tenant)).text
+        text = (await broker.call_tokenizer(packed_ids, tenant=tenant, model=model)).text
         parts = (text[part] for part in slices(len(text), _CHARACTERS_PER_PIECE))
         return piecewise_json_response(
             '{"prompt":"', parts, '"}', broker.holding_result(tenant, sys.getsizeof(text))
@@ -87,15 +88,14 @@ def tokenize_routes(service: RequestService) -> Router:
     return router
 
 
-async def _read_packed_ids(http: HttpRequest, served_model: ModelNames) -> bytes:
-    """Only the packed ids outlive this: a list of them takes ten times the memory."""
+async def _read_packed_ids(http: HttpRequest) -> tuple[bytes, str | None]:
+    """Only the packed ids and the model's name outlive this: a list of ids takes ten times the memory."""
     content = await read_json_body(http)
     # Parsing and checking millions of ids are each as much as one turn of the loop should do.
     await take_turn_if_large()
     body = parse_body(DetokenizeBody, content)
-    check_model(body.model, served_model)
     pieces = []
     for part in slices(len(body.tokens), _TOKENS_PER_PIECE):
         await asyncio.sleep(0)
         pieces.append(pack_token_ids(body.tokens[part]))
-    return b"".join(pieces)
+    return b"".join(pieces), body.model

@@ -1,12 +1,14 @@
-"""What a reply takes from a log's `accepted` event: its fingerprint, and its prompts' token ids."""
+"""What a reply takes from a log's `accepted` event: its version, fingerprint and prompts' token ids."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gateway.http.long_json import LongValue
 from gateway.http.renderers import parse_json
 from tokenline.protocol.events import Event
 
 FINGERPRINT_HEADER = "x-tokenline-fingerprint"
+MODEL_VERSION_HEADER = "x-tokenline-model-version"
 
 _ACCEPTED_START = b'{"type":"accepted"'
 _PROMPTS_START = b',"prompt_token_ids":[['
@@ -47,5 +49,18 @@ def fingerprint_after(event: Event, before: str | None = None) -> str | None:
     return None if "numerics_changed" in event else before
 
 
-def fingerprint_header(fingerprint: str | None) -> dict[str, str]:
-    return {FINGERPRINT_HEADER: fingerprint} if fingerprint else {}
+class Origin(NamedTuple):
+    """What made a reply. Neither is known before its request is accepted, or in an older release's log."""
+
+    model_version: str | None = None
+    fingerprint: str | None = None
+
+    def after(self, event: Event) -> "Origin":
+        if event["type"] == "accepted":
+            return Origin(event.get("model_version"), event.get("fingerprint"))
+        return Origin(self.model_version) if "numerics_changed" in event else self
+
+    @property
+    def headers(self) -> dict[str, str]:
+        values = {MODEL_VERSION_HEADER: self.model_version, FINGERPRINT_HEADER: self.fingerprint}
+        return {name: value for name, value in values.items() if value}

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.http.accepted import fingerprint_after, fingerprint_header, parse_event
+from gateway.http.accepted import Origin, parse_event
 from gateway.http.errors import error_response
 from gateway.http.long_json import JsonTemplate
 from gateway.http.pacing import Pacer
@@ -99,7 +99,7 @@ class LogResponse(_InterruptibleResponse):
     def __init__(self, subscription: Subscription, spool: Spool) -> None:
         super().__init__(spool, subscription.request_id)
         self._subscription = subscription
-        self._fingerprint: str | None = None
+        self._origin = Origin()
 
     def _close(self) -> None:
         super()._close()
@@ -113,7 +113,7 @@ class LogResponse(_InterruptibleResponse):
         _, data = events[0]
         first_event = parse_event(data)
         raise_if_failed(first_event)
-        self._fingerprint = fingerprint_after(first_event)
+        self._origin = self._origin.after(first_event)
         return events
 
 
@@ -127,7 +127,7 @@ class AcceptedResponse(LogResponse):
     async def _respond(self, send: Send) -> Response:
         await self._wait_until_accepted()
         response = await self._make_response(self._spool)
-        response.headers.update(fingerprint_header(self._fingerprint))
+        response.headers.update(self._origin.headers)
         return response
 
 
@@ -147,7 +147,7 @@ class FullResponse(LogResponse):
         done = await self._apply_events()
         response = await long_json_response(self._renderer.body(), request_id=self._request_id)
         response.headers.update(self._extra_headers(done))
-        response.headers.update(fingerprint_header(self._fingerprint))
+        response.headers.update(self._origin.headers)
         return response
 
     async def _apply_events(self) -> Event:
@@ -157,7 +157,7 @@ class FullResponse(LogResponse):
             pacer = Pacer()
             for _, data in events:
                 event = parse_event(data)
-                self._fingerprint = fingerprint_after(event, self._fingerprint)
+                self._origin = self._origin.after(event)
                 if event["type"] not in self._first_seen_at:
                     # An event that tells of a failure is the only one of its type.
                     raise_if_failed(event)
@@ -197,7 +197,7 @@ class SseResponse(LogResponse):
         await self._jump_to_unsent_events(events)
         subscription = self._subscription
         headers = [*_STREAM_HEADERS, (b"x-request-id", subscription.request_id.encode())]
-        other_headers = {**self._extra_headers, **fingerprint_header(self._fingerprint)}
+        other_headers = {**self._extra_headers, **self._origin.headers}
         headers += [(name.encode(), value.encode()) for name, value in other_headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         writer = BodyWriter(send)

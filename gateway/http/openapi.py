@@ -36,9 +36,12 @@ def openapi_document(app: FastAPI, routes: list[Route]) -> dict[str, Any]:
             operation["requestBody"] = {"required": True, "content": content}
         operation["responses"] = _RESPONSES
         operation["security"] = _KEY_IF_CONFIGURED if route.needs_key else []
+        if route.keys == "admin":
+            operation["security"] = [{"admin_key": []}]
+    key_names = ["key", "admin_key"] if any(route.keys == "admin" for route in routes) else ["key"]
     document["components"] = {
         "schemas": schemas["$defs"],
-        "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        "securitySchemes": {name: {"type": "http", "scheme": "bearer"} for name in key_names},
     }
     return document
 

@@ -41,7 +41,9 @@ async def read_raw_body(http: HttpRequest) -> bytes:
     return bytes(raw)
 
 
-def resumable_submission(http: HttpRequest, content: dict[str, Any], request: Request) -> Submission:
+def resumable_submission(
+    http: HttpRequest, content: dict[str, Any], request: Request, model: str | None
+) -> Submission:
     """Honours Idempotency-Key and Last-Event-ID. `content` is the body as the client sent it."""
     last_event_id = None
     if header := http.headers.get("last-event-id"):
@@ -50,6 +52,7 @@ def resumable_submission(http: HttpRequest, content: dict[str, Any], request: Re
             raise InvalidRequest("Last-Event-ID must start with the request's id.", "Last-Event-ID")
     return Submission(
         request,
+        model,
         digest=http.scope.get(_DIGEST_KEY) or digest_of([http.scope["path"], content]),
         idempotency_key=http.headers.get("idempotency-key"),
         last_event_id=last_event_id,

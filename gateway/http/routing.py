@@ -9,7 +9,7 @@ from fastapi import Request as HttpRequest
 from pydantic import BaseModel
 from starlette.types import Scope
 
-from gateway.auth import Authenticator
+from gateway.auth import Authenticator, Keys
 from gateway.http.errors import ErrorFormat, set_error_format
 
 Handler = Callable[..., Awaitable[Response]]
@@ -29,6 +29,7 @@ class Route:
     resumable: bool = False
     # Only a path with no parameters can do without a key.
     needs_key: bool = True
+    keys: Keys = "api"
     in_openapi: bool = True
     # The values of each path parameter, for a route that a catch-all handler serves.
     path_choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -63,18 +64,34 @@ class Router:
         self.other_transports: list[Callable[[Authenticator], Coroutine[Any, Any, None]]] = []
 
     def get(
-        self, path: str, *, query: QueryTypes | None = None, needs_key: bool = True, in_openapi: bool = True
+        self,
+        path: str,
+        *,
+        query: QueryTypes | None = None,
+        needs_key: bool = True,
+        keys: Keys = "api",
+        in_openapi: bool = True,
     ) -> Decorator:
         route = Route(
-            "GET", self.prefix + path, query=query or {}, needs_key=needs_key, in_openapi=in_openapi
+            "GET",
+            self.prefix + path,
+            query=query or {},
+            needs_key=needs_key,
+            keys=keys,
+            in_openapi=in_openapi,
         )
         return self._declare(route)
 
-    def post(self, path: str, *, body: type[BaseModel] | None = None, resumable: bool = False) -> Decorator:
-        return self._declare(Route("POST", self.prefix + path, body=body, resumable=resumable))
+    def post(
+        self, path: str, *, body: type[BaseModel] | None = None, resumable: bool = False, keys: Keys = "api"
+    ) -> Decorator:
+        return self._declare(Route("POST", self.prefix + path, body=body, resumable=resumable, keys=keys))
 
-    def delete(self, path: str) -> Decorator:
-        return self._declare(Route("DELETE", self.prefix + path))
+    def put(self, path: str, *, body: type[BaseModel], keys: Keys = "api") -> Decorator:
+        return self._declare(Route("PUT", self.prefix + path, body=body, keys=keys))
+
+    def delete(self, path: str, *, keys: Keys = "api") -> Decorator:
+        return self._declare(Route("DELETE", self.prefix + path, keys=keys))
 
     def catch_all(self, path: str, routes: list[Route]) -> Decorator:
         """For a handler that tells these routes apart itself, where path patterns cannot."""

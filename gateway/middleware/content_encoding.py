@@ -25,7 +25,7 @@ class ContentEncodingMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # No other method's body is read, and a client may send the header with every call.
-        if scope["method"] == "POST" and (encoding := _compression_of(scope)):
+        if scope["method"] in ("POST", "PUT") and (encoding := _compression_of(scope)):
             described_encoded = (b"content-encoding", b"content-length")
             scope["headers"] = [header for header in scope["headers"] if header[0] not in described_encoded]
             receive = _DecodedBody(encoding, receive).receive

@@ -8,14 +8,19 @@ from fastapi import Response
 
 from gateway.http.routing import Router
 from gateway.http.writing import json_response
+from gateway.monitoring.model_status import model_statuses, old_version_names, worker_models
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, StageStatus
 
 # Fields of a worker's status that /v1/status has under another name.
 _PUBLIC_NAMES = {"draft_tokens": "guessed_tokens", "accepted_draft_tokens": "right_guesses"}
+# Those that are only for the broker.
+_PRIVATE_FIELDS = ("adapters", "estimated_prefill_rate", "is_stored", "launch_id", "source")
 
 
-def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
+def _processes(
+    stages: tuple[StageStatus, ...], models: dict[str, dict[str, str | None]]
+) -> list[dict[str, Any]]:
     """A worker has an entry for each of its ranks."""
     processes: list[dict[str, Any]] = []
     group = 0
@@ -26,7 +31,9 @@ def _processes(stages: tuple[StageStatus, ...]) -> list[dict[str, Any]]:
             )
             continue
         worker = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
-        del worker["estimated_prefill_rate"]
+        for name in _PRIVATE_FIELDS:
+            del worker[name]
+        worker |= models.get(stage.fingerprint, {"model": None, "version": None})
         worker["fingerprint"] = stage.fingerprint
         worker["requests"] = stage.requests
         ranks = worker.pop("ranks")
@@ -58,22 +65,25 @@ def health_routes(service: RequestService) -> Router:
     async def live() -> Response:
         return json_response({"status": "ok"})
 
-    @router.get("/v1/status")
+    @router.get("/v1/status", keys="either")
     async def status() -> Response:
+        old_names = await old_version_names(service.broker)
         cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
-        # With several, a reply depends on the worker that it begins on.
-        one_numerics = len({worker.exact_numerics for worker in workers}) == 1
+        # With several for one version, a reply depends on the worker that it begins on.
+        numerics = {(each.fingerprint, each.worker.exact_numerics) for each in cluster.stages if each.worker}
+        one_numerics = 0 < len(numerics) == len(dict(numerics))
         return json_response(
             {
                 "version": release,
-                "model": service.settings.model_name,
+                "model": service.models.name_in_replies(None),
                 "ready": not cluster.missing,
                 "missing": cluster.missing,
                 **_problems(cluster, service),
                 "deterministic": one_numerics and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
-                "stages": _processes(cluster.stages),
+                "models": model_statuses(service.broker, old_names),
+                "stages": _processes(cluster.stages, worker_models(service.broker, old_names)),
             }
         )
 

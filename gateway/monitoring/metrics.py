@@ -9,11 +9,15 @@ from fastapi import Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from gateway.broker_client import BrokerClient
 from gateway.error_counts import flush_error_counts
 from gateway.http.routing import Router
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, Role
 from tokenline.store.operations import ENDED_STATES, Totals
+
+# Each has some 50 series, and is read from Redis in the same call. Any more count only in the totals.
+MAX_COUNTED_MODELS = 64
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens of accepted requests",
@@ -22,6 +26,7 @@ _TOTALS = {
     "pauses": "Requests paused for lack of a reader",
     "evictions": "Results forgotten before their retention ended, to make room",
 }
+_TOTALS_BY_MODEL = ("prompt_tokens", "generated_tokens")
 _HISTOGRAMS = {
     "first_token": "From a request's submission to its first logged token",
     "token_gap": "From one batch of a request's logged tokens to the next",
@@ -82,24 +87,66 @@ def _redis_metrics(totals: Totals) -> Iterator[Metric]:
     for name, description in _TOTALS.items():
         yield CounterMetricFamily(f"tokenline_{name}", description, counts[name])
 
-    # Redis has milliseconds and a count for each bucket; Prometheus wants seconds and running totals.
-    upper_bounds = [str(bound / 1000) for bound in totals.bounds] + ["+Inf"]
     for name, description in _HISTOGRAMS.items():
-        bucket_counts = [counts[f"{name}:{bound}"] for bound in [*totals.bounds, "more"]]
-        buckets = list(zip(upper_bounds, accumulate(bucket_counts), strict=True))
-        total_seconds = counts[f"{name}:sum"] / 1000
+        buckets, total_seconds = _histogram(name, counts, totals.bounds)
         yield HistogramMetricFamily(f"tokenline_{name}_seconds", description, buckets, total_seconds)
 
 
-class _Collector:
-    def __init__(self, cluster: ClusterStatus, totals: Totals | None) -> None:
-        self._cluster = cluster
-        self._totals = totals
+def _histogram(name: str, counts: Counter[str], bounds: list[int]) -> tuple[list[tuple[str, int]], float]:
+    """Redis has milliseconds and a count for each bucket; Prometheus wants seconds and running totals."""
+    upper_bounds = [str(bound / 1000) for bound in bounds] + ["+Inf"]
+    bucket_counts = [counts[f"{name}:{bound}"] for bound in [*bounds, "more"]]
+    return list(zip(upper_bounds, accumulate(bucket_counts), strict=True)), counts[f"{name}:sum"] / 1000
 
-    def collect(self) -> Iterator[Metric]:
-        yield from _cluster_metrics(self._cluster)
-        if self._totals:
-            yield from _redis_metrics(self._totals)
+
+def _card_metrics(broker: BrokerClient) -> list[Metric]:
+    """Labels have the broker's name for each, which is the same on every gateway."""
+    entries = broker.models.by_key if broker.models.cards else {}
+    description = "The current version of each model and adapter"
+    info = GaugeMetricFamily("tokenline_model_info", description, labels=["model", "base", "version"])
+    ready = GaugeMetricFamily("tokenline_model_ready", "Whether its requests can be served", labels=["model"])
+    description = "Requests waiting at the broker, with those of its adapters"
+    queued = GaugeMetricFamily("tokenline_model_queued_requests", description, labels=["model"])
+    for entry in entries.values():
+        card = entry.card
+        base = "" if card.base is None else entries[card.base].card.names[0]
+        info.add_metric([card.names[0], base, card.version], 1)
+        if card.base is None:
+            ready.add_metric([card.names[0]], int(broker.is_ready(entry)))
+            queued.add_metric([card.names[0]], card.queued)
+    return [info, ready, queued]
+
+
+def _redis_metrics_by_model(totals: Totals, names: dict[str, str]) -> Iterator[Metric]:
+    """`names` is by key. An adapter's requests count for its base."""
+    counts_by_model = {names[key]: Counter(each.counts) for key, each in totals.by_model.items()}
+    description = "Requests that are queued or running"
+    unfinished = GaugeMetricFamily("tokenline_model_unfinished_requests", description, labels=["model"])
+    yield _with_samples(unfinished, {names[key]: each.unfinished for key, each in totals.by_model.items()})
+
+    requests = CounterMetricFamily("tokenline_model_requests", "Ended requests", labels=["model", "state"])
+    for model, counts in counts_by_model.items():
+        for state in ENDED_STATES:
+            requests.add_metric([model, state], counts[f"ended:{state}"])
+    yield requests
+
+    for name in _TOTALS_BY_MODEL:
+        counter = CounterMetricFamily(f"tokenline_model_{name}", _TOTALS[name], labels=["model"])
+        yield _with_samples(counter, {model: counts[name] for model, counts in counts_by_model.items()})
+
+    for name, description in _HISTOGRAMS.items():
+        histogram = HistogramMetricFamily(f"tokenline_model_{name}_seconds", description, labels=["model"])
+        for model, counts in counts_by_model.items():
+            histogram.add_metric([model], *_histogram(name, counts, totals.bounds))
+        yield histogram
+
+
+class _Collector:
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
 
 
 def metrics_routes(service: RequestService) -> Router:
@@ -107,9 +154,12 @@ def metrics_routes(service: RequestService) -> Router:
 
     @router.get("/metrics", needs_key=False)
     async def metrics() -> Response:
-        cluster = service.broker.cluster_status
-        totals = await flush_error_counts(service.store)
-        text = generate_latest(_Collector(cluster, totals))
+        families = [*_cluster_metrics(service.broker.cluster_status), *_card_metrics(service.broker)]
+        models = [card for card in service.models.cards or () if card.base is None]
+        names = {card.key: card.names[0] for card in models[:MAX_COUNTED_MODELS]}
+        if totals := await flush_error_counts(service.store, tuple(names)):
+            families += [*_redis_metrics(totals), *_redis_metrics_by_model(totals, names)]
+        text = generate_latest(_Collector(families))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     return router

@@ -4,6 +4,7 @@ import { extendBeams, showBeams } from "./beams.js";
 import { cancel } from "./cancellations.js";
 import { byId, showText } from "./dom.js";
 import { giveBack, takeDraft } from "./draft.js";
+import { modelFields } from "./models.js";
 import { beforeLeaving, recall, remember } from "./storage.js";
 import { addQuestion, addReply, keepTurns, restoreScroll, scrollToEnd } from "./turns.js";
 
@@ -137,7 +138,7 @@ byId("ask").addEventListener("submit", (event) => {
   state.messages.push({ role: "user", content: draft.content });
   const messages = state.messages.map(({ role, content }) => ({ role, content }));
   const key = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  state.pending = { body: JSON.stringify({ messages, ...draft.settings }), key };
+  state.pending = { body: JSON.stringify({ ...modelFields(), messages, ...draft.settings }), key };
   save();
   showProblem("");
   addQuestion(draft);

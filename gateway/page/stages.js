@@ -2,6 +2,7 @@
 import { call, sleep } from "./api.js";
 import { byId, element, patch, showText } from "./dom.js";
 import { whileAskingForKey } from "./key.js";
+import { showModels } from "./models.js";
 
 const ORDER = ["gateway", "broker", "tokenizer", "worker", "detokenizer"];
 // A frozen gateway never answers, and must not go on looking ready.
@@ -23,15 +24,16 @@ function showHealth(className, text) {
   showText(byId("health"), text);
 }
 
-function showStatus({ model, ready, missing, queued, stages }) {
-  showText(byId("model"), model);
+function showStatus({ model, models = [], ready, missing, queued, stages }) {
+  showModels(models, model);
   if (ready) showHealth("up", "Ready");
   else showHealth("down", `Waiting for ${missing.join(", ")}`);
   stages.sort((one, other) => ORDER.indexOf(one.role) - ORDER.indexOf(other.role));
   patch(byId("stages"), [
     ...stages.map((stage) => {
       const name = stage.role === "worker" ? `worker ${stage.group}.${stage.rank}` : stage.role;
-      return row("up", name, `${stage.pid} on ${stage.host}`, load(stage, queued));
+      const runs = stage.model && models.length > 1 ? `${stage.model}: ` : "";
+      return row("up", name, `${stage.pid} on ${stage.host}`, runs + load(stage, queued));
     }),
     ...missing.map((role) => row("down", role, "down", "")),
   ]);
@@ -44,6 +46,7 @@ while (true) {
   } catch (error) {
     showHealth("down", error.status === 401 ? "Needs a key" : "Gateway unreachable");
     byId("stages").replaceChildren();
+    byId("models").replaceChildren();
     if (error.status === 401) {
       await whileAskingForKey();
       continue;

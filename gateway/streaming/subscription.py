@@ -25,6 +25,8 @@ class Subscription:
         on_close: Callable[["Subscription"], None] | None = None,
     ) -> None:
         self.request_id = request_id
+        # The name that replies have. Only `RequestService.submit` sets it.
+        self.model_name = ""
         self.created_at = time.monotonic()
         # False while the request is still being created, when its absence from Redis means nothing.
         self.is_stored = False

@@ -11,11 +11,13 @@ from gateway.api.openai.bodies import ChatBody, CompletionBody
 from gateway.api.responses.bodies import ResponseBody
 from gateway.api.tgi.bodies import GenerateBody
 from gateway.api.tokenize import DetokenizeBody, TokenizeBody
+from tests.support.asgi import one_model_directory
+from tokenline.runtime.settings import Settings
 from tokenline.schemas.limits import MAX_BODY_BYTES, MAX_JSON_NODES, MAX_PROMPT_TOKENS
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 
-MODELS = ModelRepository("m")
+MODELS = ModelRepository(one_model_directory(Settings(model="m")))
 MESSAGES = [{"role": "user", "content": "a"}]
 # As much as gets past the checks that come before parsing.
 NODES = MAX_JSON_NODES - 100
@@ -118,7 +120,7 @@ def _generate_target(model_name, valid_body):
         f"/v2/models/{model_name}/generate",
         None,
         valid_body | {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": "{}"},
-        lambda content: split_batch(parse_generate_body(MODELS.find(model_name), content), "m"),
+        lambda content: split_batch(parse_generate_body(MODELS.find(model_name), content)),
         tuple((name,) for name in names),
     )
 
@@ -143,7 +145,7 @@ TARGETS = [
         "/generate",
         GenerateBody,
         {"inputs": "a", "parameters": {"grammar": {"type": "json", "value": {}}}},
-        lambda body: body.to_request("m", 0, streamed=False),
+        lambda body: body.to_request(0, streamed=False),
     ),
     Target("/tokenize", TokenizeBody, _CHAT, lambda body: body.to_chat(body.messages)),
     Target("/detokenize", DetokenizeBody, {"tokens": [1]}, lambda body: tuple(body.tokens)),
@@ -151,7 +153,7 @@ TARGETS = [
         "/v2/models/tensorrt_llm/infer",
         InferBody,
         {"inputs": [_TENSOR], "outputs": [{"name": "output_ids"}]},
-        lambda body: split_batch(body.to_infer_request(MODELS.find("tensorrt_llm"), memoryview(b"")), "m"),
+        lambda body: split_batch(body.to_infer_request(MODELS.find("tensorrt_llm"), memoryview(b""))),
     ),
     _generate_target("ensemble", {"text_input": "a"}),
     _generate_target("tensorrt_llm", {"input_ids": [1]}),

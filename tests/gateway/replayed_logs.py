@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from gateway.api.registry import DIALECTS
 from gateway.app import create_app
 from gateway.auth import Authenticator
+from tests.support.asgi import one_model_directory
 from tokenline.errors import NotFound
 from tokenline.protocol.events import compact_json
 from tokenline.runtime.settings import Settings
@@ -65,6 +66,7 @@ class StoredRequest:
 class ReplayedSubscription:
     def __init__(self, service, request_id, after):
         self.request_id = request_id
+        self.model_name = "model"
         self._service = service
         self._events = service.requests[request_id].events
         self._cursor = min(after, len(self._events) - 1)
@@ -105,7 +107,8 @@ class ReplayedService:
 
     def __init__(self, *logs, events_per_page=EVENTS_PER_PAGE):
         self.settings = Settings(model="model", grpc_port=0)
-        self.broker = SimpleNamespace(workers=[], max_model_len=None)
+        self.broker = SimpleNamespace(workers=[])
+        self.models = one_model_directory(self.settings)
         self.requests = {f"r{index}": StoredRequest(log) for index, log in enumerate(logs)}
         self.events_per_page = events_per_page
         self.submissions = []

@@ -338,7 +338,7 @@ def test_each_dialect_has_the_three_kinds(served, route):
     [
         ("/generate", {"inputs": "Hi", "max_new_tokens": 3}, "`max_new_tokens` is not supported"),
         ("/generate", {"inputs": "Hi", "parameters": {"max_tokens": 3}}, "Did you mean `max_new_tokens`?"),
-        ("/generate", {"inputs": "Hi", "parameters": {"adapter_id": "a"}}, "adapter_id` is not supported"),
+        ("/generate", {"inputs": "Hi", "parameters": {"watermark": True}}, "watermark` is not supported"),
         ("/v2/models/ensemble/generate", {"text_input": "Hi", "lora_task_id": 1}, "`lora_task_id` is not"),
         ("/v2/models/ensemble/generate", {"text_input": "Hi", "min_p": 0.5}, "`min_p` is not supported"),
         ("/v1/responses", {"input": "Hi", "instrucions": "A"}, "Did you mean `instructions`?"),

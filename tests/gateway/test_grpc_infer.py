@@ -12,8 +12,8 @@ from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 from gateway.api.kserve.grpc_infer import read_infer_message, to_infer_request
 from gateway.api.kserve.grpc_service import GrpcService
-from gateway.api.kserve.models import ModelRepository
 from gateway.api.kserve.tensors import Tensor
+from tests.gateway.hostile_bodies import MODELS
 from tokenline.errors import InvalidRequest
 from tokenline.schemas.limits import MAX_REQUESTS_PER_GRPC_STREAM
 
@@ -32,7 +32,7 @@ def field(number, payload=b""):
 
 
 def read(message):
-    return to_infer_request(read_infer_message(message.SerializeToString()), ModelRepository("m"))
+    return to_infer_request(read_infer_message(message.SerializeToString()), MODELS)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_stream_is_read_no_further_while_it_has_the_most_requests_in_progress(
             yield ModelInferRequest(model_name="ensemble").SerializeToString()
 
     is_full = asyncio.Event()
-    inference = SimpleNamespace(models=ModelRepository("m"), stream_infer=stream_infer)
+    inference = SimpleNamespace(models=MODELS, stream_infer=stream_infer)
     handler = GrpcService(inference, Mock()).handlers()["ModelStreamInfer"]
     asyncio.run(handler.stream_stream(requests(), Mock(invocation_metadata=list)))
     assert most_in_progress == MAX_REQUESTS_PER_GRPC_STREAM

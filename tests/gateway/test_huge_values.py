@@ -187,7 +187,7 @@ def split_binary(name, datatype, shape, raw, *other_inputs):
     json_part = json.dumps({"inputs": [tensor, *other_inputs]}).encode()
     body, binary = parse_infer_body(json_part + raw, str(len(json_part)))
     infer = body.to_infer_request(MODELS.find("tensorrt_llm"), binary)
-    return body, binary, infer, split_batch(infer, "m")
+    return body, binary, infer, split_batch(infer)
 
 
 @pytest.mark.parametrize("name", ["input_ids", "stop_words"])

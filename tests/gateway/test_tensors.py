@@ -5,8 +5,8 @@ from hypothesis import strategies as some
 
 from gateway.api.kserve.inputs import split_batch
 from gateway.api.kserve.messages import InferRequest
-from gateway.api.kserve.models import ModelRepository
 from gateway.api.kserve.tensors import Tensor
+from tests.gateway.hostile_bodies import MODELS
 from tokenline.errors import InvalidRequest
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -55,11 +55,11 @@ def test_tensors_round_trip(typed):
 
 @seeded
 @given(
-    some.sampled_from(list(ModelRepository("m").by_name.values())),
+    some.sampled_from(list(MODELS.by_name.values())),
     some.dictionaries(NAMES, some.lists(VALUES, max_size=4), max_size=3),
 )
 def test_any_inputs_make_requests_or_a_refusal(model, inputs):
     given = {model.prompt_input: ["a"] if model.kind == "ensemble" else [1]} | inputs
     tensors = [Tensor(name, "BYTES", (len(values),), values) for name, values in given.items()]
     with suppress(InvalidRequest):
-        assert split_batch(InferRequest(model, "", tensors), "m")
+        assert split_batch(InferRequest(model, "", tensors))

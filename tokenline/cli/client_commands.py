@@ -50,7 +50,11 @@ def chat(flags: argparse.Namespace) -> int:
     def answer(text: str) -> None:
         messages = [*history, {"role": "user", "content": text}]
         request_id = client.submit(
-            messages=messages, temperature=flags.temperature, max_tokens=flags.max_tokens, seed=flags.seed
+            model=flags.model,
+            messages=messages,
+            temperature=flags.temperature,
+            max_tokens=flags.max_tokens,
+            seed=flags.seed,
         )
         try:
             reply = _print_text(client.events(request_id)).choices[0].text
@@ -64,7 +68,7 @@ def chat(flags: argparse.Namespace) -> int:
         return 0
     with suppress(ImportError):
         import readline  # noqa: F401  (importing it gives input() editing and history)
-    print(f"Talking to {server['model']}. Ctrl-C stops a reply; Ctrl-D leaves.")
+    print(f"Talking to {flags.model or server['model']}. Ctrl-C stops a reply; Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
             if text := input("> ").strip():
@@ -94,6 +98,23 @@ def cancel(flags: argparse.Namespace) -> int:
     return 0
 
 
+def _model_line(model: dict[str, Any]) -> str:
+    facts = [f"version {model['version'] or 'unknown'}", "ready" if model["ready"] else "not ready"]
+    if model["base"]:
+        facts.append(f"on {model['base']}")
+    else:
+        facts += [
+            f"{model['workers']} worker{'' if model['workers'] == 1 else 's'}",
+            f"{model['queued']} queued",
+        ]
+    if model["source"] != model["name"]:
+        facts.append(f"from {model['source']}")
+    facts += [f"old version {old['version']} in use" for old in model["old_versions"]]
+    if model["problem"]:
+        facts.append(" ".join(model["problem"].split()))
+    return f"{'adapter' if model['base'] else 'model':<12} {model['name']}  {', '.join(facts)}"
+
+
 def status(flags: argparse.Namespace) -> int:
     _, server = _connect(flags)
     if flags.json:
@@ -101,6 +122,11 @@ def status(flags: argparse.Namespace) -> int:
     else:
         health = "ready" if server["ready"] else f"waiting for {', '.join(server['missing'])}"
         print(f"{server['model']}: {health}, {server['queued']} queued")
+        # A server of an older release has no such list.
+        models = server.get("models", [])
+        for model in models:
+            print(_model_line(model))
+        has_several = sum(1 + len(model["old_versions"]) for model in models if not model["base"]) > 1
         for stage in sorted(server["stages"], key=lambda stage: stage["role"]):
             line = f"{stage['role']:<12} pid {stage['pid']:<8} {stage['host']}"
             if stage["role"] == "worker":
@@ -108,5 +134,7 @@ def status(flags: argparse.Namespace) -> int:
                     f"  group {stage['group']} rank {stage['rank']}, {stage['backend']}, "
                     f"{stage['running']} running, cache {stage['kv_tokens_used']}/{stage['kv_tokens']} tokens"
                 )
+                if has_several:
+                    line += f", {stage['model']} {stage['version']}" if stage["model"] else ", on trial"
             print(line)
     return 0 if server["ready"] else 1

@@ -94,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     chat = client_command("chat", client_commands.chat, "talk to the model")
     chat.add_argument("message", nargs="*", help="send only this, and exit")
+    chat.add_argument("--model", help="a model or an adapter (default: the server's)")
     chat.add_argument("--system", help="the system prompt")
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
@@ -105,7 +106,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     client_command("cancel", client_commands.cancel, "cancel a request").add_argument("id")
 
-    status = client_command("status", client_commands.status, "show the server's processes and load")
+    status = client_command("status", client_commands.status, "show the server's models, processes and load")
     status.add_argument("--json", action="store_true", help="print /v1/status as it is")
 
     batch_command = client_command(

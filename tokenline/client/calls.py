@@ -15,6 +15,8 @@ from tokenline.runtime.settings import URL_VARIABLE
 
 # A live stream has keep-alives far more often than this.
 TIMEOUT = httpx2.Timeout(30.0, connect=5.0, pool=None)
+# Loading weights takes as long as it takes, and a deletion may wait behind it.
+_CHANGE_TIMEOUT = httpx2.Timeout(30.0, connect=5.0, read=None, pool=None)
 LIMITS = httpx2.Limits(max_connections=None)
 
 
@@ -39,6 +41,22 @@ def call_options(method: str, path: str, body: dict[str, Any] | None = None) -> 
     # Every try carries the same key, so a submit that is repeated runs once.
     headers = {"idempotency-key": body.pop("idempotency_key", None) or secrets.token_hex(16)}
     return {"method": method, "url": path, "content": json.dumps(body), "headers": headers}
+
+
+def put_model_options(name: str, source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    fields = {"source": source, **options}
+    body = {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in fields.items()}
+    return call_options("PUT", _model_path(name), body) | {"timeout": _CHANGE_TIMEOUT}
+
+
+def delete_model_options(name: str) -> dict[str, Any]:
+    # With the key, a try that is repeated does not find the name gone.
+    headers = {"idempotency-key": secrets.token_hex(16)}
+    return call_options("DELETE", _model_path(name)) | {"headers": headers, "timeout": _CHANGE_TIMEOUT}
+
+
+def _model_path(name: str) -> str:
+    return f"/v1/models/{quote(name, safe='')}"
 
 
 def json_or_raise(response: httpx2.Response) -> dict[str, Any]:

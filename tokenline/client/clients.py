@@ -1,6 +1,7 @@
 """Clients for the native API that reconnect by themselves and raise the server's errors."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
@@ -13,7 +14,9 @@ from tokenline.client.calls import (
     auth_headers,
     call_options,
     default_url,
+    delete_model_options,
     json_or_raise,
+    put_model_options,
     request_path,
 )
 from tokenline.client.event_reader import EventReader
@@ -96,6 +99,20 @@ class Client:
     def status(self) -> dict[str, Any]:
         return self._call(call_options("GET", "/v1/status"))
 
+    def models(self) -> list[dict[str, Any]]:
+        """An entry for each name of a model or an adapter."""
+        return list(self._call(call_options("GET", "/v1/models"))["data"])
+
+    def put_model(self, name: str, source: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Adds or replaces a model or an adapter, and returns its entry when it serves.
+
+        `source` is a hub name, or a path on the server. This and `delete_model` need the admin key.
+        """
+        return self._call(put_model_options(name, source, options))
+
+    def delete_model(self, name: str) -> None:
+        self._call(delete_model_options(name))
+
     def _call(self, options: dict[str, Any]) -> dict[str, Any]:
         retry_policy = RetryPolicy(self._retry_timeout, self.url)
         while True:
@@ -169,6 +186,15 @@ class AsyncClient:
 
     async def status(self) -> dict[str, Any]:
         return await self._call(call_options("GET", "/v1/status"))
+
+    async def models(self) -> list[dict[str, Any]]:
+        return list((await self._call(call_options("GET", "/v1/models")))["data"])
+
+    async def put_model(self, name: str, source: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        return await self._call(put_model_options(name, source, options))
+
+    async def delete_model(self, name: str) -> None:
+        await self._call(delete_model_options(name))
 
     async def _call(self, options: dict[str, Any]) -> dict[str, Any]:
         retry_policy = RetryPolicy(self._retry_timeout, self.url)

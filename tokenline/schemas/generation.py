@@ -45,8 +45,12 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
-# The served model's name, or all of its names.
-ModelNames = str | tuple[str, ...]
+# The name or names that `model` may have.
+ModelNames = str | tuple[str, ...] | None
+# For a caller that looks the name up itself.
+ANY_MODEL = None
+# What TGI's clients send when they are given only a URL. They stand for the default model.
+PLACEHOLDER_NAMES = ("tgi", "dummy")
 
 # Fields that a model's generation_config.json may give a default for.
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -117,8 +121,7 @@ def prompts_of(prompts: list[str | list[int]]) -> tuple[Prompt, ...]:
 
 def check_model(requested: str | None, served: ModelNames) -> None:
     names = (served,) if isinstance(served, str) else served
-    # The last two are what TGI's clients send when they are given only a URL.
-    if requested and requested not in (*names, "tgi", "dummy"):
+    if requested and names is not None and requested not in (*names, *PLACEHOLDER_NAMES):
         raise ModelNotFound(f"This server runs {' or '.join(names)}, not {requested[:200]}.", "model")
 
 

@@ -76,3 +76,7 @@ MAX_NAME_CHARACTERS = 1024
 MAX_PROTOBUF_FIELDS = MAX_OPTION_VALUES + 16 * MAX_TENSORS
 # In progress at once. A stream is read no further until one of them ends.
 MAX_REQUESTS_PER_GRPC_STREAM = 1024
+
+# Of the admin routes: a new model's name, and one of its settings as text.
+MAX_MODEL_NAME_CHARACTERS = 256
+MAX_OPTION_CHARACTERS = 16 << 10

@@ -97,6 +97,11 @@ class CountTokensBody(StrictModel):
     stop_sequences: Any = None
     stream: bool = False
 
+    @property
+    def model(self) -> str | None:
+        """`to_request` checks its type."""
+        return (self.model_extra or {}).get("model")
+
     def to_request(self, served_model: ModelNames, random_seed: int) -> Request:
         native = parse_translated(NativeBody, self._passed_through() | self._translated(), _DIALECT_NAMES)
         request = native.to_request(served_model, random_seed)

@@ -14,6 +14,7 @@ from gateway.api.kserve.inference import InferContext, InferenceService
 from gateway.api.kserve.messages import InferRequest, InferResponse
 from gateway.auth import Authenticator
 from gateway.error_counts import count_error
+from gateway.http.accepted import Origin
 from gateway.turns import LARGE_BYTES, has_large_body, take_turn_if_large
 from tokenline.errors import StartupError, TokenlineError, Unavailable
 from tokenline.runtime.tracing import Span
@@ -111,7 +112,7 @@ class GrpcService:
             "ServerLive": lambda _: {"live": True},
             "ServerReady": lambda _: {"ready": inference.ready},
             "ServerMetadata": lambda _: inference.server_metadata(),
-            "ModelReady": lambda request: {"ready": request.name in models.by_name and inference.ready},
+            "ModelReady": lambda request: {"ready": inference.is_model_ready(request.name)},
             "ModelMetadata": lambda request: models.find(request.name, request.version).metadata(),
             "ModelConfig": lambda request: {"config": models.find(request.name, request.version).config()},
             "ModelStatistics": lambda request: inference.model_statistics(request.name, request.version),
@@ -158,6 +159,7 @@ class GrpcService:
         try:
             message = read_infer_message(raw)
             model_name, infer_id = message.model_name, message.id
+            await self._inference.models.wait_if_unknown(model_name)
             return _Received(model_name, infer_id, to_infer_request(message, self._inference.models))
         except TokenlineError as error:
             return _Received(model_name[:MAX_NAME_CHARACTERS], infer_id[:MAX_NAME_CHARACTERS], error)
@@ -167,7 +169,7 @@ class GrpcService:
         infer_context = InferContext(connection=context.peer())
         response = await self._inference.infer(request.checked(), infer_context)
         context.set_trailing_metadata(list(infer_context.headers.items()))
-        return _to_protobuf(request, response, infer_context.fingerprint)
+        return _to_protobuf(request, response, infer_context.origin)
 
     async def _stream_infer(self, requests: AsyncIterator[bytes], context: Any) -> None:
         """Half-closing is no cancel: the call ends once every request on it has."""
@@ -176,10 +178,10 @@ class GrpcService:
         write_lock = asyncio.Lock()
 
         async def write(
-            request: _Received, response: InferResponse, fingerprint: str | None, error_message: str = ""
+            request: _Received, response: InferResponse, origin: Origin, error_message: str = ""
         ) -> None:
             message = service_pb2.ModelStreamInferResponse(
-                infer_response=_to_protobuf(request, response, fingerprint), error_message=error_message
+                infer_response=_to_protobuf(request, response, origin), error_message=error_message
             )
             async with write_lock:
                 await context.write(message)
@@ -193,14 +195,14 @@ class GrpcService:
                 responses = self._inference.stream_infer(infer_request, infer_context)
                 async with aclosing(responses):
                     async for response in responses:
-                        await write(request, response, infer_context.fingerprint)
+                        await write(request, response, infer_context.origin)
             except TokenlineError as error:
                 if closes_on_error:
                     raise
                 count_error(error)
                 # Python's client drops the response that comes with an error, and its id with it.
                 prefix = f"[request id: {request.id}] " if request.id else ""
-                await write(request, InferResponse([], final=True), None, prefix + error.message)
+                await write(request, InferResponse([], final=True), Origin(), prefix + error.message)
 
         answering: set[asyncio.Task[None]] = set()
 
@@ -240,11 +242,13 @@ def _as_unary_method(name: str, method: MetadataMethod) -> UnaryMethod:
     return unary_method
 
 
-def _to_protobuf(request: _Received, response: InferResponse, fingerprint: str | None) -> Any:
+def _to_protobuf(request: _Received, response: InferResponse, origin: Origin) -> Any:
     message = service_pb2.ModelInferResponse(model_name=request.model_name, model_version="1", id=request.id)
     message.parameters["triton_final_response"].bool_param = response.final
-    if fingerprint:
-        message.parameters["tokenline_fingerprint"].string_param = fingerprint
+    if origin.model_version:
+        message.parameters["tokenline_model_version"].string_param = origin.model_version
+    if origin.fingerprint:
+        message.parameters["tokenline_fingerprint"].string_param = origin.fingerprint
     if response.warnings:
         message.parameters["warning"].string_param = " ".join(response.warnings)
     for tensor in response.outputs:

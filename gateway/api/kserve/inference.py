@@ -1,7 +1,6 @@
 """Runs an inference request's rows through the pipeline, whichever transport it came by."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,12 +16,12 @@ from gateway.api.kserve.outputs import ResponseBuilder
 from gateway.api.kserve.packed_outputs import pack
 from gateway.api.kserve.statistics import InferTimer, ModelStatistics
 from gateway.auth import current_caller
-from gateway.http.accepted import fingerprint_after, fingerprint_header
+from gateway.http.accepted import Origin, fingerprint_after
 from gateway.http.renderers import parse_json
 from gateway.http.spool import Spool
 from gateway.request_service import RequestService, Submission
 from gateway.turns import take_turn_if_large
-from tokenline.errors import InvalidRequest, TokenlineError
+from tokenline.errors import InvalidRequest, ModelChanged, TokenlineError
 from tokenline.protocol.events import Event
 
 # Some clients and proxies refuse a header of over 8 KB, and gRPC does for all of them together.
@@ -41,29 +40,34 @@ class InferContext:
     # How many rows have been accepted, and the fingerprints among them.
     _num_accepted: int = 0
     _fingerprints: set[str | None] = field(default_factory=set)
+    _model_version: str | None = None
 
     def observe(self, event: Event) -> None:
+        if event["type"] == "accepted":
+            if self._num_accepted and event.get("model_version") != self._model_version:
+                raise ModelChanged("The model was replaced between two rows of the batch. Send it again.")
+            self._model_version = event.get("model_version")
         if event["type"] == "accepted" or "numerics_changed" in event:
             self._num_accepted += event["type"] == "accepted"
             self._fingerprints.add(fingerprint_after(event))
 
     @property
-    def fingerprint(self) -> str | None:
-        """None unless every row has the same."""
+    def origin(self) -> Origin:
+        """It has no fingerprint unless every row has the same."""
         is_shared = self._num_accepted == len(self.request_ids) and len(self._fingerprints) == 1
-        return next(iter(self._fingerprints)) if is_shared else None
+        return Origin(self._model_version, next(iter(self._fingerprints)) if is_shared else None)
 
     @property
     def headers(self) -> dict[str, str]:
         request_ids = ",".join(self.request_ids[:_MAX_IDS_IN_HEADER])
-        return {"x-request-id": request_ids} | fingerprint_header(self.fingerprint)
+        return {"x-request-id": request_ids} | self.origin.headers
 
 
 class InferenceService:
     def __init__(self, service: RequestService) -> None:
-        self.models = ModelRepository(*service.settings.model_names)
+        self.models = ModelRepository(service.models)
         # By model name.
-        self.statistics: defaultdict[str, ModelStatistics] = defaultdict(ModelStatistics)
+        self._statistics: dict[str, ModelStatistics] = {}
         self._service = service
         # By tenant and the id that the client chose.
         self._in_progress: dict[tuple[str, str], list[InferContext]] = {}
@@ -73,6 +77,20 @@ class InferenceService:
     def ready(self) -> bool:
         return not self._service.broker.cluster_status.missing
 
+    def is_model_ready(self, name: str) -> bool:
+        model = self.models.by_name.get(name)
+        entry = model and self._service.models.get(model.served_name)
+        return entry is not None and self._service.broker.is_ready(entry)
+
+    def statistics_of(self, name: str) -> ModelStatistics:
+        if name not in self._statistics:
+            known = self.models.by_name
+            # Adapters may come and go for ever.
+            if len(self._statistics) > 2 * len(known):
+                self._statistics = {each: kept for each, kept in self._statistics.items() if each in known}
+            self._statistics[name] = ModelStatistics()
+        return self._statistics[name]
+
     def server_metadata(self) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "generate", "model_configuration", "statistics"]
         return {"name": "tokenline", "version": version("tokenline"), "extensions": extensions}
@@ -80,11 +98,13 @@ class InferenceService:
     def model_statistics(self, name: str = "", model_version: str = "") -> dict[str, Any]:
         """With no name, of every model."""
         models = [self.models.find(name, model_version)] if name else self.models.by_name.values()
-        return {"model_stats": [self.statistics[model.name].report(model.name) for model in models]}
+        return {"model_stats": [self.statistics_of(model.name).report(model.name) for model in models]}
 
     def repository_index(self) -> list[dict[str, str]]:
-        state = "READY" if self.ready else "UNAVAILABLE"
-        return [{"name": name, "version": "1", "state": state} for name in self.models.by_name]
+        return [
+            {"name": name, "version": "1", "state": "READY" if self.is_model_ready(name) else "UNAVAILABLE"}
+            for name in self.models.by_name
+        ]
 
     async def infer(self, infer: InferRequest, context: InferContext) -> InferResponse:
         """For gRPC."""
@@ -119,9 +139,11 @@ class InferenceService:
         try:
             with self._stoppable(infer.id, context):
                 await take_turn_if_large()
-                rows = split_batch(infer, self._service.settings.model)
+                rows = split_batch(infer)
                 for row in rows:
-                    subscription = await self._service.submit(Submission(row.request))
+                    subscription = await self._service.submit(
+                        Submission(row.request, infer.model.served_name)
+                    )
                     context.request_ids.append(subscription.request_id)
                     logs.add_row(subscription)
                 if context.stop_requested:
@@ -142,7 +164,7 @@ class InferenceService:
                         logs.resume_unless(builder.is_ahead)
         finally:
             logs.close()
-            statistics = self.statistics[infer.model.name]
+            statistics = self.statistics_of(infer.model.name)
             if finished:
                 statistics.record_success(timer, num_rows=len(context.request_ids))
             else:

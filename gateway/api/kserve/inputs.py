@@ -13,7 +13,7 @@ from tokenline.schemas.limits import MAX_BATCH_GUIDE_CHARACTERS, MAX_BATCH_SIZE
 _LIST_INPUTS = {"input_ids", "stop_words", "bad_words", "stop_words_list", "bad_words_list"}
 
 
-def split_batch(infer: InferRequest, served_model: str) -> list[BatchRow]:
+def split_batch(infer: InferRequest) -> list[BatchRow]:
     """Empties `infer.inputs`, whose padding would otherwise be held for as long as the batch runs."""
     batch_size = _batch_size(infer)
     _check_requested_outputs(infer)
@@ -22,7 +22,7 @@ def split_batch(infer: InferRequest, served_model: str) -> list[BatchRow]:
     rows = []
     for index in range(batch_size):
         inputs = _inputs_of_row(infer.inputs, index, batch_size)
-        rows.append(translate_row(infer.model, inputs, served_model, budget))
+        rows.append(translate_row(infer.model, inputs, budget))
     infer.inputs.clear()
     return rows
 

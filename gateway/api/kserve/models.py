@@ -1,16 +1,27 @@
-"""The names that the one model is served under, and the tensors that each declares.
+"""The names that models are served under, and the tensors that each declares.
 
 Load tools fill every declared input with junk, so few are declared. All are accepted.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from gateway.model_directory import ModelDirectory, ModelEntry, listed
 from tokenline.errors import ModelNotFound
 from tokenline.schemas.limits import MAX_BATCH_SIZE
 
 # Whose conventions a model follows. An ensemble takes and gives text, and the others token ids.
 ModelKind = Literal["ensemble", "tensorrt_llm", "fastertransformer"]
+# These always stand for the default model.
+_KINDS_BY_NAME: dict[str, ModelKind] = {
+    "ensemble": "ensemble",
+    "tensorrt_llm_bls": "ensemble",
+    "tensorrt_llm": "tensorrt_llm",
+    "fastertransformer": "fastertransformer",
+}
+# /v2/models/stats is a route of its own.
+RESERVED_NAMES = (*_KINDS_BY_NAME, "stats")
 
 
 class TensorSpec(NamedTuple):
@@ -31,6 +42,8 @@ class TensorSpec(NamedTuple):
 class Model:
     name: str
     kind: ModelKind
+    # The name that other dialects have for it. None is the default model.
+    served_name: str | None = None
 
     @property
     def integer_type(self) -> str:
@@ -102,15 +115,46 @@ class Model:
 
 
 class ModelRepository:
-    def __init__(self, *served_names: str) -> None:
-        short_names = [name.rstrip("/").rpartition("/")[2] for name in served_names]
-        text_names = [*served_names, *short_names, "ensemble", "tensorrt_llm_bls"]
-        self.by_name = {name: Model(name, "ensemble") for name in text_names}
-        self.by_name["tensorrt_llm"] = Model("tensorrt_llm", "tensorrt_llm")
-        self.by_name["fastertransformer"] = Model("fastertransformer", "fastertransformer")
+    def __init__(self, directory: ModelDirectory) -> None:
+        self._directory = directory
+        self._entries: dict[str, ModelEntry] | None = None
+        self._by_name: dict[str, Model] = {}
+
+    @property
+    def by_name(self) -> dict[str, Model]:
+        if self._entries is not self._directory.by_name:
+            self._entries = self._directory.by_name
+            self._by_name = self._index(self._entries)
+        return self._by_name
+
+    async def wait_if_unknown(self, name: str) -> None:
+        if name not in self.by_name:
+            await self._directory.wait_for_cards()
 
     def find(self, name: str, version: str = "") -> Model:
+        if name not in self.by_name and self._directory.cards is None:
+            raise self._directory.unknown(name)
         if name not in self.by_name or version not in ("", "1", "-1"):
             problem = f"There is no model {name[:200]} {version[:20]}".strip()
-            raise ModelNotFound(f"{problem}. Version 1 of: {', '.join(self.by_name)}.")
+            raise ModelNotFound(f"{problem}. There is version 1 of {listed(self.by_name)}.")
         return self.by_name[name]
+
+    def find_to_resume(self, name: str, version: str) -> Model:
+        """A reply can be resumed after its model has gone. A new request is refused as it is submitted."""
+        if name in self.by_name:
+            return self.find(name, version)
+        if name in _KINDS_BY_NAME:
+            return Model(name, _KINDS_BY_NAME[name])
+        return Model(name, "ensemble", name)
+
+    def _index(self, entries: dict[str, ModelEntry]) -> dict[str, Model]:
+        default = self._directory.default
+        models = {name: Model(name, "ensemble", name) for name in entries}
+        short_names = {name: name.rstrip("/").rpartition("/")[2] for name in entries}
+        num_uses = Counter(short_names.values())
+        for name, short_name in short_names.items():
+            if entries[name] is default or num_uses[short_name] == 1:
+                models.setdefault(short_name, Model(short_name, "ensemble", name))
+        if default:
+            models |= {name: Model(name, kind) for name, kind in _KINDS_BY_NAME.items()}
+        return models

@@ -13,6 +13,7 @@ from gateway.request_service import random_seed
 from tokenline.errors import InvalidRequest, UnsupportedParameter
 from tokenline.protocol.request import Request
 from tokenline.schemas.free_form import FreeFormBudget
+from tokenline.schemas.generation import ANY_MODEL
 from tokenline.schemas.limits import MAX_WORD_LIST_TOKENS
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_translated
@@ -71,9 +72,7 @@ class BatchRow:
     warnings: tuple[str, ...]
 
 
-def translate_row(
-    model: Model, row_inputs: dict[str, Any], served_model: str, budget: FreeFormBudget
-) -> BatchRow:
+def translate_row(model: Model, row_inputs: dict[str, Any], budget: FreeFormBudget) -> BatchRow:
     """`budget` is the whole batch's."""
     client_names = _client_names(model, row_inputs)
     inputs = {
@@ -103,7 +102,7 @@ def translate_row(
     check_unknown_inputs(inputs, _KNOWN_INPUTS)
 
     body = parse_translated(NativeBody, fields, client_names, budget)
-    request = body.to_request(served_model, random_seed())
+    request = body.to_request(ANY_MODEL, random_seed())
     if stop_sequences and request.sampling.beam_width > 1:
         raise UnsupportedParameter("`stop_words_list` cannot be combined with beams.", "stop_words_list")
     sampling = replace(request.sampling, stop_sequences=stop_sequences, banned_sequences=banned_sequences)

@@ -37,6 +37,7 @@ class _ModelRoutes:
         self._models = models
         self._handlers: dict[tuple[str, str], ModelHandler] = {}
         self._suffixes: list[str] = []
+        self._resumable_suffixes: set[str] = set()
 
     def add(
         self, method: str, suffix: str, body: type[BaseModel] | None = None, resumable: bool = False
@@ -45,6 +46,8 @@ class _ModelRoutes:
         names = {"name": get_args(ModelKind)}
         self.routes.append(Route(method, path, body=body, resumable=resumable, path_choices=names))
         self._suffixes.append(suffix)
+        if resumable:
+            self._resumable_suffixes.add(suffix)
 
         def register(handler: ModelHandler) -> ModelHandler:
             self._handlers[method, suffix] = handler
@@ -57,7 +60,12 @@ class _ModelRoutes:
         match = re.fullmatch(rf"(.*?)(?:/versions/([^/]+))?({any_suffix})", path, re.DOTALL)
         assert match is not None, "one suffix is empty, so every path matches"
         name, version, suffix = match.groups("")
-        model = self._models.find(name, version)
+        await self._models.wait_if_unknown(name)
+        may_resume = "last-event-id" in http.headers or "idempotency-key" in http.headers
+        if may_resume and suffix in self._resumable_suffixes:
+            model = self._models.find_to_resume(name, version)
+        else:
+            model = self._models.find(name, version)
         handler = self._handlers.get((http.method, suffix))
         if handler is None:
             raise NotFound(f"There is no {http.method} route for /v2/models/{path[:200]}.")
@@ -68,8 +76,8 @@ def _kserve_error_format(error: TokenlineError) -> tuple[object, int]:
     return {"error": error.message}, error.status
 
 
-def _readiness(inference: InferenceService) -> Response:
-    return Response(status_code=200 if inference.ready else 400)
+def _readiness(is_ready: bool) -> Response:
+    return Response(status_code=200 if is_ready else 400)
 
 
 def kserve_routes(service: RequestService) -> Router:
@@ -87,7 +95,7 @@ def kserve_routes(service: RequestService) -> Router:
 
     @router.get("/health/ready", needs_key=False)
     async def ready() -> Response:
-        return _readiness(inference)
+        return _readiness(inference.ready)
 
     @router.post("/repository/index")
     async def index() -> Response:
@@ -116,7 +124,7 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
 
     @routes.add("GET", "/ready")
     async def ready(http: HttpRequest, model: Model) -> Response:
-        return _readiness(inference)
+        return _readiness(inference.is_model_ready(model.name))
 
     @routes.add("GET", "/config")
     async def config(http: HttpRequest, model: Model) -> Response:
@@ -144,11 +152,11 @@ def _model_routes(service: RequestService, inference: InferenceService) -> _Mode
     async def run_generate(http: HttpRequest, model: Model, streamed: bool) -> Response:
         content = await read_json_body(http)
         infer_request = parse_generate_body(model, content)
-        row, *other_rows = split_batch(infer_request, service.settings.model)
+        row, *other_rows = split_batch(infer_request)
         if other_rows:
             raise InvalidRequest("The generate routes take one prompt.", "text_input")
-        submission = resumable_submission(http, content, row.request)
-        statistics = inference.statistics[model.name]
+        submission = resumable_submission(http, content, row.request, model.served_name)
+        statistics = inference.statistics_of(model.name)
         renderer = GenerateRenderer(infer_request, row, can_stream=streamed, statistics=statistics)
         subscription = await service.submit(submission)
         if streamed:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
-from gateway.http.accepted import fingerprint_after
+from gateway.http.accepted import Origin
 from gateway.http.choices import SpooledChoice
 from gateway.http.long_json import SpooledArray
 from gateway.http.renderers import BodyRenderer, StreamRenderer
@@ -30,7 +30,7 @@ class SnapshotRenderer(BodyRenderer):
 
     def __init__(self, spool: Spool, request_id: str, state: str) -> None:
         super().__init__(spool)
-        self.fingerprint: str | None = None
+        self.origin = Origin()
         self._request_id = request_id
         self._state = state
         self._num_choices = 0
@@ -46,7 +46,7 @@ class SnapshotRenderer(BodyRenderer):
         self._error: ErrorRecord | None = None
 
     def apply(self, event: Event) -> None:
-        self.fingerprint = fingerprint_after(event, self.fingerprint)
+        self.origin = self.origin.after(event)
         if event["type"] == "token":
             self._choices[event["choice"]].add_token(event)
             if event.get("echoed", True):
@@ -71,7 +71,8 @@ class SnapshotRenderer(BodyRenderer):
             "choices": [self._choice(index) for index in range(self._num_choices)],
             "usage": usage_so_far(self._prompt_tokens, self._completion_tokens, self._done),
             "error": vars(self._error) if self._error else None,
-            "fingerprint": self.fingerprint,
+            "fingerprint": self.origin.fingerprint,
+            "model_version": self.origin.model_version,
             **self._extra_fields,
         }
 

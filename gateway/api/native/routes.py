@@ -6,7 +6,7 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.native.renderer import NativeStreamRenderer, SnapshotRenderer
-from gateway.http.accepted import fingerprint_after, fingerprint_header, parse_event
+from gateway.http.accepted import Origin, parse_event
 from gateway.http.log_responses import AcceptedResponse, DeferredResponse, SseResponse
 from gateway.http.reading import read_json_body, resumable_submission
 from gateway.http.routing import Router
@@ -17,6 +17,7 @@ from gateway.request_service import RequestService, random_seed
 from gateway.streaming.sse import parse_event_id
 from tokenline.errors import InvalidRequest
 from tokenline.schemas.field_policy import field_policy
+from tokenline.schemas.generation import ANY_MODEL
 from tokenline.schemas.native import NativeBody
 from tokenline.schemas.reading import parse_body
 from tokenline.store.operations import ENDED_STATES
@@ -43,7 +44,7 @@ def native_routes(service: RequestService) -> Router:
         renderer = SnapshotRenderer(spool, request_id, first_page.state)
         await read_snapshot(service, request_id, first_page, renderer.apply)
         response = await long_json_response(renderer.body(), status, request_id)
-        response.headers.update(fingerprint_header(renderer.fingerprint))
+        response.headers.update(renderer.origin.headers)
         return response
 
     @router.post("", body=NativeBody, resumable=True)
@@ -51,8 +52,8 @@ def native_routes(service: RequestService) -> Router:
         content = await read_json_body(http)
         with field_policy(None):
             body = parse_body(NativeBody, content)
-        request = body.to_request(service.settings.model_names, random_seed())
-        subscription = await service.submit(resumable_submission(http, content, request))
+        request = body.to_request(ANY_MODEL, random_seed())
+        subscription = await service.submit(resumable_submission(http, content, request, body.model))
         return AcceptedResponse(subscription, partial(snapshot_response, subscription.request_id, status=202))
 
     @router.get("/{request_id}")
@@ -68,14 +69,14 @@ def native_routes(service: RequestService) -> Router:
             # The one answer that stops an EventSource from reconnecting.
             return Response(status_code=204)
         page = await service.read_page(request_id, count=1)
-        fingerprint = fingerprint_after(parse_event(page.events[0])) if page.events else None
+        origin = Origin().after(parse_event(page.events[0])) if page.events else Origin()
         subscription = await service.subscribe(request_id, after)
         return SseResponse(
             subscription,
             NativeStreamRenderer(),
             after,
             wait_until_accepted=False,
-            extra_headers=fingerprint_header(fingerprint),
+            extra_headers=origin.headers,
         )
 
     @router.post("/{request_id}/cancel")

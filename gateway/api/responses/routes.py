@@ -8,6 +8,7 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from gateway.api.responses.bodies import ResponseBody
+from gateway.api.responses.items import Message
 from gateway.api.responses.references import resolve_references
 from gateway.api.responses.renderer import ResponseRenderer
 from gateway.api.responses.stored import (
@@ -25,6 +26,7 @@ from gateway.http.writing import json_response, long_json_response
 from gateway.request_service import RequestService, random_seed
 from gateway.turns import take_turn_if_large
 from tokenline.errors import InvalidRequest
+from tokenline.schemas.generation import ANY_MODEL
 from tokenline.schemas.reading import parse_body
 
 
@@ -37,7 +39,6 @@ def _starting_after(http: HttpRequest) -> int:
 
 def responses_routes(service: RequestService) -> Router:
     router = Router("/v1/responses")
-    model = service.settings.model_name
 
     async def snapshot_response(response_id: str, spool: Spool) -> Response:
         response = await render_response(service, response_id, spool)
@@ -47,21 +48,27 @@ def responses_routes(service: RequestService) -> Router:
     async def create(http: HttpRequest) -> Response:
         content = await read_json_body(http)
         body = parse_body(ResponseBody, content)
-        history = []
+        history: list[Message] = []
+        previous_model = None
         if body.previous_response_id is not None:
-            history = await load_history(service, body.previous_response_id, body.input)
+            history, previous_model = await load_history(service, body.previous_response_id, body.input)
         body = body.with_input(await resolve_references(service, body.input_items()))
         conversation = body.conversation(history)
         native = body.to_native(conversation)
         await take_turn_if_large()
-        echoed_fields = body.echoed_fields(native) | {"model": model, "created_at": int(time.time())}
-        request = native.to_request(service.settings.model_names, random_seed())
-        submission = resumable_submission(http, content, request)
+        request = native.to_request(ANY_MODEL, random_seed())
+        # A conversation stays with its model unless it names another.
+        model = native.model or previous_model
+        if service.models.get(model) is None:
+            await service.models.wait_for_cards()
+        own_fields = {"model": service.models.name_in_replies(model), "created_at": int(time.time())}
+        echoed_fields = body.echoed_fields(native) | own_fields
+        submission = resumable_submission(http, content, request, model)
         submission = replace(submission, dialect_state=encode_dialect_state(echoed_fields, conversation))
         subscription = await service.submit(submission)
         request_id = subscription.request_id
         if submission.last_event_id or submission.idempotency_key:
-            # This may be a retry, which must repeat the first try's `created_at`.
+            # This may be a retry, which must repeat the first try's `model` and `created_at`.
             try:
                 stored = await load_response(service, request_id, even_if_unstored=True)
             except BaseException:

@@ -52,7 +52,7 @@ async def load_response(
     request_id = request_id_of(response_id)
     page = await service.read_page(request_id, first=1, count=1, with_dialect_state=True)
     not_found = f"There is no stored response {response_id[:128]}."
-    if not page.dialect_state:
+    if not page.dialect_state.startswith(_BEFORE_ECHOED.encode()):
         raise NotFound(not_found)
     await take_turn_for(len(page.dialect_state))
     # The JSON is ASCII, so a character's index is also a byte's.
@@ -78,8 +78,10 @@ async def render_response(service: RequestService, response_id: str, spool: Spoo
     return renderer.body()
 
 
-async def load_history(service: RequestService, response_id: str, new_input: object) -> list[Message]:
-    """The conversation up to the end of this response. With the new input, it must fit in a body."""
+async def load_history(
+    service: RequestService, response_id: str, new_input: object
+) -> tuple[list[Message], str]:
+    """The conversation to this response's end, which with the new input must fit in a body; and its model."""
     with closing(Spool()) as spool:
         conversation = Column(spool)
         input_size = len(compact_json(new_input))
@@ -96,7 +98,9 @@ async def load_history(service: RequestService, response_id: str, new_input: obj
                 "previous_response_id",
             )
         await take_turn_for(len(conversation))
-        return with_items(parse_json(b"".join(conversation.chunks())), output)
+        return with_items(parse_json(b"".join(conversation.chunks())), output), previous.echoed_fields[
+            "model"
+        ]
 
 
 class _OutputTooLong(Exception):

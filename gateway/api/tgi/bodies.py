@@ -8,7 +8,7 @@ from tokenline.errors import InvalidRequest
 from tokenline.protocol.request import Request
 from tokenline.schemas.foreign_fields import NO_OP_VALUES
 from tokenline.schemas.free_form import JsonValue
-from tokenline.schemas.generation import GenerationBody, TokenCount, TopLogprobs
+from tokenline.schemas.generation import ANY_MODEL, GenerationBody, TokenCount, TopLogprobs
 from tokenline.schemas.limits import MAX_STOPS
 from tokenline.schemas.reading import StrictModel, parse_translated
 
@@ -38,7 +38,6 @@ class Grammar(StrictModel):
 class Parameters(StrictModel):
     no_op_values: ClassVar = {
         "watermark": (False,),
-        "adapter_id": ("",),
         "min_p": (0,),
         "presence_penalty": (0,),
         "ignore_eos": (False,),
@@ -65,6 +64,8 @@ class Parameters(StrictModel):
     decoder_input_details: bool = False
     top_n_tokens: TopLogprobs = 0
     grammar: Grammar | None = None
+    # The name of an adapter, or of a model.
+    adapter_id: str | None = None
 
     @property
     def uses_sampling(self) -> bool:
@@ -103,7 +104,7 @@ class GenerateBody(StrictModel):
     parameters: Parameters = Parameters(do_sample=True)
     stream: bool = False
 
-    def to_request(self, served_model: str, random_seed: int, streamed: bool) -> Request:
+    def to_request(self, random_seed: int, streamed: bool) -> Request:
         parameters = self.parameters
         if parameters.best_of > 1 and (streamed or not parameters.uses_sampling):
             raise InvalidRequest("`best_of` above 1 needs sampling, and cannot be streamed.", "best_of")
@@ -111,7 +112,7 @@ class GenerateBody(StrictModel):
             raise InvalidRequest("`decoder_input_details` cannot be streamed.", "decoder_input_details")
         native = parse_translated(GenerationBody, parameters.native_fields(), TGI_NAMES)
         return native.build_request(
-            served_model,
+            ANY_MODEL,
             random_seed,
             prompts=(self.inputs,),
             top_logprobs=parameters.top_n_tokens,

@@ -1,7 +1,7 @@
 """Errors as TGI gives them."""
 
 from gateway.api.tgi.bodies import TGI_NAMES
-from tokenline.errors import InvalidRequest, Overloaded, TokenlineError
+from tokenline.errors import InvalidRequest, ModelNotFound, Overloaded, TokenlineError
 
 
 def tgi_error_format(error: TokenlineError) -> tuple[dict[str, str], int]:
@@ -9,6 +9,8 @@ def tgi_error_format(error: TokenlineError) -> tuple[dict[str, str], int]:
         message = f"Input validation error: {_message_with_tgi_name(error)}"
         status = 422 if error.status == 400 else error.status
         return {"error": message, "error_type": "validation"}, status
+    if isinstance(error, ModelNotFound):
+        return {"error": error.message, "error_type": "validation"}, error.status
     if isinstance(error, Overloaded):
         return {"error": error.message, "error_type": "overloaded"}, 429
     if error.status == 500:

@@ -61,16 +61,17 @@ def _milliseconds(seconds: float) -> str:
 
 def _info(service: RequestService) -> dict[str, Any]:
     settings = service.settings
-    max_model_len = service.broker.max_model_len
+    model = service.models.find(None)
+    max_model_len = model.max_model_len
     if max_model_len is None:
         raise Unavailable("No worker is up to give the model's limits.")
-    max_input_tokens = min(max_model_len - 1, settings.max_input_tokens or max_model_len)
+    max_input_tokens = min(max_model_len - 1, model.max_input_tokens or max_model_len)
     roles = [stage.role for stage in service.broker.cluster_status.stages]
     return {
-        "model_id": settings.model_name,
+        "model_id": model.name,
         "model_sha": None,
         "model_pipeline_tag": "text-generation",
-        "max_concurrent_requests": settings.max_queue,
+        "max_concurrent_requests": model.card.max_queue or settings.max_queue,
         "max_best_of": MAX_N,
         "max_stop_sequences": MAX_STOPS,
         "max_input_tokens": max_input_tokens,
@@ -95,8 +96,8 @@ def tgi_routes(service: RequestService) -> Router:
         body = parse_body(GenerateBody, content)
         if at_root:
             streamed = body.stream
-        request = body.to_request(service.settings.model, random_seed(), streamed)
-        submission = resumable_submission(http, content, request)
+        request = body.to_request(random_seed(), streamed)
+        submission = resumable_submission(http, content, request, body.parameters.adapter_id)
         subscription = await service.submit(submission)
         renderer = TgiRenderer(body, at_root)
         headers = {

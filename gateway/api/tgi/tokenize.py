@@ -16,7 +16,10 @@ _TOKENS_PER_PIECE = 1024
 async def tokenize_as_tgi(broker: BrokerClient, content: dict[str, Any]) -> Response:
     body = parse_body(GenerateBody, content)
     tenant = current_caller.get().tenant
-    result = await broker.call_tokenizer(body.inputs, add_special_tokens=True, with_spans=True, tenant=tenant)
+    model = await broker.models.resolve(body.parameters.adapter_id)
+    result = await broker.call_tokenizer(
+        body.inputs, add_special_tokens=True, with_spans=True, tenant=tenant, model=model
+    )
     utf8 = body.inputs.encode()
     # Views, since copying millions of them would hold the loop.
     token_ids = memoryview(result.token_ids).cast("i")
