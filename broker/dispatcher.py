@@ -112,7 +112,7 @@ class Dispatcher:
         if crashed:
             self._cache_affinity.on_crashed(peer, self._now)
         role = peer.status.role
-        level = logging.WARNING if crashed and role != "gateway" else logging.DEBUG
+        level = logging.WARNING if crashed and role not in ("gateway", "launcher") else logging.DEBUG
         logger.log(
             level,
             "Lost the %s with pid %d; recovering %d requests",

@@ -4,6 +4,7 @@ Attempts take turns, and each append is bounded, so one that has much to log del
 """
 
 import logging
+from collections.abc import Mapping
 from itertools import islice
 
 from detokenizer.attempt_output import AttemptOutput
@@ -42,10 +43,11 @@ _SPOOL_FAILED = TokenlineError("The detokenizer could not use its temporary fold
 class OutputProcessor:
     """After a batch of messages: `take_append()`, run what it gives, then `on_append_result()`."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabularies: Mapping[str, Vocabulary]) -> None:
+        """By the id of a TextModel, and "" for the stage's own. They come and go."""
         self.attempts: dict[str, AttemptOutput] = {}
         self.outbox: list[Addressed] = []
-        self._vocabulary = vocabulary
+        self._vocabularies = vocabularies
         # The attempts that may have something to log, in the order of their turns.
         self._dirty: dict[str, AttemptOutput] = {}
         self._throttled: set[str] = set()
@@ -60,7 +62,10 @@ class OutputProcessor:
             case StepOutput():
                 self._on_step(message)
             case Assignment(attempt) if attempt not in self.attempts:
-                self.attempts[attempt] = self._dirty[attempt] = AttemptOutput(message, self._vocabulary)
+                if vocabulary := self._vocabularies.get(message.text_model):
+                    self.attempts[attempt] = self._dirty[attempt] = AttemptOutput(message, vocabulary)
+                else:
+                    self.outbox.append((BROKER, Released(attempt, ended=False)))
             case Abort(attempt) if attempt in self.attempts:
                 self._drop(attempt)
             case WorkerDone(attempt) | Failed(attempt) if output := self.attempts.get(attempt):

@@ -26,14 +26,14 @@ from gpu_workers.models.checkpoint_formats import is_quantized, open_checkpoint,
 from gpu_workers.models.config import NeedsFallback
 from gpu_workers.models.decoder import Decoder
 from gpu_workers.models.decoder_loader import DecoderLoader
-from gpu_workers.models.registry import describe
 from gpu_workers.platform_fingerprint import platform_fingerprint
-from gpu_workers.stored_weights import load_through_store, store_key
+from gpu_workers.stored_weights import describe_within_context, load_through_store, rounding_of, store_key
 from gpu_workers.weights.quantization import bytes_per_weight
 from gpu_workers.weights.reader import WeightReader
 from gpu_workers.weights.store import WeightStore
 from tokenline.errors import StartupError
 from tokenline.protocol.messages import RankStatus
+from tokenline.protocol.models import Launch
 from tokenline.runtime.fingerprints import (
     fingerprint_of,
     format_1_fingerprint,
@@ -43,6 +43,7 @@ from tokenline.runtime.fingerprints import (
 from tokenline.runtime.grammars import Grammars
 from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.model_snapshots import ModelSnapshot
 from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -54,16 +55,19 @@ def load_model(
     rank_info: RankInfo | None = None,
     weight_store: WeightStore | None = None,
     kv_folders: KVFolders | None = None,
+    launch: Launch | None = None,
 ) -> ModelRunner:
-    """Without the last two, the weights and the cache are in private memory."""
-    rank_info = rank_info or RankInfo()
+    """Without a store and folders, the weights and the cache are in private memory."""
+    rank_info, launch = rank_info or RankInfo(), launch or Launch("")
     tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
-    checkpoint = CheckpointVersion(files, tp_group)
+    checkpoint = CheckpointVersion(files, tp_group, launch.version)
     if kv_folders:
         # Before the weights are checked against the free memory.
         kv_folders.remove_abandoned()
     try:
-        weights = _join_group_and_load(files, settings, rank_info, tp_group, checkpoint, weight_store)
+        weights = _join_group_and_load(
+            files, settings, rank_info, tp_group, checkpoint, weight_store, launch.other_weight_bytes
+        )
         release_freed_memory()
         fingerprint = checkpoint.fingerprint() + _fingerprint_suffix(weights)
         checkpoint.require_unchanged()
@@ -71,7 +75,10 @@ def load_model(
         mapped_bytes_by_rank = tp_group.all_gather_json(weights.mapped_bytes)
         is_on_one_host = rank_info.local_ranks == tp_group.size
         mapped_bytes = sum(mapped_bytes_by_rank) if is_on_one_host else weights.mapped_bytes
-        return _make_runner(files, settings, weights, tp_group, fingerprint, mapped_bytes, kv_folders)
+        in_files = FileBackedMemory(
+            mapped_bytes + launch.other_weight_bytes, other_cache_bytes=launch.other_cache_bytes
+        )
+        return _make_runner(files, settings, weights, tp_group, fingerprint, in_files, kv_folders)
     except torch.OutOfMemoryError as error:
         raise out_of_gpu_memory() from error
 
@@ -120,6 +127,7 @@ def _join_group_and_load(
     tp_group: TensorParallelGroup,
     version: CheckpointVersion,
     store: WeightStore | None,
+    mapped_by_others: int,
 ) -> LoadedWeights:
     def join_group() -> None:
         if tp_group.size > 1:
@@ -127,14 +135,18 @@ def _join_group_and_load(
 
     def check_fit(model_bytes: int, device: torch.device = CPU) -> None:
         ranks_on_device = rank_info.local_ranks if device == CPU else 1
-        check_weights_fit(model_bytes * ranks_on_device // tp_group.size, device, settings)
+        check_weights_fit(model_bytes * ranks_on_device // tp_group.size, device, settings, mapped_by_others)
 
     # The others wait here until rank 0 has checked the model, so that a problem is reported once.
     if tp_group.rank > 0:
         join_group()
-    settings = resolve_quantize(files, settings)
+    is_snapshot = isinstance(files, ModelSnapshot)
+    if is_snapshot:
+        settings = replace(settings, device="cpu", dtype="bfloat16", quantize=rounding_of(settings))
+    else:
+        settings = resolve_quantize(files, settings)
     try:
-        architecture = describe(files.config)
+        architecture = describe_within_context(files, settings)
     except NeedsFallback as reason:
         if files.is_gguf:
             raise StartupError(
@@ -148,14 +160,11 @@ def _join_group_and_load(
             version.note()
 
         return load_fallback(files, settings, str(reason), check_fit_before_reading)
-    # Tables by position are made only this long, and LongRoPE picks its factors by it.
-    max_model_len = min(architecture.max_model_len, settings.max_total_tokens or architecture.max_model_len)
-    architecture = replace(architecture, max_model_len=max_model_len)
     has_quantized_files = is_quantized(files)
     backend = select_backend(settings, architecture, rank_info.gpu, has_quantized_files)
     # Only their files tell how large they are. The reference back end dequantizes them.
     stays_packed = has_quantized_files and backend.name != "reference"
-    if not stays_packed:
+    if not (stays_packed or is_snapshot):
         check_fit(int(architecture.num_parameters * bytes_per_weight(backend.dtype)), backend.device)
     if tp_group.rank == 0:
         join_group()
@@ -173,6 +182,9 @@ def _join_group_and_load(
         )
 
     def pack() -> Decoder:
+        if is_snapshot:
+            # Not a StartupError: the next start finds no entry, and tries the source.
+            raise RuntimeError("The version's entry in the weight store was damaged or removed.")
         checkpoint = open_checkpoint(files, architecture)
         decoder = DecoderLoader(architecture, checkpoint, backend, tp_group.rank, tp_group.size).load(
             log_progress()
@@ -182,9 +194,11 @@ def _join_group_and_load(
         return decoder
 
     assert store and isinstance(backend, CpuBackend)
-    key = store_key(files, version.fingerprint(), architecture, backend, tp_group)
+    key = store_key(files, version.fingerprint(), architecture, settings, tp_group.rank)
     with tp_group.waiting_for_slowest_rank():
         decoder, mapped_bytes = load_through_store(store, key, backend, pack)
+    if is_snapshot:
+        check_fit(mapped_bytes * tp_group.size)
     return replace(_describe_weights(architecture, decoder, backend, tp_group), mapped_bytes=mapped_bytes)
 
 
@@ -215,19 +229,22 @@ def _make_runner(
     weights: LoadedWeights,
     tp_group: TensorParallelGroup,
     fingerprint: str,
-    mapped_bytes: int,
+    in_files: FileBackedMemory,
     kv_folders: KVFolders | None,
 ) -> ModelRunner:
     numerics = _numerics(weights)
     model = f"{tokenizer_fingerprint(files)}-{fingerprint}"
     tp_group.require_same(model=model, numerics=numerics)
     weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
-    adoption, in_files = None, FileBackedMemory(mapped_bytes)
+    adoption = None
     can_keep_cache = kv_folders is not None and weights.backend.startswith("cpu-")
     if all(tp_group.all_gather_json(can_keep_cache)) and kv_folders:
         of_blocks = fingerprint_of([model, numerics, release_fingerprint(), tp_group.size])
         adoption = CacheAdoption(kv_folders, of_blocks, tp_group)
-        in_files = FileBackedMemory(mapped_bytes, adoption.inherited_bytes, adoption.inherited_resident_bytes)
+        in_files = in_files._replace(
+            inherited_bytes=adoption.inherited_bytes,
+            inherited_resident_bytes=adoption.inherited_resident_bytes,
+        )
     scheduler_config = choose_scheduler_config(weights, settings, tp_group, in_files)
     executor = weights.make_executor(batch_limits(weights, scheduler_config))
     kv_bytes, kept_cache = cache_bytes(weights, scheduler_config), private_cache()
@@ -240,6 +257,7 @@ def _make_runner(
         weight_bytes=weights.weight_bytes,
         kv_bytes=kv_bytes,
     )
+    is_stored = all(tp_group.all_gather_json(weights.mapped_bytes > 0))
     ranks = tuple(RankStatus(**fields) for fields in tp_group.all_gather_json(vars(this_rank)))
     return ModelRunner(
         weights=weights,
@@ -248,11 +266,12 @@ def _make_runner(
         tp_group=tp_group,
         ranks=ranks,
         fingerprint=fingerprint,
-        format_1_fingerprint=format_1_fingerprint(files, _dtype_name(weights)),
+        format_1_fingerprint=format_1_fingerprint(files, _dtype_name(weights)) if files.weights() else "",
         numerics=numerics,
         platform_fingerprint=platform_fingerprint(weights, tp_group),
         grammars=Grammars(files, weights.vocab_size),
         kept_cache=kept_cache,
+        is_stored=is_stored,
     )
 
 

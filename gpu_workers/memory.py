@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tokenline.errors import StartupError
+from tokenline.errors import NotEnoughMemory
 from tokenline.runtime.cgroups import enclosing_cgroups
 from tokenline.runtime.settings import Settings
 
@@ -59,15 +59,17 @@ def available_gpu_bytes(settings: Settings) -> int:
     return max(0, int(free - kept_free))
 
 
-def check_weights_fit(weight_bytes: int, device: torch.device, settings: Settings) -> None:
+def check_weights_fit(
+    weight_bytes: int, device: torch.device, settings: Settings, mapped_by_others: int = 0
+) -> None:
     if device.type == "cuda":
         available, kind, advice = available_gpu_bytes(settings), "GPU memory", _GPU_ADVICE
     else:
-        available, kind, advice = available_bytes(), "memory", _CPU_ADVICE
+        available, kind, advice = max(0, available_bytes() - mapped_by_others), "memory", _CPU_ADVICE
         if any(settings.kv_cache_dir.glob("tokenline-*")):
             advice += f" Even dead workers' caches in {settings.kv_cache_dir}/tokenline-* hold memory."
     if weight_bytes > available:
-        raise StartupError(
+        raise NotEnoughMemory(
             f"{settings.model} needs {format_size(weight_bytes)} for its weights, and "
             f"{format_size(available)} of {kind} is available. {advice}"
         )
@@ -79,9 +81,9 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def out_of_gpu_memory() -> StartupError:
+def out_of_gpu_memory() -> NotEnoughMemory:
     free, total = torch.cuda.mem_get_info()
-    return StartupError(
+    return NotEnoughMemory(
         f"The GPU ran out of memory at start-up. Of its {format_size(total)}, this rank holds "
         f"{format_size(torch.cuda.memory_reserved())} and {format_size(free)} is free. {_GPU_ADVICE}"
     )

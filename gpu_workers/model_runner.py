@@ -28,6 +28,8 @@ class ModelRunner:
     platform_fingerprint: str
     grammars: Grammars
     kept_cache: KeptCache
+    # Whether the weight store has the weights of every rank.
+    is_stored: bool
 
     def make_engine(self) -> Engine:
         """Engines of one runner share its cache, so use one at a time."""

@@ -12,39 +12,50 @@ from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.loading import load_model
 from gpu_workers.memory import format_size
 from gpu_workers.model_runner import ModelRunner
+from gpu_workers.pinned_version import files_for_version
 from gpu_workers.spare import preload
+from gpu_workers.trial import try_out
 from gpu_workers.weights.store import WeightStore
 from gpu_workers.worker import Worker
 from gpu_workers.worker_loop import ModelInfo, run_worker_loop
 from tokenline.runtime.fingerprints import tokenizer_fingerprint
 from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.model_snapshots import save_snapshot
 from tokenline.runtime.stage import Stage
 
 logger = logging.getLogger(__name__)
 
 
 def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
-    files, preloaded = ModelFiles.of(stage.settings), None
+    preloaded = None
     if stage.flags.spare:
-        preloaded = preload(files, rank_info.rank)
+        preloaded = preload(stage.settings, rank_info.rank)
         rank_info = hand_over_ranks(rank_info, stage.wait_as_spare())
-        if not files.is_hub_snapshot:
-            files = ModelFiles.of(stage.settings)
     weight_store = WeightStore(stage.settings) if stage.settings.weight_store else None
+    if stage.launch.version:
+        files = files_for_version(stage.settings, stage.launch.version, weight_store)
+    elif preloaded and preloaded.settings == stage.settings and preloaded.files.is_hub_snapshot:
+        files = preloaded.files
+    else:
+        files = ModelFiles.of(stage.settings)
+    fingerprint = tokenizer_fingerprint(files)
     kv_folders = None
     if stage.settings.keep_kv_cache:
         kv_folders = KVFolders(stage.settings)
         stage.clean_up = kv_folders.remove_claimed
     try:
-        runner = load_model(files, stage.settings, rank_info, weight_store, kv_folders)
+        runner = load_model(files, stage.settings, rank_info, weight_store, kv_folders, stage.launch)
         _watch_progress(stage, runner, rank_info)
         if rank_info.rank == 0:
-            fingerprint = tokenizer_fingerprint(files)
+            has_snapshot = save_snapshot(files, stage.settings, fingerprint)
+            runner = replace(runner, is_stored=runner.is_stored and has_snapshot)
             if preloaded and preloaded.tokenizer_fingerprint == fingerprint:
                 runner = replace(runner, grammars=preloaded.grammars)
             else:
                 warm_up_grammars(files, runner.grammars.matcher)
+            if tokenizer_fingerprint(files) != fingerprint:
+                raise RuntimeError(f"{files.name} changed while it was being loaded.")
             serve_as_rank_zero(stage, runner, fingerprint)
         while True:
             # Start-up lasts until rank 0 is first heard from.
@@ -98,6 +109,7 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         weights_fingerprint=runner.fingerprint,
         format_1_fingerprint=runner.format_1_fingerprint,
         platform_fingerprint=runner.platform_fingerprint,
+        is_stored=runner.is_stored,
         kv_cache_id=runner.kept_cache.id,
         kv_cache_outlives_worker=runner.kept_cache.outlives_worker,
         estimated_prefill_rate=weights.step_budget.tokens_per_second(weights.multiply_adds_per_token),
@@ -106,4 +118,8 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
     engine.scheduler.adopt(runner.kept_cache.adopted)
     if num_tokens := engine.scheduler.stats.adopted_tokens:
         logger.info("Adopted %d tokens of KV cache from a dead worker", num_tokens)
+    if stage.launch.is_trial:
+        try_out(
+            engine, stage.launch, stage.settings, weights.vocab_size, shares_gpu=weights.device.type == "cuda"
+        )
     run_worker_loop(stage, Worker(engine), model, on_idle=runner.ping_ranks)

@@ -27,6 +27,7 @@ class ModelInfo:
     format_1_fingerprint: str
     platform_fingerprint: str = ""
     release_fingerprint: str = field(default_factory=release_fingerprint)
+    is_stored: bool = False
     kv_cache_id: str = ""
     kv_cache_outlives_worker: bool = False
     estimated_prefill_rate: int = 0
@@ -35,9 +36,10 @@ class ModelInfo:
 def run_worker_loop(
     stage: Stage, worker: Worker, model: ModelInfo, on_idle: Callable[[], object]
 ) -> NoReturn:
+    source = None if stage.launch.model else ModelSource(stage.settings.model, options_of(stage.settings))
     link = BrokerLink(
         stage,
-        status=lambda: _status(stage, worker, model),
+        status=lambda: _status(stage, worker, model, source),
         held=lambda: worker.detokenizers,
         progress=lambda: worker.progress,
     )
@@ -54,7 +56,7 @@ def run_worker_loop(
         worker.outbox.clear()
 
 
-def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
+def _status(stage: Stage, worker: Worker, model: ModelInfo, model_source: ModelSource | None) -> StageStatus:
     scheduler = worker.engine.scheduler
     details = WorkerStatus(
         backend=model.backend,
@@ -73,7 +75,9 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo) -> StageStatus:
         kv_cache_id=model.kv_cache_id,
         kv_cache_outlives_worker=model.kv_cache_outlives_worker,
         estimated_prefill_rate=model.estimated_prefill_rate,
-        source=ModelSource(stage.settings.model, options_of(stage.settings)),
+        launch_id=stage.launch.id,
+        is_stored=model.is_stored,
+        source=model_source,
         **vars(scheduler.stats),
     )
     return stage.status(

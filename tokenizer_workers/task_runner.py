@@ -6,6 +6,7 @@ take turns, one at a time. A task that proves larger than it looked starts again
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,10 +44,11 @@ class _TaskClass:
 
 
 class TaskRunner:
-    def __init__(self, processor: InputProcessor, stall_timeout: float) -> None:
+    def __init__(self, processor_for: Callable[[str], InputProcessor | None], stall_timeout: float) -> None:
+        """It takes the id of a TextModel."""
         # Addresses and encoded messages, for the caller to send.
         self.outbox: list[tuple[str, bytes | bytearray]] = []
-        self._processor = processor
+        self._processor_for = processor_for
         # One tenant cannot take every process.
         self._short = _TaskClass(FairQueue(_MAX_SHORT_PROCESSES, _MAX_SHORT_PROCESSES - 1), _SHORT_LIMITS)
         long_limits = ProcessLimits(
@@ -116,7 +118,7 @@ class TaskRunner:
                 raise _TooLargeForInline
 
         try:
-            reply = tasks.answer(self._processor, message, on_step)
+            reply = tasks.answer(self._processor_for(message.text_model), message, on_step)
         except _TooLargeForInline:
             return False
         self.outbox.append((tasks.reply_address(message), codec.encode(reply)))
@@ -137,7 +139,7 @@ class TaskRunner:
         """Runs in the task's process."""
         message = codec.decode(payload)
         assert isinstance(message, Tokenize | TokenizerCall)
-        return codec.encode(tasks.answer(self._processor, message, on_step))
+        return codec.encode(tasks.answer(self._processor_for(message.text_model), message, on_step))
 
     def _on_exit(self, task: Task, process: TaskProcess, task_class: _TaskClass) -> None:
         del self._running[task]

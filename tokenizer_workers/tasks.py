@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenizer_workers.input_processor import InputProcessor
 from tokenizer_workers.json_arrays import prompt_with_lists, request_with_lists
 from tokenizer_workers.progress import OnStep
-from tokenline.errors import TokenlineError
+from tokenline.errors import TokenlineError, Unavailable
 from tokenline.protocol import codec
 from tokenline.protocol.messages import (
     BROKER,
@@ -73,8 +73,10 @@ def may_drive_a_loop(message: TaskMessage) -> bool:
     )
 
 
-def answer(processor: InputProcessor, message: TaskMessage, on_step: OnStep) -> Message:
+def answer(processor: InputProcessor | None, message: TaskMessage, on_step: OnStep) -> Message:
     try:
+        if processor is None:
+            raise Unavailable("The model was replaced or deleted while the request waited for a tokenizer.")
         if isinstance(message, TokenizerCall):
             return _answer_call(processor, message, on_step)
         request = request_with_lists(message.request)

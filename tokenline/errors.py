@@ -181,3 +181,9 @@ class StartupError(TokenlineError):
     """A process cannot start as configured, and restarting it would not help."""
 
     code = "startup_error"
+
+
+class NotEnoughMemory(StartupError):
+    """A model does not fit beside what is running."""
+
+    code = "not_enough_memory"

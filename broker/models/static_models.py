@@ -29,7 +29,11 @@ class StaticModels:
     def update(self, catalog: Catalog, now: float) -> bool:
         """Makes the catalog say what the live workers do. Returns whether that changed it."""
         before, live = dict(catalog.static), self._live_models(catalog)
-        catalog.static |= live
+        for key, model in live.items():
+            # A worker that has loaded from the store has no files to take that fingerprint of.
+            if key in before and before[key].version == model.version and not model.format_1_fingerprint:
+                model = replace(model, format_1_fingerprint=before[key].format_1_fingerprint)
+            catalog.static[key] = model
         for key in list(catalog.static):
             if key in live or key not in self._last_seen_at:
                 self._last_seen_at[key] = now

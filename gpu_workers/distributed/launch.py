@@ -42,7 +42,6 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu", type=int, default=0, help="this rank's CUDA device; ranks that it starts take the next ones"
     )
-    parser.add_argument(SPARE_FLAG, action="store_true", help=argparse.SUPPRESS)
 
 
 def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
@@ -61,8 +60,12 @@ def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
     children = []
     for rank in range(1, settings.tensor_parallel):
         rank_flags = [f"--rank={rank}", f"--gpu={flags.gpu + rank}", f"--group-address={host}:{port}"]
+        if flags.spare:
+            rank_flags.append(SPARE_FLAG)
+        elif flags.takeover:
+            rank_flags.append(_for_rank(flags.takeover, rank).as_flag())
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpu_workers", *rank_flags, *[SPARE_FLAG] * flags.spare],
+            [sys.executable, "-P", "-m", "gpu_workers", *rank_flags],
             stdin=subprocess.PIPE if flags.spare else None,
             env=os.environ | settings.to_environment(),
             preexec_fn=die_with_parent(),
@@ -77,8 +80,12 @@ def launch_ranks(settings: Settings, flags: argparse.Namespace) -> RankInfo:
 def hand_over_ranks(spare: RankInfo, takeover: Takeover) -> RankInfo:
     """Passes a takeover on to the ranks that this one started."""
     for rank, process in enumerate(spare.children, start=1):
-        Takeover(takeover.gpu + rank).send_to(process)
+        _for_rank(takeover, rank).send_to(process)
     return replace(spare, gpu=takeover.gpu)
+
+
+def _for_rank(takeover: Takeover, rank: int) -> Takeover:
+    return replace(takeover, gpu=takeover.gpu + rank, alive_file=None, ready_file=None)
 
 
 def _rank_from_flags(settings: Settings, flags: argparse.Namespace) -> RankInfo:

@@ -6,7 +6,7 @@ import torch
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 from gpu_workers.memory import available_bytes, available_gpu_bytes, format_size, out_of_gpu_memory
-from tokenline.errors import StartupError
+from tokenline.errors import NotEnoughMemory
 from tokenline.runtime.settings import Settings
 
 # Of the ordinary memory that is left once the weights are loaded.
@@ -39,11 +39,13 @@ class CacheSize(NamedTuple):
 class FileBackedMemory(NamedTuple):
     """What a rank has that `available_bytes` does not see as its own."""
 
-    # Of the ranks on this host.
+    # Of all workers on this host.
     mapped_weight_bytes: int = 0
     # Of the cache that it takes over: its size, and how much of that is already in memory.
     inherited_bytes: int = 0
     inherited_resident_bytes: int = 0
+    # What the caches of other models may yet grow into.
+    other_cache_bytes: int = 0
 
 
 NOTHING_IN_FILES = FileBackedMemory()
@@ -63,7 +65,9 @@ def choose_cache_size(
             raise out_of_gpu_memory()
     else:
         available = max(0, available_bytes() - in_files.mapped_weight_bytes)
-        rank_bytes = int(available * _CPU_MEMORY_FRACTION / settings.workers / settings.tensor_parallel)
+        # Some of that has been taken already, and would count twice. So it takes at most three quarters.
+        unclaimed = max(available // 4, available - in_files.other_cache_bytes)
+        rank_bytes = int(unclaimed * _CPU_MEMORY_FRACTION / settings.workers / settings.tensor_parallel)
         # With a smaller cache, a successor would drop blocks and might not hold what it recovers.
         affordable_bytes = rank_bytes + in_files.inherited_resident_bytes
         rank_bytes = max(rank_bytes, min(in_files.inherited_bytes, affordable_bytes))
@@ -89,7 +93,7 @@ def choose_cache_size(
     num_units = min(num_units, side.max_useful_units, num_blocks)
     num_bytes = num_blocks * block_bytes + num_units * side.unit_bytes
     if num_bytes > available:
-        raise StartupError(
+        raise NotEnoughMemory(
             f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(num_bytes)}, "
             f"and {format_size(available)} is available: "
             f"room for {num_blocks * available // num_bytes * BLOCK_SIZE} tokens."

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from gpu_workers.memory import format_size
 from gpu_workers.weights.packed_file import DamagedFile, PackedFileWriter, map_packed_file
-from tokenline.runtime.file_digests import cache_home
 from tokenline.runtime.file_locks import try_lock
+from tokenline.runtime.model_snapshots import store_folder
 from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -42,11 +42,17 @@ class WeightStore:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
+    def has(self, key: str) -> bool:
+        """It may still prove damaged."""
+        with suppress(OSError, RuntimeError):
+            return self._path_of(key).exists()
+        return False
+
     def get(self, key: str, pack: Callable[[], Any]) -> Stored:
         """Of workers that start together, one packs and the others wait for it."""
         with ExitStack() as cleanup:
             try:
-                path = (self._settings.weight_store_dir or cache_home() / "weights") / f"{key}.packed"
+                path = self._path_of(key)
                 if stored := self._map(path):
                     # The bound may have been lowered.
                     with suppress(OSError), _locked_folder(path.parent):
@@ -61,6 +67,9 @@ class WeightStore:
                 model = pack()
                 return self._put(path, model) or Stored(model)
         return Stored(pack())
+
+    def _path_of(self, key: str) -> Path:
+        return store_folder(self._settings) / f"{key}.packed"
 
     def _map(self, path: Path) -> Stored | None:
         try:

@@ -20,7 +20,7 @@ TOP_LOGPROBS = tuple((token % 11, -1.0) for token in range(20))
 
 class Detokenizer:
     def __init__(self):
-        self.processor = OutputProcessor(ToyVocabulary())
+        self.processor = OutputProcessor({"": ToyVocabulary()})
         self.entries = []
 
     def assign(self, attempt, num_prompts=1, logged=(), **sampling):

@@ -16,7 +16,7 @@ CHANGE = wire.NumericsChange("old", "new")
 
 def attempt(sampling, step, logged=None):
     """The entry that it would append, after the entry `logged`."""
-    processor = OutputProcessor(ToyVocabulary())
+    processor = OutputProcessor({"": ToyVocabulary()})
     job = Job(((1,),), (9,), sampling)
     resume = {"logged_checksum": zlib.crc32(logged.tokens), "numerics_change": CHANGE} if logged else {}
     next_event = 2 + len(logged.events) if logged else 2

@@ -107,7 +107,7 @@ class Process:
             self.held = self.logic.detokenizers
             self.progress = self.logic.progress
         elif role == "detokenizer":
-            self.logic = OutputProcessor(VocabularyWithALongPiece())
+            self.logic = OutputProcessor({"": VocabularyWithALongPiece()})
             self.held = self.logic.attempts
 
     def send(self, to, message):

@@ -89,10 +89,10 @@ class HashModel:
 
 
 def main(stage):
-    settings = stage.settings
-    files = ModelFiles.of(settings)
     if stage.flags.spare:
         stage.wait_as_spare()
+    settings = stage.settings
+    files = ModelFiles.of(settings)
     vocab_size = files.config["vocab_size"]
     config = SchedulerConfig(
         num_blocks=blocks_for(settings.kv_cache_tokens or 1 << 20),
@@ -119,6 +119,4 @@ def main(stage):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--gpu", help="the supervisor passes it to every worker")
-    parser.add_argument("--spare", action="store_true")
     run_stage("worker", main, parser)

@@ -45,7 +45,7 @@ def make_runner(processor):
     runners = []
 
     def make(stall_timeout=600):
-        runners.append(TaskRunner(processor, stall_timeout))
+        runners.append(TaskRunner(lambda _: processor, stall_timeout))
         return runners[-1]
 
     yield make

@@ -38,7 +38,7 @@ _TOKENIZER_FILES = [
 ]
 # Where ModelOpt, AutoGPTQ and AutoAWQ say how they quantized, if config.json does not.
 QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-_METADATA_FILES = [
+METADATA_FILES = [
     "config.json",
     "generation_config.json",
     *_TOKENIZER_FILES,
@@ -78,7 +78,7 @@ class ModelFiles:
         self._revision = revision
         has_other_tokenizer = tokenizer is not None and tokenizer != name
         self._tokenizer_folder = _find_tokenizer(str(tokenizer), with_code) if has_other_tokenizer else None
-        self._patterns = [*_METADATA_FILES, "*.py"] if with_code else _METADATA_FILES
+        self._patterns = [*METADATA_FILES, "*.py"] if with_code else METADATA_FILES
         local = Path(os.path.expanduser(name))
         self._gguf = find_gguf(name, revision)
         self._on_hub = not self._gguf and not local.is_dir()
@@ -258,7 +258,7 @@ class ModelFiles:
         # cannot bring in a newer revision under requests that are half done.
         with self._hub_errors():
             cached = try_to_load_from_cache(self.name, "config.json", revision=self._revision)
-        if isinstance(cached, str) and self._patterns == _METADATA_FILES:
+        if isinstance(cached, str) and self._patterns == METADATA_FILES:
             self.folder = Path(cached).parent
             has_tokenizer = self._has("tokenizer.json") and self._has("tokenizer_config.json")
             if has_tokenizer and any(self._whole_checkpoints()):

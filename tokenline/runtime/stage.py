@@ -17,10 +17,12 @@ from typing import Any, NoReturn
 
 from tokenline.errors import StartupError
 from tokenline.protocol.messages import Role, StageStatus
+from tokenline.protocol.models import Launch
 from tokenline.runtime.liveness import CHECK_SECONDS, StallDetector
 from tokenline.runtime.logs import configure_logging
+from tokenline.runtime.model_options import settings_for
 from tokenline.runtime.settings import Settings, add_flags, read_settings
-from tokenline.runtime.takeover import Takeover, wait_for_takeover
+from tokenline.runtime.takeover import Takeover, add_takeover_flags, report_failure, wait_for_takeover
 from tokenline.runtime.tracing import Tracer
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ STAGE_MODULES = {
     "tokenizer": "tokenizer_workers",
     "worker": "gpu_workers",
     "detokenizer": "detokenizer",
+    "launcher": "tokenline.supervisor",
 }
 
 
@@ -47,6 +50,8 @@ class Stage:
         self.role = role
         self.settings = settings
         self.flags = flags
+        # Of a worker that a launcher runs.
+        self.takeover: Takeover | None = None
         self.tracer = Tracer(role, settings.otlp_endpoint)
         # Called from another thread on SIGTERM or SIGINT, just before the process exits.
         self.on_stop: Callable[[], None] = lambda: None
@@ -71,14 +76,24 @@ class Stage:
             gc.set_threshold(20_000, 20, 50)
         self.num_progress_reports += 1
 
+    @property
+    def launch(self) -> Launch:
+        """With no id for a worker that was started by hand."""
+        return self.takeover.launch if self.takeover else Launch("")
+
     def wait_as_spare(self) -> Takeover:
-        """A spare's ready file says that it is waiting. Afterwards it has the dead worker's files."""
+        """A spare's ready file says that it is waiting."""
         _touch(self.flags.ready_file)
-        takeover = wait_for_takeover()
+        self.take_over(takeover := wait_for_takeover())
+        return takeover
+
+    def take_over(self, takeover: Takeover) -> None:
+        self.takeover, self.flags.takeover, self.flags.gpu = takeover, takeover, takeover.gpu
         self.flags.alive_file, self.flags.ready_file = (
             Path(name) if name else None for name in (takeover.alive_file, takeover.ready_file)
         )
-        return takeover
+        if takeover.launch.model:
+            self.settings = settings_for(takeover.launch.model, self.settings)
 
     def withdraw(self) -> None:
         """Stops being ready, at once and for good."""
@@ -117,11 +132,15 @@ def run_stage(
     add_flags(parser)
     parser.add_argument("--alive-file", type=Path, help="touched twice a second while the process runs")
     parser.add_argument("--ready-file", type=Path, help="the same, but only while it is ready to serve")
+    if role == "worker":
+        add_takeover_flags(parser)
     flags = parser.parse_args()
     exit_code, stage = 0, None
     try:
         _check_probe_files(flags)
         stage = Stage(role, read_settings(flags), flags)
+        if role == "worker" and flags.takeover:
+            stage.take_over(flags.takeover)
         configure_logging(role, stage.settings)
         faulthandler.enable()
         stop_fd = signal_pipe([signal.SIGTERM, signal.SIGINT])
@@ -131,9 +150,11 @@ def run_stage(
         print(f"tokenline: {error}", file=sys.stderr, flush=True)
         exit_code = STARTUP_EXIT_CODE
         if stage:
+            report_failure(stage.takeover, error)
             stage.clean_up()
-    except Exception:
+    except Exception as error:
         logger.exception("Crashed")
+        report_failure(stage.takeover if stage else None, error)
         exit_code = 1
     os._exit(exit_code)
 

@@ -13,6 +13,8 @@ from tokenline.supervisor.probes import Probes
 
 logger = logging.getLogger(__name__)
 
+# For a stage to exit once it has been told to.
+GRACE_SECONDS = 4
 # A run this long counts as a success, and the next restart is immediate.
 _STABLE_RUN_SECONDS = 5.0
 _MAX_RESTART_DELAY_SECONDS = 10.0
@@ -69,12 +71,12 @@ class Child:
     def is_due(self, now: float) -> bool:
         return self.process is None and now >= self._restart_at
 
-    def start_if_due(self, now: float) -> None:
+    def start_if_due(self, now: float, more_flags: Sequence[str] = ()) -> None:
         if self.is_due(now):
             self._probes.reset()
             # In a new session, so that Ctrl-C reaches only the supervisor, which stops Redis last.
             process = subprocess.Popen(
-                self._command,
+                [*self._command, *more_flags],
                 env=self._environment,
                 stdin=self._stdin,
                 pass_fds=self._pass_fds,

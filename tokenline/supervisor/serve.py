@@ -1,5 +1,6 @@
 """Checks what it can, starts the pipeline, and watches it until told to stop."""
 
+import argparse
 import http.client
 import json
 import logging
@@ -7,7 +8,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -18,30 +18,26 @@ from urllib.parse import quote
 
 from tokenline.client.calls import auth_headers
 from tokenline.errors import StartupError, Unavailable
-from tokenline.runtime.kv_folders import KVFolders
 from tokenline.runtime.listening import grpc_port, listen
 from tokenline.runtime.liveness import CHECK_SECONDS
-from tokenline.runtime.model_files import ModelFiles
+from tokenline.runtime.model_snapshots import own_files
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.sockets import check_broker_address
-from tokenline.runtime.stage import STARTUP_EXIT_CODE, signal_pipe, stage_command
+from tokenline.runtime.stage import STARTUP_EXIT_CODE, Stage, signal_pipe, stage_command
 from tokenline.runtime.subprocesses import exit_text
-from tokenline.runtime.takeover import SPARE_FLAG, Takeover
 from tokenline.store.addresses import without_password
 from tokenline.store.connection import Store, check_permissions
 from tokenline.supervisor import private_redis
-from tokenline.supervisor.child import Child, stop_all
+from tokenline.supervisor.child import GRACE_SECONDS, Child, stop_all
 from tokenline.supervisor.folders import default_data_folder, lock_data_folder, make_socket_folder
+from tokenline.supervisor.launch import MAX_CRASHES_BEFORE_READY
+from tokenline.supervisor.launcher import Launcher
 from tokenline.supervisor.probes import RedisProbes, StageProbes
-from tokenline.supervisor.spare import SpareWorker
 
 logger = logging.getLogger(__name__)
 
 # How often the loop turns while a process has yet to start or join.
 _POLL_SECONDS = 0.1
-# For a stage to exit once it has been told to.
-_GRACE_SECONDS = 4
-_MAX_CRASHES_BEFORE_READY = 3
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -54,7 +50,7 @@ def serve(settings: Settings) -> int:
 class Supervisor:
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self._listener = cleanup.enter_context(listen(settings.host, settings.port))
-        self._files = ModelFiles.of(settings)
+        self._files = own_files(settings)
         port = self._listener.getsockname()[1]
         data_folder = settings.data_dir or default_data_folder(port)
         lock_data_folder(data_folder, cleanup)
@@ -75,9 +71,9 @@ class Supervisor:
         self._drain_reader, self._drain_writer = os.pipe()
         os.set_blocking(self._drain_reader, False)
         self._successor_indices = count(settings.gateways)
-        self._takeovers: dict[Child, Takeover] = {}
         stages = self._stages()
-        self._spare = SpareWorker(self._spare_worker(), self._takeovers)
+        launcher_stage = Stage("launcher", self._settings, argparse.Namespace())
+        self._launcher = Launcher(launcher_stage, self._socket_folder)
         # What is kept running. A draining gateway is not among them, as it is never restarted.
         self._children = redis + stages
         self._draining_gateways: list[Child] = []
@@ -87,9 +83,9 @@ class Supervisor:
         self._probed_at = time.monotonic()
         # Callbacks run in reverse, so Redis stops last.
         cleanup.callback(stop_all, redis, grace_seconds=30)
-        cleanup.callback(KVFolders(self._settings).remove_servers_orphans)
-        behind_gateways = [stage for stage in stages if stage.name != "gateway"]
-        cleanup.callback(stop_all, [self._spare.child, *behind_gateways], _GRACE_SECONDS)
+        cleanup.callback(stop_all, [stage for stage in stages if stage.name != "gateway"], GRACE_SECONDS)
+        cleanup.callback(launcher_stage.on_stop)
+        cleanup.callback(self._launcher.stop)
         cleanup.callback(self._stop_gateways_now)
 
     def run(self) -> int:
@@ -111,23 +107,25 @@ class Supervisor:
     def _tend_children(self) -> bool:
         """False if a stage cannot start. It has then already said what is wrong."""
         self._replace_draining_gateways()
-        self._spare.reap(time.monotonic())
+        self._launcher.tend(time.monotonic(), may_start_spare=self._is_ready and not self._stop_signals)
+        own = self._launcher.failed_own_launch()
+        if own and own.failure and not self._is_ready:
+            if own.has_said_why:
+                return False
+            raise StartupError(own.failure.message)
         for child in self._children:
             exit_code = child.reap(time.monotonic())
             if exit_code == STARTUP_EXIT_CODE and not self._is_ready:
                 return False
             if exit_code is not None:
                 self._record_crash(child, exit_code)
-            self._spare.replace_if_due(child, time.monotonic())
             child.start_if_due(time.monotonic())
-        if self._settings.spare_worker and self._is_ready and not self._stop_signals:
-            self._spare.start_if_due(time.monotonic())
         for gateway in self._draining_gateways:
             gateway.reap(time.monotonic())
         self._draining_gateways = [gateway for gateway in self._draining_gateways if gateway.process]
         if time.monotonic() - self._probed_at >= CHECK_SECONDS:
             self._probed_at = time.monotonic()
-            for child in [*self._children, *self._draining_gateways, self._spare.child]:
+            for child in [*self._children, *self._draining_gateways, *self._launcher.children]:
                 child.kill_if_unresponsive()
         return True
 
@@ -148,7 +146,7 @@ class Supervisor:
         # Or new connections would queue, for no gateway to accept.
         self._listener.close()
         self._retire_gateways()
-        deadline = time.monotonic() + self._settings.drain_timeout + _GRACE_SECONDS
+        deadline = time.monotonic() + self._settings.drain_timeout + GRACE_SECONDS
         # Ctrl-C, or a second signal, stops at once.
         while self._stop_signals == [signal.SIGTERM] and time.monotonic() < deadline:
             self._tend_children()
@@ -168,18 +166,22 @@ class Supervisor:
         self._retire_gateways()
         for gateway in self._draining_gateways:
             gateway.ask_to_stop(signal.SIGINT)
-        stop_all(self._draining_gateways, _GRACE_SECONDS)
+        stop_all(self._draining_gateways, GRACE_SECONDS)
 
     def _record_crash(self, child: Child, exit_code: int) -> None:
         self._crashes[child] += 1
-        if not self._is_ready and self._crashes[child] >= _MAX_CRASHES_BEFORE_READY:
+        if not self._is_ready and self._crashes[child] >= MAX_CRASHES_BEFORE_READY:
             raise StartupError(f"The {child.name} {exit_text(exit_code)} each time that it was started.")
         logger.warning("The %s %s; restarting it.", child.name, exit_text(exit_code))
 
     def _wait_for_event(self, signal_fd: int) -> None:
         """For a signal or a gateway's drain, or until the loop's next turn is due."""
         timeout = max(0.0, self._probed_at + CHECK_SECONDS - time.monotonic())
-        if not (self._is_ready and all(child.process for child in self._children)):
+        is_settled = (
+            self._is_ready and self._launcher.is_ready and all(child.process for child in self._children)
+        )
+        # With an admin key, the broker's plan may change at any time.
+        if self._settings.admin_key or not is_settled:
             timeout = min(timeout, _POLL_SECONDS)
         readable, _, _ = select.select([signal_fd, self._drain_reader], [], [], timeout)
         if signal_fd in readable:
@@ -212,7 +214,6 @@ class Supervisor:
 
     def _stages(self) -> list[Child]:
         counts = {
-            "worker": self._settings.workers,
             "broker": 1,
             "tokenizer": self._settings.tokenizers,
             "detokenizer": self._settings.detokenizers,
@@ -223,34 +224,18 @@ class Supervisor:
     def _stage(self, role: str, index: int) -> Child:
         probes = StageProbes(self._socket_folder, f"{role}-{index}")
         command = [*stage_command(role), *probes.flags]
-        pass_fds, gpu = [], index * self._settings.tensor_parallel
+        pass_fds = []
         if role == "gateway":
             # The port stays open while a gateway restarts, so clients wait and are not refused.
             pass_fds = [self._listener.fileno(), self._drain_writer]
             command += [f"--listen-fd={self._listener.fileno()}", f"--drain-fd={self._drain_writer}"]
-        elif role == "worker":
-            command.append(f"--gpu={gpu}")
-        child = Child(
+        return Child(
             name=role,
             command=command,
             environment=os.environ | self._settings.to_environment(),
             probes=probes,
             stall_timeout=self._settings.stall_timeout,
             pass_fds=pass_fds,
-        )
-        if role == "worker":
-            self._takeovers[child] = Takeover(gpu, str(probes.alive_file), str(probes.ready_file))
-        return child
-
-    def _spare_worker(self) -> Child:
-        probes = StageProbes(self._socket_folder, "spare")
-        return Child(
-            name="spare worker",
-            command=[*stage_command("worker"), *probes.flags, SPARE_FLAG],
-            environment=os.environ | self._settings.to_environment(),
-            probes=probes,
-            stall_timeout=self._settings.stall_timeout,
-            stdin=subprocess.PIPE,
         )
 
     @property
@@ -270,7 +255,12 @@ class Supervisor:
         # A worker is listed once for each of its ranks.
         joined = Counter(stage["role"] for stage in status["stages"] if not stage.get("rank"))
         expected = Counter(child.name for child in self._children if child.name in joined)
-        return bool(status["ready"]) and joined >= expected
+        if self._settings.admin_key and not self._launcher.has_plan:
+            return False
+        expected["worker"] = self._launcher.num_workers_expected
+        # With every model deleted, or none that loads, the server is still needed to put one right.
+        may_be_missing = [] if expected["worker"] else ["worker"]
+        return status["missing"] in ([], may_be_missing) and joined >= expected
 
     def _print_banner(self) -> None:
         settings = self._settings
@@ -278,7 +268,7 @@ class Supervisor:
         if self._listener.family == socket.AF_INET6:
             host = f"[{host}]"
         url = f"http://{host}:{settings.port}"
-        if self._files.has_chat_template():
+        if self._files and self._files.has_chat_template():
             route = "chat/completions"
             body = '"messages": [{"role": "user", "content": "Hello!"}]'
         else:
