@@ -58,7 +58,6 @@ _REFUSED = {
     "load_format": ("auto", "safetensors", "pt", "gguf"),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),
-    "lora_modules": (),
     "middleware": (),
     "override_generation_config": (),
     "pipeline_parallel_size": ("1",),
