@@ -96,12 +96,13 @@ class ModelDirectory:
         namesakes = (card for card in cards if settings.model_name in card.names)
         defaults = (card for card in cards if card.key == DEFAULT_MODEL)
         own_card = next(namesakes, None) or next(defaults, None)
-        self.default = own_card and self._entry(own_card, is_own=True)
+        self.default = self._entry(own_card, is_own=True) if own_card else None
         self.by_name = dict.fromkeys(settings.model_names, self.default) if self.default else {}
         self.by_key = {}
         for card in cards:
-            is_own = card is own_card and settings.model_name in card.names
-            entry = self.default if self.default and is_own else self._entry(card, is_own=False)
+            # The broker may know the default by other names than this gateway, which are not checked.
+            is_namesake = card is own_card and settings.model_name in card.names
+            entry = self.default if self.default and is_namesake else self._entry(card, is_own=False)
             self.by_key[card.key] = entry
             for name in card.names:
                 self.by_name.setdefault(name, entry)

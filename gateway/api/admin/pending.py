@@ -35,9 +35,9 @@ class PendingChanges:
     async def version_after(self, change_id: str, change: ModelChange | None) -> str:
         """Raises the change's error. Given the change itself, it is added again if Redis loses it."""
         service = self._service
-        timeout = service.settings.unavailable_timeout
         started_at = redis_answered_at = time.monotonic()
         while True:
+            timeout = service.settings.unavailable_timeout
             try:
                 result = await self._read_result(change_id, change)
                 redis_answered_at = time.monotonic()

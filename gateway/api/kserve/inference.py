@@ -79,7 +79,7 @@ class InferenceService:
 
     def is_model_ready(self, name: str) -> bool:
         model = self.models.by_name.get(name)
-        entry = model and self._service.models.get(model.served_name)
+        entry = self._service.models.get(model.served_name) if model else None
         return entry is not None and self._service.broker.is_ready(entry)
 
     def statistics_of(self, name: str) -> ModelStatistics:
