@@ -57,7 +57,7 @@ def test_the_spare_takes_over_the_weights_and_the_blocks(hashed_model, streams, 
         assert any(mapping.path.endswith(".packed") for mapping in spare.memory_maps())
         assert server.client.generate(prompt="Hi", guided_regex="ab")["choices"][0]["text"] == "ab"
         kept = [*memory_folder.rglob("*"), *(tmp_path / "store").iterdir()]
-        assert len(kept) == 4 and not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in kept)
+        assert len(kept) == 5 and not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in kept)
 
 
 @pytest.mark.slow

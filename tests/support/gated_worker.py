@@ -20,6 +20,11 @@ def main(stage):
     def run_gated_loop(stage, worker, model, on_idle):
         run_loop(stage, step_gate.GatedWorker(worker.engine, gate, on_idle), model, on_idle)
 
+    if os.environ.get("TEST_ROOM_FOR_ONE_MODEL"):
+        from gpu_workers import memory
+
+        # What hashed_models' llama takes, and half as much again.
+        memory.available_bytes = lambda: 700_000
     service.run_worker_loop = run_gated_loop
     service.serve(stage, rank_info)
 
