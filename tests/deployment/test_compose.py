@@ -17,6 +17,7 @@ from tests.support.programs import program
 from tests.support.waiting import wait_until
 from tokenline import Client
 from tokenline.runtime.settings import Settings
+from tokenline.runtime.stage import STAGE_MODULES
 from tokenline.runtime.subprocesses import die_with_parent
 from tokenline.supervisor.private_redis import find_server
 
@@ -82,6 +83,18 @@ def test_a_restarted_worker_finds_its_weights_and_its_blocks():
     kv_volume = mounts[worker["command"][worker["command"].index("--kv-cache-dir") + 1]]
     assert kv_volume in [volume["source"] for volume in services["broker"]["volumes"]]
     assert "XDG_CACHE_HOME=/models/" in (ROOT / "Dockerfile").read_text() and "/models" in mounts
+
+
+def test_the_admin_override_has_one_launcher_and_checkpoints_for_all_who_read_them():
+    services = resolved(
+        "compose.yaml", "compose.admin.yaml", TOKENLINE_ADMIN_KEY="key", TOKENLINE_WORKERS="2"
+    )
+    worker = services["worker"]
+    assert (worker["command"][2], worker["scale"]) == (STAGE_MODULES["launcher"], 1)
+    assert worker["command"][3:] == resolved("compose.yaml")["worker"]["command"][3:]
+    for name in ("gateway", *SCALED):
+        assert {"/checkpoints", "/models"} <= {volume["target"] for volume in services[name]["volumes"]}
+        assert services[name]["environment"]["TOKENLINE_ADMIN_KEY"] == "key"
 
 
 def test_the_gpu_override_changes_only_the_worker():

@@ -45,7 +45,7 @@ def environment_of(container, manifests):
     return config_map["data"] | SECRET | overrides
 
 
-@pytest.mark.parametrize("overlay", ["base", "gpu"])
+@pytest.mark.parametrize("overlay", ["base", "gpu", "admin"])
 def test_every_stage_gets_settings_that_it_accepts(overlay):
     manifests = build_manifests(overlay)
     settings = {}

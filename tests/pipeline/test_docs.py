@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import ROOT, ToyServer, clean_environment, free_port
+from tests.support.model_servers import ADMIN_KEY, write_version
+from tests.support.processes import ROOT, Server, ToyServer, clean_environment, free_port
 from tokenline.runtime.settings import Settings
 from tokenline.supervisor.private_redis import find_server
 
@@ -38,6 +39,17 @@ def test_the_redis_and_client_examples_run(tmp_path):
     assert "'state': 'completed'" in one_request
     assert "greeting completed" in consumer_group and len(consumer_group.splitlines()) == 2
     assert "completed" in client
+
+
+@pytest.mark.slow
+def test_the_rollout_loop_samples_from_each_version_that_it_pushes(tmp_path):
+    model = write_version(tmp_path / "policy", 0)
+    (code,) = [code for language, code in examples("several-models.md") if language == "python"]
+    with Server(tmp_path, model=model, served_model_name="policy", admin_key=ADMIN_KEY) as server:
+        environment = clean_environment(TOKENLINE_URL=server.url, CHECKPOINT=str(model), ADMIN_KEY=ADMIN_KEY)
+        output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    sampled, pushed = zip(*(line.split(" -> ") for line in output.splitlines()), strict=True)
+    assert sampled[1:] == pushed[:-1] and len({*sampled, *pushed}) == 4
 
 
 def test_every_setting_is_documented():
