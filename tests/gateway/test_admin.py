@@ -11,13 +11,14 @@ import pytest
 
 from gateway.api.admin import sources
 from gateway.app import create_app, create_routers
-from gateway.auth import Authenticator
+from gateway.auth import Authenticator, Caller, current_caller
 from gateway.model_directory import ModelDirectory
-from gateway.request_service import RequestService
+from gateway.request_service import RequestService, Submission
 from tests.support.processes import RedisServer
 from tokenline.errors import Conflict, ModelLoadFailed, StartupError
 from tokenline.protocol import codec
 from tokenline.protocol.models import ChangeResult, ModelCard, ModelChange
+from tokenline.protocol.request import Request, SamplingParams
 from tokenline.runtime.settings import Settings
 from tokenline.runtime.tracing import Tracer
 from tokenline.store.connection import AsyncStore
@@ -45,6 +46,8 @@ class Gateway:
             heard_at=time.monotonic(),
             is_ready=lambda entry: entry.card.ready,
             notify_models_changed=lambda: None,
+            notify_queued=lambda request_id: None,
+            num_subscriptions=0,
         )
         self.broker.models.observe((DEFAULT, OTHER, ADAPTER))
         self.service = RequestService(AsyncStore(redis_url), self.broker, settings)
@@ -261,6 +264,20 @@ def test_an_adapter_on_the_hub_is_found_in_the_cache(gateway, tmp_path, monkeypa
     (tmp_path / "models--org--model/snapshots/abc/config.json").write_text("{}")
     assert gateway.put("one", source="org/lora", revision="abc")[1].action == "put_adapter"
     assert gateway.put("two", source="org/model", revision="abc")[1].action == "put_model"
+
+
+def test_a_request_for_an_adapter_joins_the_queue_of_its_base(gateway, redis_server):
+    async def submit():
+        current_caller.set(Caller())
+        request = Request(prompts=("Hi",), sampling=SamplingParams())
+        subscription = await gateway.service.submit(Submission(request, "tuned"))
+        subscription.close()
+        return subscription
+
+    subscription = gateway.run(submit())
+    record = redis_server.client.hgetall(f"tokenline:request:{subscription.request_id}")
+    assert (subscription.model_name, record["model"], record["queue"]) == ("tuned", "tuned", "b")
+    assert not json.loads(record["request"])["model"]
 
 
 def test_vllms_routes(gateway, tmp_path):

@@ -26,7 +26,7 @@ HEADERS = {"authorization": f"Bearer {API_KEY}"}
 # Fields that replies and logs have gained since.
 ADDED_FIELDS = re.compile(
     r',"(?:stop_reason":null|(?:system_)?fingerprint":"fp_\w+"|text_offset":\d+'
-    r'|prompt_tokens_details":{"cached_tokens":\d+})'
+    r'|model_version":"\w+"|prompt_tokens_details":{"cached_tokens":\d+})'
 )
 NUMERICS_CHANGED = f',"numerics_changed":{{"from":null,"to":"{SHARED_NUMERICS}"}}'
 FRACTION = re.compile(r"-?\d+\.\d+(?:e-\d+)?")
