@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from broker import assignments
 from broker.admission import RouteQueues
 from broker.availability import Availability
 from broker.cache_affinity import CacheAffinity
-from broker.compatibility import check_model, numerics_change
+from broker.compatibility import check_model
 from broker.inbox import InboxReader
 from broker.isolation import ISOLATE_AFTER_CRASHES, Isolation
 from broker.models.manager import ModelManager
@@ -22,7 +23,7 @@ from broker.models.registry import VersionWorkers
 from broker.models.router import Placement, route_call
 from broker.models.table import Target
 from broker.numerics import NumericsAffinity
-from broker.peers import Peer, Peers, least_loaded
+from broker.peers import Peer, Peers
 from broker.request_state import RequestState
 from broker.resume import ResumeReader, read_record
 from broker.sweeper import Sweeper
@@ -459,22 +460,27 @@ class Dispatcher:
         self, req_state: RequestState, attempt: str, work: Request | ResumeReader, placement: Placement
     ) -> None:
         """Sends an attempt to the stages that will run it."""
-        peers = self._select_peers(req_state, work, placement)
-        if peers is None:
-            self._recover(req_state)
-            return
+        message: wire.Tokenize | wire.Assignment
+        if isinstance(work, Request):
+            peers, message = assignments.for_tokenizer(req_state, attempt, work, placement)
+            slots = self.peers.tokenizer_slots(req_state.summary.stored_bytes)
+        else:
+            kv_cache_id = self._cache_affinity.cache_of(req_state)
+            if not (worker := assignments.select_worker(req_state, work, placement, kv_cache_id, self._now)):
+                self._recover(req_state)
+                return
+            peers, message = assignments.for_worker(req_state, attempt, work, placement, worker)
+            slots = self._worker_slots(req_state.summary, work.num_seqs)
+            placement.workers.promises.track(req_state.id, worker.numerics)
+            req_state.kv_cache_id, req_state.inherited_attempt = worker.kv_cache_id, ""
         isolate = self._isolation.starting is req_state
         self._leave_queues(req_state)
-        if isinstance(work, Request):
-            req_state.slots = self.peers.tokenizer_slots(req_state.summary.stored_bytes)
-        else:
-            req_state.slots = self._worker_slots(req_state.summary, work.num_seqs)
+        req_state.slots = slots
         self._admission.count_as_admitted(req_state)
         self._by_attempt[attempt] = req_state
         req_state.version = placement.version
         req_state.epoch = self._epoch
         req_state.assigned_to = {peer.status.role: peer.identity for peer in peers}
-        message = self._dispatch_message(req_state, attempt, work, placement, placement.text.id_on(peers[0]))
         for peer in peers:
             if isolate and peer.status.role == req_state.summary.crashed_role:
                 for other in list(peer.requests):
@@ -482,64 +488,6 @@ class Dispatcher:
                 peer.isolated_request = req_state
             peer.assign(req_state)
             self.outbox.append((peer.identity, message))
-
-    def _select_peers(
-        self, req_state: RequestState, work: Request | ResumeReader, placement: Placement
-    ) -> list[Peer] | None:
-        text_stage = least_loaded(placement.text_stages)
-        if isinstance(work, Request):
-            return [text_stage]
-        if placement.workers.affinity.must_wait(work.numerics, self._now):
-            return None
-        worker = placement.workers.peers.select_worker(
-            work.job.prompts[0],
-            req_state.summary.priority,
-            work.job.tenant,
-            is_preferred=lambda peer: numerics_change(work, peer.status) is None,
-            kv_cache_id=self._cache_affinity.cache_of(req_state),
-        )
-        # The detokenizer is told first, so that it is ready for the first token.
-        return [text_stage, worker] if worker else None
-
-    def _dispatch_message(
-        self,
-        req_state: RequestState,
-        attempt: str,
-        work: Request | ResumeReader,
-        placement: Placement,
-        text_model: str,
-    ) -> wire.Message:
-        if isinstance(work, Request):
-            max_sequence_tokens = min(
-                worker.max_sequence_tokens for worker in placement.workers.peers.worker_statuses()
-            )
-            return wire.Tokenize(attempt, work, max_sequence_tokens, req_state.id, text_model)
-        worker = self.peers.by_identity[req_state.assigned_to["worker"]]
-        placement.workers.promises.track(req_state.id, worker.numerics)
-        req_state.kv_cache_id, req_state.inherited_attempt = worker.kv_cache_id, ""
-        if change := numerics_change(work, worker.status):
-            logger.warning(
-                "A request goes on with the numerics %s, since no worker has %s; its bits may differ",
-                change.new,
-                change.old or "those of the release that stored it",
-                extra=with_request_id(req_state.id),
-            )
-        return wire.Assignment(
-            attempt=attempt,
-            request_id=req_state.id,
-            job=work.job,
-            priority=req_state.summary.priority,
-            unfinished=work.unfinished(),
-            next_event=work.next_event,
-            worker=worker.identity,
-            detokenizer=req_state.assigned_to["detokenizer"],
-            background=req_state.is_background,
-            fingerprint=worker.status.fingerprint,
-            numerics=worker.numerics,
-            numerics_change=change,
-            logged_checksum=work.logged_checksum,
-            text_model=text_model,
-        )
 
     # Ending attempts
 
@@ -568,7 +516,9 @@ class Dispatcher:
             attempt=attempt,
             job=codec.to_json(job),
             fingerprint=version,
-            event=accepted_event(job, req_state.summary.created, promise.fingerprint, target.public_version),
+            event=accepted_event(
+                job, req_state.summary.created, promise.fingerprint, target.public_version, target.key
+            ),
             prompt_tokens=job.prompt_tokens,
             num_seqs=len(job.fresh_seq_groups()) * job.sampling.beam_width,
             numerics=promise.numerics,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from broker.models.registry import ModelRegistry
 from broker.models.router import Placement, Router
-from broker.models.table import Target
+from broker.models.table import Target, public_version
 from broker.request_state import Route
 from tokenline.errors import TokenlineError
 from tokenline.protocol.models import DEFAULT_MODEL, ModelCard
@@ -29,7 +29,7 @@ def model_cards(registry: ModelRegistry, router: Router, num_queued: Counter[str
                 version=target.public_version,
                 fingerprint=_fingerprint(target, placements[target.queue]),
                 queued=0,
-                old_worker_fingerprints=(),
+                old_versions={},
             )
     return tuple(cards.values())
 
@@ -82,9 +82,11 @@ def _card(
         max_queue=int(options.get("max_queue") or 0) or None,
         queued=queued,
         worker_fingerprint=model.version,
-        old_worker_fingerprints=tuple(
-            each for each in retired if registry.catalog.versions[each].key == model.key
-        ),
+        old_versions={
+            each: public_version(each, "")
+            for each in retired
+            if registry.catalog.versions[each].key == model.key
+        },
     )
 
 

@@ -8,7 +8,7 @@ from fastapi import Response
 
 from gateway.http.routing import Router
 from gateway.http.writing import json_response
-from gateway.monitoring.model_status import model_statuses, old_version_names, worker_models
+from gateway.monitoring.model_status import model_statuses, worker_models
 from gateway.request_service import RequestService
 from tokenline.protocol.messages import ClusterStatus, StageStatus
 
@@ -67,7 +67,6 @@ def health_routes(service: RequestService) -> Router:
 
     @router.get("/v1/status", keys="either")
     async def status() -> Response:
-        old_names = await old_version_names(service.broker)
         cluster = service.broker.cluster_status
         workers = [stage.worker for stage in cluster.stages if stage.worker]
         # With several for one version, a reply depends on the worker that it begins on.
@@ -82,8 +81,8 @@ def health_routes(service: RequestService) -> Router:
                 **_problems(cluster, service),
                 "deterministic": one_numerics and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
-                "models": model_statuses(service.broker, old_names),
-                "stages": _processes(cluster.stages, worker_models(service.broker, old_names)),
+                "models": model_statuses(service.broker),
+                "stages": _processes(cluster.stages, worker_models(service.broker)),
             }
         )
 

@@ -38,7 +38,7 @@ def test_each_model_has_its_own_tokenizer_template_and_limits(server):
 
     assert prompt_of("team/second") == list(b"Zi") and len(prompt_of("first")) > 10
     echoed = server.client.generate(model="team/second", prompt=list(b"ZH"), echo=True, max_tokens=0)
-    assert echoed["choices"][0]["text"] == "HZ"
+    assert (echoed["model"], echoed["choices"][0]["text"]) == ("team/second", "HZ")
     with pytest.raises(errors.ContextLengthExceeded):
         server.client.generate(model="team/second", prompt="Hi", max_tokens=60)
     assert server.client.generate(model="first", prompt="Hi", max_tokens=60)["state"] == "completed"

@@ -24,7 +24,7 @@ def compact_json(value: object) -> str:
 
 
 def accepted_event(
-    job: Job, created_milliseconds: int, fingerprint: str | None, model_version: str = ""
+    job: Job, created_milliseconds: int, fingerprint: str | None, model_version: str = "", model: str = ""
 ) -> str:
     event: Event = {
         "type": "accepted",
@@ -36,6 +36,8 @@ def accepted_event(
     }
     if fingerprint:
         event["fingerprint"] = fingerprint
+    if model:
+        event["model"] = model
     if model_version:
         event["model_version"] = model_version
     if job.sampling.return_token_ids:

@@ -122,9 +122,10 @@ class ModelCard:
     max_queue: int | None = None
     # Requests in the broker. 0 for an adapter.
     queued: int = 0
-    # The workers' `fingerprint` for it, and those of its older versions that requests still need.
+    # The workers' `fingerprint` for it.
     worker_fingerprint: str = ""
-    old_worker_fingerprints: tuple[str, ...] = ()
+    # By the workers' `fingerprint`: its older versions that requests still need.
+    old_versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def queue(self) -> str:

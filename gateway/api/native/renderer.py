@@ -57,8 +57,9 @@ class SnapshotRenderer(BodyRenderer):
         elif event["type"] == "accepted":
             self._num_choices = event["choices"]
             self._prompt_tokens = event["prompt_tokens"]
-            if "prompt_token_ids" in event:
-                self._extra_fields["prompt_token_ids"] = event["prompt_token_ids"]
+            self._extra_fields |= {
+                name: event[name] for name in ("model", "prompt_token_ids") if name in event
+            }
         elif event["type"] == "done":
             self._done = event
         elif event["type"] == "error":
