@@ -60,7 +60,7 @@ def for_worker(
         worker=worker.identity,
         detokenizer=detokenizer.identity,
         background=req_state.is_background,
-        fingerprint=worker.status.fingerprint,
+        fingerprint=placement.version,
         numerics=worker.numerics,
         numerics_change=change,
         logged_checksum=work.logged_checksum,

@@ -257,11 +257,12 @@ class Dispatcher:
         for route, queue in self._admission.by_route.items():
             num_queued[route.queue] += len(queue)
         return wire.ClusterStatus(
-            stages=(self._status, *(peer.status_with_requests() for peer in stages)),
+            stages=(self._status, *(peer.status_for_gateways() for peer in stages)),
             missing=self._availability.missing,
             queued=num_queued.total() + len(self._isolation.queue) + sum(map(len, self._affinities())),
             store_error=self._availability.store_error,
             models=self.models.cards(num_queued),
+            changes=self.models.changes.describe_pending(),
         )
 
     def _remove_silent_peers(self) -> None:

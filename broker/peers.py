@@ -31,6 +31,8 @@ class Peer:
     status: StageStatus
     # The broker's heartbeats since its own last. Not a time, so a broker that was paused blames nobody.
     missed_heartbeats: int = 0
+    # That a worker serves. Empty while it is on trial, or no longer wanted.
+    version: str = ""
     # A dict, for its stable order.
     requests: dict[RequestState, None] = field(default_factory=dict)
     load_by_priority: Counter[int] = field(default_factory=Counter)
@@ -56,8 +58,8 @@ class Peer:
         """A tokenizer holds only what it works on off its loop. A small request there then frees its slot."""
         return self.status.role == "tokenizer" and held.slots == 1 and len(self.requests) <= _MAX_SET_ASIDE
 
-    def status_with_requests(self) -> StageStatus:
-        return replace(self.status, requests=len(self.requests)) if self.requests else self.status
+    def status_for_gateways(self) -> StageStatus:
+        return replace(self.status, requests=len(self.requests) or self.status.requests, version=self.version)
 
     @property
     def numerics(self) -> str:

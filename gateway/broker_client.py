@@ -148,7 +148,7 @@ class BrokerClient:
         if self.models.cards is None:
             # Any other may be for another model.
             return [worker for worker in workers if worker.model == self.served_model.name]
-        return [worker for worker in workers if worker.fingerprint == default.card.worker_fingerprint]
+        return [worker for worker in workers if worker.version == default.card.worker_version]
 
     async def _send_until_answered(self, call: TokenizerCall) -> TokenizerResult:
         """Any message may be lost, so the call is sent again whenever no tokenizer says that it has it."""

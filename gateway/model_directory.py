@@ -122,5 +122,6 @@ class ModelDirectory:
             name=settings.model_name if is_own_default else card.names[0],
             is_checked=is_own_default and not card.is_replaced,
             max_model_len=max_model_len,
-            max_input_tokens=card.max_input_tokens or (settings.max_input_tokens if has_own_flags else None),
+            max_input_tokens=card.max_input_tokens
+            or (settings.max_input_tokens if has_own_flags and not card.is_replaced else None),
         )

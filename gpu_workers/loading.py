@@ -60,7 +60,7 @@ def load_model(
     """Without a store and folders, the weights and the cache are in private memory."""
     rank_info, launch = rank_info or RankInfo(), launch or Launch("")
     tp_group = TensorParallelGroup(rank_info.rank, settings.tensor_parallel)
-    checkpoint = CheckpointVersion(files, tp_group, launch.version)
+    checkpoint = CheckpointVersion(files, tp_group, launch.fingerprint)
     if kv_folders:
         # Before the weights are checked against the free memory.
         kv_folders.remove_abandoned()

@@ -33,8 +33,8 @@ def serve(stage: Stage, rank_info: RankInfo) -> NoReturn:
         preloaded = preload(stage.settings, rank_info.rank)
         rank_info = hand_over_ranks(rank_info, stage.wait_as_spare())
     weight_store = WeightStore(stage.settings) if stage.settings.weight_store else None
-    if stage.launch.version:
-        files = files_for_version(stage.settings, stage.launch.version, weight_store)
+    if stage.launch.fingerprint:
+        files = files_for_version(stage.settings, stage.launch.fingerprint, weight_store)
     elif preloaded and preloaded.settings == stage.settings and preloaded.files.is_hub_snapshot:
         files = preloaded.files
     else:

@@ -78,10 +78,10 @@ def _card(
         problem=problem,
         is_replaced=model.is_put,
         max_model_len=max_model_len(model, registry),
-        max_input_tokens=int(options.get("max_input_tokens") or 0) or None,
+        max_input_tokens=max_input_tokens(model, registry) if model.is_put or options else None,
         max_queue=int(options.get("max_queue") or 0) or None,
         queued=queued,
-        worker_fingerprint=model.version,
+        worker_version=model.version,
         old_versions={
             each: public_version(each, "")
             for each in retired

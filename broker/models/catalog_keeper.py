@@ -1,19 +1,19 @@
 """Keeps the broker's catalog and the one in Redis the same, and brings in the changes that wait there."""
 
 import logging
-from collections import OrderedDict
 from typing import Any
 
 from broker.models.catalog import Catalog
 from tokenline.protocol import codec
-from tokenline.protocol.models import DEFAULT_MODEL, MAX_PENDING_CHANGES, ChangeResult, ModelChange
+from tokenline.protocol.models import DEFAULT_MODEL, ChangeResult, ModelChange
 from tokenline.store.model_operations import ReadCatalog, SaveCatalog, StoredCatalog
 from tokenline.store.operations import Operation
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_MAX_REMEMBERED_RESULTS = 4 * MAX_PENDING_CHANGES
+# In case Redis loses the write. An id that comes again after Redis has forgotten it is a new change.
+_REMEMBER_SECONDS = 60
 
 
 class CatalogKeeper:
@@ -28,7 +28,8 @@ class CatalogKeeper:
         self._default_source = default_source
         self._revision = 0
         self._has_unsaved_edits = False
-        self._results: OrderedDict[str, bytes] = OrderedDict()
+        self._results: dict[str, bytes] = {}
+        self._finished_at: dict[str, float] = {}
         self._unsaved_results: set[str] = set()
         self._removed: set[str] = set()
         self._in_flight: Operation[Any] | None = None
@@ -40,9 +41,10 @@ class CatalogKeeper:
         if removed is not None:
             self._removed.add(removed)
 
-    def finish(self, change: ModelChange, result: ChangeResult) -> None:
+    def finish(self, change: ModelChange, result: ChangeResult, now: float) -> None:
         del self.pending[change.id]
-        self._remember(change.id, result)
+        self._results[change.id], self._finished_at[change.id] = codec.to_json(result), now
+        self._unsaved_results.add(change.id)
 
     def read_soon(self) -> None:
         self._read_at = 0.0
@@ -61,6 +63,7 @@ class CatalogKeeper:
             )
         elif now >= self._read_at:
             self._read_at = now + _POLL_SECONDS
+            self._forget_old_results(now)
             self._in_flight = ReadCatalog(self._revision)
         return self._in_flight
 
@@ -116,9 +119,7 @@ class CatalogKeeper:
         else:
             self.pending.setdefault(change.id, change)
 
-    def _remember(self, change_id: str, result: ChangeResult) -> None:
-        self._results[change_id] = codec.to_json(result)
-        self._unsaved_results.add(change_id)
-        if len(self._results) > _MAX_REMEMBERED_RESULTS:
-            forgotten, _ = self._results.popitem(last=False)
-            self._unsaved_results.discard(forgotten)
+    def _forget_old_results(self, now: float) -> None:
+        for change_id in self._finished_at.keys() - self._unsaved_results:
+            if now - self._finished_at[change_id] > _REMEMBER_SECONDS:
+                del self._results[change_id], self._finished_at[change_id]

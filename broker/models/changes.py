@@ -9,11 +9,21 @@ from broker.models.model_trial import ModelTrial
 from broker.models.registry import ModelRegistry
 from tokenline.errors import Conflict, InvalidRequest, TokenlineError
 from tokenline.protocol.messages import AdapterChecked, Addressed
-from tokenline.protocol.models import DEFAULT_MODEL, MAX_NAMES, Adapter, ChangeResult, ModelChange
+from tokenline.protocol.models import (
+    DEFAULT_MODEL,
+    MAX_NAMES,
+    Adapter,
+    ChangeResult,
+    ModelChange,
+    PendingChange,
+    fingerprint_in,
+)
 
 logger = logging.getLogger(__name__)
 
 _MAX_NAMES_IN_ERROR = 5
+# In --stall-timeouts: for how long a later PUT to the same name waits for a load, before it cancels it.
+_PATIENCE = 3
 
 
 class ModelChanges:
@@ -30,7 +40,13 @@ class ModelChanges:
         elif self.trial:
             self.trial.on_adapter_checked(worker, answer)
 
+    def describe_pending(self) -> tuple[PendingChange, ...]:
+        return tuple(
+            PendingChange(self._name_of(each), each.source) for each in self._registry.keeper.pending.values()
+        )
+
     def advance(self, outbox: list[Addressed], now: float) -> None:
+        self._cancel_superseded_trial(now)
         busy_keys: set[str] = set()
         busy_bases: set[str] = set()
         for change in list(self._registry.keeper.pending.values()):
@@ -44,8 +60,7 @@ class ModelChanges:
     def _advance_one(self, change: ModelChange, outbox: list[Addressed], now: float) -> bool:
         """Returns whether it has ended."""
         registry = self._registry
-        target = registry.table.targets.get(change.key)
-        name = target.names[0] if target else change.key or registry.settings.model_name
+        name = self._name_of(change)
         try:
             match change.action:
                 case "put_model":
@@ -65,12 +80,35 @@ class ModelChanges:
             logger.info(
                 "%s is now %s", name, f"{change.source}, version {result.version}" if target else "deleted"
             )
+        self._finish(change, result, now)
+        return True
+
+    def _name_of(self, change: ModelChange) -> str:
+        target = self._registry.table.targets.get(change.key)
+        return target.names[0] if target else change.key or self._registry.settings.model_name
+
+    def _cancel_superseded_trial(self, now: float) -> None:
+        """A load that hangs would otherwise hold up every other."""
+        registry, trial = self._registry, self.trial
+        if trial is None:
+            return
+        is_slow = now - trial.began_at > _PATIENCE * registry.settings.stall_timeout
+        for later in list(registry.keeper.pending.values()):
+            cancels = later.action == "delete" or (later.action == "put_model" and is_slow)
+            if cancels and later.key == trial.change.key and later is not trial.change:
+                error = Conflict("A later change to the same name came while this one was loading.")
+                self._finish(trial.change, ChangeResult(error=error.to_record()), now)
+                if later.action == "delete" and later.key not in registry.table.targets:
+                    self._finish(later, ChangeResult(), now)
+                return
+
+    def _finish(self, change: ModelChange, result: ChangeResult, now: float) -> None:
+        registry = self._registry
         self._checks.pop(change.id, None)
         if self.trial and self.trial.change is change:
             self.trial = None
-        registry.keeper.finish(change, result)
+        registry.keeper.finish(change, result, now)
         registry.has_news = True
-        return True
 
     def _put_model(self, change: ModelChange, outbox: list[Addressed], now: float) -> bool:
         registry = self._registry
@@ -79,14 +117,21 @@ class ModelChanges:
             self.trial, registry.has_news = ModelTrial(change, registry, now), True
         if self.trial.change is not change or not (loaded := self.trial.advance(outbox, now)):
             return False
-        fingerprint, version = loaded
+        version, launched = loaded
         old, catalog = registry.table.models.get(change.key), registry.catalog
-        if old and old.version == fingerprint and not change.options and registry.workers_of(fingerprint):
-            # Its workers stay, with their caches.
-            return True
+        if (
+            old
+            and fingerprint_in(old.version) == fingerprint_in(version)
+            and registry.workers_of(old.version)
+        ):
+            # The same again: its workers stay, with their caches.
+            if old.is_put and old.model.options == launched.model.options:
+                version, launched = old.version, replace(catalog.versions[old.version], model=launched.model)
+            elif old.model.source == change.source and not (old.is_put or change.options):
+                return True
         self._retire_static_version(change.key, now)
-        catalog.versions[fingerprint] = version
-        self._set_entry(change.key, Entry(version.model, fingerprint), now)
+        catalog.versions[version] = launched
+        self._set_entry(change.key, Entry(launched.model, version), now)
         return True
 
     def _put_adapter(self, change: ModelChange, outbox: list[Addressed], now: float) -> bool:

@@ -10,7 +10,7 @@ from broker.models.text_models import TextNeed
 from broker.peers import Peer
 from tokenline.errors import Conflict, ModelLoadFailed, Unavailable
 from tokenline.protocol.messages import AdapterChecked, Addressed
-from tokenline.protocol.models import DEFAULT_MODEL, LaunchStatus, ModelChange, ModelSource
+from tokenline.protocol.models import DEFAULT_MODEL, LaunchStatus, ModelChange, ModelSource, launched_version
 from tokenline.runtime.model_options import SOURCE_OPTIONS
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ Phase = Literal["beside", "draining", "stopping", "alone"]
 class ModelTrial:
     def __init__(self, change: ModelChange, registry: ModelRegistry, now: float) -> None:
         self.change = change
+        self.began_at = now
         self.phase: Phase = "beside"
         self._registry = registry
         self._settings = registry.settings
@@ -41,6 +42,8 @@ class ModelTrial:
         self.displaced_version = ""
         self._checks: dict[str, AdapterCheck] = {}
         self._checked: set[str] = set()
+        # When its workers had all joined.
+        self._loaded_at = 0.0
 
     @property
     def launch_id(self) -> str | None:
@@ -75,10 +78,17 @@ class ModelTrial:
             return None
         if len({worker.status.fingerprint for worker in workers}) > 1:
             raise ModelLoadFailed(f"The workers found different files at {self.model.source}.", "source")
+        self._loaded_at = self._loaded_at or now
         if not (self._text_stages_are_ready() and self._adapters_fit(workers, outbox, now)):
+            if now - self._loaded_at > self._settings.unavailable_timeout:
+                raise Unavailable(
+                    f"The small files and adapters of {self.model.source} were not read in time."
+                )
             return None
         is_stored = all(worker.status.worker and worker.status.worker.is_stored for worker in workers)
-        return workers[0].status.fingerprint, Version(self.launch_id, self.model, self.change.key, is_stored)
+        return launched_version(workers[0].status.fingerprint, self.launch_id), Version(
+            self.launch_id, self.model, self.change.key, is_stored
+        )
 
     def _launch_statuses(self) -> list[LaunchStatus | None]:
         """One for each launcher."""
@@ -118,6 +128,10 @@ class ModelTrial:
                 self.displaced_version = old.version
                 self._enter("draining", now)
                 return
+        if "--trust-remote-code" in launch.error:
+            raise ModelLoadFailed(
+                f"{self.model.source} needs remote code, which this route never runs.", "source"
+            )
         rollback = " The old version is starting again." if self.phase == "alone" else ""
         raise ModelLoadFailed(launch.error + rollback, "source")
 
@@ -131,7 +145,8 @@ class ModelTrial:
         launches = [
             launch for each in registry.peers.with_role("launcher") for launch in each.status.launches
         ]
-        if all(launch.version in current for launch in launches) and not registry.workers_of(version):
+        are_current = all(any(registry.is_launch_of(each, launch) for each in current) for launch in launches)
+        if are_current and not registry.workers_of(version):
             self._enter("alone", now)
 
     def _enter(self, phase: Phase, now: float) -> None:

@@ -6,7 +6,15 @@ from broker.models.catalog import Version
 from broker.models.model_trial import ModelTrial
 from broker.models.registry import ModelRegistry
 from broker.peers import Peer
-from tokenline.protocol.models import DEFAULT_LAUNCH, Launch, LaunchPlan, TextModel
+from tokenline.protocol.models import (
+    DEFAULT_LAUNCH,
+    Launch,
+    LaunchPlan,
+    ModelSource,
+    TextModel,
+    fingerprint_in,
+)
+from tokenline.runtime.model_options import TEMPLATE_TEXT
 
 
 def text_models_for(stage: Peer, registry: ModelRegistry, trial: ModelTrial | None) -> tuple[TextModel, ...]:
@@ -30,6 +38,13 @@ def versions_to_finish(registry: ModelRegistry, trial: ModelTrial | None) -> lis
     return [version for version in retired if not registry.catalog.versions[version].is_stored]
 
 
+def _for_workers(model: ModelSource) -> ModelSource:
+    """A command line has no room for a template, which they do not use."""
+    return replace(
+        model, options={name: text for name, text in model.options.items() if name != TEMPLATE_TEXT}
+    )
+
+
 class LaunchPlanner:
     """For one launcher, at one moment."""
 
@@ -47,27 +62,33 @@ class LaunchPlanner:
         ]
 
     def plan(self) -> LaunchPlan:
-        registry, trial, own_version = self._registry, self._trial, self._own_version()
+        registry, trial, own = self._registry, self._trial, self._own_fingerprint()
         launches = []
-        if self._key not in registry.catalog.entries and own_version != self._stopped_version:
-            launches.append((Launch(DEFAULT_LAUNCH, version=own_version), self._key))
+        if self._key not in registry.catalog.entries and own != self._stopped_version:
+            launches.append((Launch(DEFAULT_LAUNCH, fingerprint=own), self._key))
         retired = registry.retired_versions()
-        for fingerprint, version in registry.catalog.versions.items():
-            is_wanted = fingerprint not in retired or self._is_still_wanted(fingerprint, version)
-            if not is_wanted or fingerprint == self._stopped_version:
+        for version, launched in registry.catalog.versions.items():
+            is_wanted = version not in retired or self._is_still_wanted(version, launched)
+            if not is_wanted or version == self._stopped_version:
                 continue
-            if not (version.was_static and fingerprint == own_version):
-                launches.append((Launch(version.launch_id, version.model, fingerprint), version.key))
+            if version != own:
+                launches.append(
+                    (
+                        Launch(launched.launch_id, _for_workers(launched.model), fingerprint_in(version)),
+                        launched.key,
+                    )
+                )
             elif all(launch.id != DEFAULT_LAUNCH for launch, _ in launches):
-                launches.append((Launch(DEFAULT_LAUNCH, version=fingerprint), self._key))
+                launches.append((Launch(DEFAULT_LAUNCH, fingerprint=own), self._key))
         if trial and trial.launch_id:
-            launches.append((Launch(trial.launch_id, trial.model, is_trial=True), trial.change.key))
-        pinned = {*registry.catalog.versions, *(model.version for model in registry.table.models.values())}
-        return LaunchPlan(
-            tuple(self._with_neighbours(*each) for each in launches), tuple(sorted(pinned - {""}))
-        )
+            launches.append(
+                (Launch(trial.launch_id, _for_workers(trial.model), is_trial=True), trial.change.key)
+            )
+        versions = {*registry.catalog.versions, *(model.version for model in registry.table.models.values())}
+        pinned = sorted(set(map(fingerprint_in, versions - {""})))
+        return LaunchPlan(tuple(self._with_neighbours(*each) for each in launches), tuple(pinned))
 
-    def _own_version(self) -> str:
+    def _own_fingerprint(self) -> str:
         """What its own `--model` was when it first loaded, where models are changed through the API.
 
         Elsewhere a worker that restarts takes the files as they are, which is then how a model is changed.
@@ -76,8 +97,8 @@ class LaunchPlanner:
         if not (registry.settings.admin_key or registry.catalog.entries or self._trial):
             return ""
         for launch in self._launcher.launches:
-            if launch.id == DEFAULT_LAUNCH and launch.version:
-                return launch.version
+            if launch.id == DEFAULT_LAUNCH and launch.fingerprint:
+                return launch.fingerprint
         if self._stopped_version and self._trial and self._trial.change.key == self._key:
             return self._stopped_version
         own_workers = (peer for peer in self._workers_here if peer.launch_id == DEFAULT_LAUNCH)
@@ -85,16 +106,14 @@ class LaunchPlanner:
             (peer.status.fingerprint for peer in own_workers if peer.status.model == self._launcher.model), ""
         )
 
-    def _is_still_wanted(self, fingerprint: str, version: Version) -> bool:
-        workers = self._registry.workers_of(fingerprint)
-        if any(not worker.launch_id for worker in workers):
-            # It has workers that were started by hand.
-            is_running_here = any(launch.version == fingerprint for launch in self._launcher.launches)
-            if not is_running_here:
-                return False
-        return self._registry.demand.is_active(fingerprint, self._now) or (
-            bool(workers) and not version.is_stored
-        )
+    def _is_still_wanted(self, version: str, launched: Version) -> bool:
+        registry = self._registry
+        workers = registry.workers_of(version)
+        is_running_here = any(registry.is_launch_of(version, launch) for launch in self._launcher.launches)
+        has_workers_started_by_hand = any(not worker.launch_id for worker in workers)
+        if has_workers_started_by_hand and not is_running_here:
+            return False
+        return registry.demand.is_active(version, self._now) or (is_running_here and not launched.is_stored)
 
     def _with_neighbours(self, launch: Launch, key: str) -> Launch:
         """To a worker, mapped weights and the unused part of a cache look like free memory."""
@@ -103,11 +122,11 @@ class LaunchPlanner:
         weight_bytes: dict[str, int] = {}
         cache_bytes = 0
         for peer in self._workers_here:
-            worker, version = peer.status.worker, peer.status.fingerprint
-            if worker is None or peer.launch_id == launch.id or version == launch.version:
+            worker, fingerprint = peer.status.worker, peer.status.fingerprint
+            if worker is None or peer.launch_id == launch.id:
                 continue
-            if worker.is_stored:
-                weight_bytes[version] = sum(rank.weight_bytes for rank in worker.ranks)
-            if version in of_other_models:
+            if worker.is_stored and fingerprint != launch.fingerprint:
+                weight_bytes[fingerprint] = sum(rank.weight_bytes for rank in worker.ranks)
+            if peer.version in of_other_models:
                 cache_bytes += sum(rank.kv_bytes for rank in worker.ranks)
         return replace(launch, other_weight_bytes=sum(weight_bytes.values()), other_cache_bytes=cache_bytes)

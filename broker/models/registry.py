@@ -10,7 +10,7 @@ from broker.models.text_models import TextNeed
 from broker.numerics import NumericsAffinity
 from broker.peers import Peer, Peers
 from broker.promises import Promises
-from tokenline.protocol.models import DEFAULT_MODEL
+from tokenline.protocol.models import DEFAULT_LAUNCH, DEFAULT_MODEL, LaunchStatus
 from tokenline.runtime.settings import Settings
 
 
@@ -49,8 +49,13 @@ class ModelRegistry:
         return self.by_version[version].all if version in self.by_version else []
 
     def retired_versions(self) -> list[str]:
-        current = {model.version for model in self.table.models.values()}
+        current = {entry.version for entry in self.catalog.entries.values()}
         return [version for version in self.catalog.versions if version not in current]
+
+    def is_launch_of(self, version: str, launch: LaunchStatus) -> bool:
+        if launch.id == DEFAULT_LAUNCH:
+            return launch.fingerprint == version
+        return version in self.catalog.versions and launch.id == self.catalog.versions[version].launch_id
 
     def version_for(self, stored_fingerprint: str) -> str:
         """A request in stored format 1 has another kind of fingerprint."""
@@ -109,11 +114,14 @@ class ModelRegistry:
 
     def _group_workers(self, now: float) -> None:
         """Those that are on trial serve nothing. Nor do those of a launch that has been dropped."""
-        launch_ids = {version.launch_id for version in self.catalog.versions.values()}
+        by_launch = {launched.launch_id: version for version, launched in self.catalog.versions.items()}
         serving: dict[str, dict[str, Peer]] = {}
         for peer in self.peers.with_role("worker"):
-            if is_static(peer.status) or peer.launch_id in launch_ids:
-                serving.setdefault(peer.status.fingerprint, {})[peer.identity] = peer
+            peer.version = (
+                peer.status.fingerprint if is_static(peer.status) else by_launch.get(peer.launch_id, "")
+            )
+            if peer.version:
+                serving.setdefault(peer.version, {})[peer.identity] = peer
         known = {*self.catalog.versions, *(model.version for model in self.table.models.values())}
         for version in serving.keys() | self.by_version.keys():
             workers = self.by_version.setdefault(version, VersionWorkers(self.settings))

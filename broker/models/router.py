@@ -58,7 +58,10 @@ class Router:
         """Empty unless every launcher that has tried to start it has failed."""
         launchers = self._registry.peers.with_role("launcher")
         launches = [
-            launch for each in launchers for launch in each.status.launches if launch.version == version
+            launch
+            for each in launchers
+            for launch in each.status.launches
+            if self._registry.is_launch_of(version, launch)
         ]
         have_failed = [
             launch.error and (counting_memory or not launch.is_out_of_memory) for launch in launches

@@ -91,8 +91,9 @@ class StaticModels:
         known_default = live.get(DEFAULT_MODEL) or catalog.static.get(DEFAULT_MODEL)
         default_names = {*self._own.model_names, *(known_default.names if default and known_default else ())}
         for worker in workers:
-            has_own_name = worker.worker is not None and names_of(worker)[0] != _source_of(worker).source
-            is_copy = known_default and worker.fingerprint == known_default.version and not has_own_name
+            is_copy = (
+                known_default and worker.fingerprint == known_default.version and not _has_own_name(worker)
+            )
             key = names_of(worker)[0]
             if worker is default or is_copy or default_names & set(names_of(worker)):
                 key = DEFAULT_MODEL
@@ -105,15 +106,16 @@ class StaticModels:
     def _find_default(self, workers: list[StageStatus], catalog: Catalog) -> StageStatus | None:
         """The worker that other stages were given the name of, or else one that has come in its place."""
         unregistered = [worker for worker in workers if names_of(worker)[0] not in catalog.static]
+        unnamed = [worker for worker in unregistered if not _has_own_name(worker)]
         for stage in [self._own, *(peer.status for peer in self._peers.with_role("gateway"))]:
             by_name = (worker for worker in workers if set(names_of(worker)) & set(names_of(stage)))
-            by_source = (worker for worker in unregistered if worker.model == stage.model)
+            by_source = (worker for worker in unnamed if worker.model == stage.model)
             namesake = next(by_name, None) or next(by_source, None)
             # A gateway may be for a model that is not the default.
             if namesake and (stage is self._own or namesake in unregistered):
                 return namesake
         known = catalog.static.get(DEFAULT_MODEL)
-        if copy := next((each for each in unregistered if known and each.fingerprint == known.version), None):
+        if copy := next((each for each in unnamed if known and each.fingerprint == known.version), None):
             return copy
         launchers = [peer.status for peer in self._peers.with_role("launcher")]
         is_expected = any(_is_namesake(launcher, self._own) for launcher in launchers)
@@ -122,6 +124,10 @@ class StaticModels:
 
 def _is_namesake(one: StageStatus, other: StageStatus) -> bool:
     return one.model == other.model or bool(set(names_of(one)) & set(names_of(other)))
+
+
+def _has_own_name(worker: StageStatus) -> bool:
+    return names_of(worker)[0] != _source_of(worker).source
 
 
 def _source_of(worker: StageStatus) -> ModelSource:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from broker.models.catalog import Catalog
 from tokenline.errors import ModelNotFound
-from tokenline.protocol.models import DEFAULT_MODEL, MAX_NAMES, Adapter, ModelSource
+from tokenline.protocol.models import DEFAULT_MODEL, MAX_NAMES, Adapter, ModelSource, fingerprint_in
 from tokenline.runtime.fingerprints import fingerprint_of
 from tokenline.runtime.settings import Settings
 
@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 @lru_cache(4 * MAX_NAMES)
 def public_version(version: str, adapter_id: str) -> str:
-    return fingerprint_of([version, adapter_id])
+    return fingerprint_of([fingerprint_in(version), adapter_id])
 
 
 class ModelTable:

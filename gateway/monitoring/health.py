@@ -33,7 +33,7 @@ def _processes(
         worker = {_PUBLIC_NAMES.get(name, name): value for name, value in asdict(stage.worker).items()}
         for name in _PRIVATE_FIELDS:
             del worker[name]
-        worker |= models.get(stage.fingerprint, {"model": None, "version": None})
+        worker |= models.get(stage.version, {"model": None, "version": None})
         worker["fingerprint"] = stage.fingerprint
         worker["requests"] = stage.requests
         ranks = worker.pop("ranks")
@@ -82,6 +82,7 @@ def health_routes(service: RequestService) -> Router:
                 "deterministic": one_numerics and all(worker.deterministic for worker in workers),
                 "queued": cluster.queued,
                 "models": model_statuses(service.broker),
+                "changes": [{"name": each.name, "source": each.source or None} for each in cluster.changes],
                 "stages": _processes(cluster.stages, worker_models(service.broker)),
             }
         )

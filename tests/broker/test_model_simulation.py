@@ -20,6 +20,7 @@ from tokenline.protocol.models import (
     LaunchStatus,
     ModelChange,
     TextModelStatus,
+    fingerprint_in,
 )
 from tokenline.protocol.request import Job, Request, SamplingParams
 from tokenline.runtime.settings import Settings
@@ -139,7 +140,7 @@ class World:
             held = tuple(self.running) if role == "detokenizer" else ()
             self.send(role, wire.Heartbeat(replace(status_of(role), text_models=loaded), held, self.epoch))
         launches = tuple(
-            LaunchStatus(each.id, 1, each.version, *self.failures.get(each.id, ()))
+            LaunchStatus(each.id, 1, each.fingerprint, *self.failures.get(each.id, ()))
             for each in self.launches.values()
         )
         self.send(
@@ -158,7 +159,12 @@ class World:
                 self.send(to, wire.Tokenized(attempt, Job(((1,),), (1,), SamplingParams())))
             case wire.Assignment(attempt) if to == message.worker:
                 accepted_for = self.store.redis.hget(f"tokenline:request:{message.request_id}", "fingerprint")
+                (launch,) = [
+                    self.launches[each] for each, identity in self.identities.items() if identity == to
+                ]
                 assert message.fingerprint == accepted_for
+                assert self.worker_status(launch).fingerprint == fingerprint_in(accepted_for)
+                assert accepted_for.partition("@")[2] in ("", launch.id)
                 assert message.text_model == ("other" if accepted_for.startswith("other") else "")
                 self.running[attempt] = message, self.tick_count + TICKS_PER_REQUEST
             case wire.Abort(attempt):
@@ -234,8 +240,7 @@ def test_every_request_ends_on_its_version_and_every_change_ends(store, seed):
     for _ in range(20):
         world.tick()
     models = world.broker.models.registry.table.models
-    assert {key: model.version.split("-")[1] for key, model in models.items()} == expected
-    assert {world.worker_status(each).weights_fingerprint for each in world.launches.values()} == {
-        *expected.values()
-    }
+    assert {key: fingerprint_in(model.version).split("-")[1] for key, model in models.items()} == expected
+    running = [world.worker_status(each).weights_fingerprint for each in world.launches.values()]
+    assert sorted(running) == sorted(expected.values())
     assert world.identities.keys() == world.launches.keys()

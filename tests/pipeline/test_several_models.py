@@ -1,6 +1,7 @@
 """Models with tokenizers, templates and limits of their own, behind one gateway, broker and Redis."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from signal import SIGSTOP
 
 import pytest
@@ -80,6 +81,57 @@ def test_a_deleted_model_ends_its_requests_and_then_stops(server, tmp_path):
             server.client.generate(model="third", **CHAT)
     assert list(server.client.events(running))[-1]["state"] == "completed"
     wait_for_workers(server, 2)
+
+
+def test_names_with_the_same_weights_have_their_own_workers_and_limits(server, hashed_model):
+    def limits():
+        return {model["id"]: model["max_model_len"] for model in server.client.models()}
+
+    before, body = limits(), {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True, "background": True}
+    put(server, "twin", hashed_model, kv_cache_tokens=256)
+    with server.steps.held():
+        running = server.client.submit(model="twin", **body)
+        put(server, "twin", hashed_model, kv_cache_tokens=32)
+        assert limits() == before | {"twin": 32}
+    assert list(server.client.events(running))[-1]["state"] == "completed"
+    assert admin(server, "DELETE", "twin").is_success
+    wait_for_workers(server, 2)
+
+
+def test_a_template_is_kept_as_it_was_when_it_was_put(server, hashed_model, tmp_path):
+    for text in ("one", "two"):
+        (tmp_path / "template").write_text(text)
+        put(server, "templated", hashed_model, chat_template=tmp_path / "template")
+        (tmp_path / "template").unlink()
+        if text == "two":
+            server.signal(server.pid("tokenizer"))
+        accepted = next(server.client.stream(model="templated", return_token_ids=True, **CHAT))
+        assert (
+            server.http.post("/detokenize", json={"tokens": accepted["prompt_token_ids"][0]}).json()["prompt"]
+            == text
+        )
+    assert admin(server, "DELETE", "templated").is_success
+    wait_for_workers(server, 2)
+
+
+def test_a_load_that_hangs_shows_in_the_status_and_can_be_cancelled(server, tmp_path):
+    write_version(tmp_path, 1)
+    with server.without_restarts(), ThreadPoolExecutor(1) as pool:
+        putting = pool.submit(admin, server, "PUT", "stuck", source=tmp_path)
+        wait_until(lambda: server.client.status()["changes"] == [{"name": "stuck", "source": str(tmp_path)}])
+        assert admin(server, "DELETE", "stuck").is_success
+        assert putting.result().status_code == 409 and "later change" in putting.result().text
+
+
+def test_the_first_weights_can_be_served_by_hand_under_another_name(server, hashed_model, tmp_path):
+    put(server, "first", write_version(tmp_path / "new", 3))
+    broker = server.redis_url.replace("unix://", "ipc://").replace("redis.sock", "broker.sock")
+    with Stages(
+        tmp_path, port=0, model=server.model, served_model_name="last-week", broker_address=broker
+    ) as stages:
+        stages.start(TOY_WORKER)
+        wait_until(lambda: "last-week" in [model["id"] for model in server.client.models()])
+        assert server.client.generate(model="last-week", **CHAT)["state"] == "completed"
 
 
 def test_a_worker_started_by_hand_joins_and_is_waited_for_when_it_restarts(hashed_model, tmp_path, redis_url):

@@ -126,6 +126,8 @@ def status(flags: argparse.Namespace) -> int:
         models = server.get("models", [])
         for model in models:
             print(_model_line(model))
+        for change in server.get("changes", []):
+            print(f"{'pending':<12} {change['name']}: {change['source'] or 'to be deleted'}")
         has_several = sum(1 + len(model["old_versions"]) for model in models if not model["base"]) > 1
         for stage in sorted(server["stages"], key=lambda stage: stage["role"]):
             line = f"{stage['role']:<12} pid {stage['pid']:<8} {stage['host']}"
@@ -135,6 +137,6 @@ def status(flags: argparse.Namespace) -> int:
                     f"{stage['running']} running, cache {stage['kv_tokens_used']}/{stage['kv_tokens']} tokens"
                 )
                 if has_several:
-                    line += f", {stage['model']} {stage['version']}" if stage["model"] else ", on trial"
+                    line += f", {stage['model']} {stage['version']}" if stage["model"] else ", for no name"
             print(line)
     return 0 if server["ready"] else 1

@@ -13,6 +13,7 @@ from tokenline.protocol.models import (
     LaunchStatus,
     ModelCard,
     ModelSource,
+    PendingChange,
     TextModel,
     TextModelStatus,
 )
@@ -103,6 +104,8 @@ class StageStatus:
     store_error: str = ""
     # From a tokenizer or a detokenizer: by id, those of its Welcome that it has finished with.
     text_models: dict[str, TextModelStatus] = field(default_factory=dict)
+    # The broker fills it in for a worker. Empty while that is on trial, or no longer wanted.
+    version: str = ""
     # From a launcher.
     launches: tuple[LaunchStatus, ...] = ()
 
@@ -128,6 +131,8 @@ class ClusterStatus:
     store_error: str = ""
     # The default model first, unless it has been deleted. None until the broker has read the catalog.
     models: tuple[ModelCard, ...] | None = None
+    # Those that have yet to be made, oldest first.
+    changes: tuple[PendingChange, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Models, their versions and their adapters, as stages describe them to each other and to Redis.
 
-A model's *key* is its first name, or DEFAULT_MODEL. A *version* is a worker's fingerprint: of the tokenizer,
-a hyphen, and of the weights. A request is bound to one version when it is accepted.
+A model's *key* is its first name, or DEFAULT_MODEL. A request is bound to one *version* when it is accepted.
+A static model's version is its workers' fingerprint. That of a model that was put also has the id of its
+launch, since two launches of the same weights may have other limits.
 """
 
 from dataclasses import dataclass, field
@@ -15,6 +16,14 @@ DEFAULT_MODEL = ""
 DEFAULT_LAUNCH = "default"
 MAX_NAMES = 1024
 MAX_PENDING_CHANGES = 64
+
+
+def launched_version(fingerprint: str, launch_id: str) -> str:
+    return f"{fingerprint}@{launch_id}"
+
+
+def fingerprint_in(version: str) -> str:
+    return version.partition("@")[0]
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,7 @@ class Launch:
     # None for DEFAULT_LAUNCH.
     model: ModelSource | None = None
     # If set, a worker must load exactly this: from the store, or else from files that still have it.
-    version: str = ""
+    fingerprint: str = ""
     # New weights, which serve nothing yet. Each worker tries a step first, and a failure is final.
     is_trial: bool = False
     # On the launcher's host, of the other workers: the weights that they map, and the caches of other models.
@@ -78,8 +87,8 @@ class LaunchPlan:
     """A launcher stops whatever is not here."""
 
     launches: tuple[Launch, ...]
-    # Versions that it is to keep in the store, whether or not they run.
-    pinned_versions: tuple[str, ...] = ()
+    # Fingerprints of what it is to keep in the store, whether or not that runs.
+    pinned: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,8 +97,8 @@ class LaunchStatus:
 
     id: str
     num_workers: int
-    # The version that it last was told, or for DEFAULT_LAUNCH the first.
-    version: str = ""
+    # As it was last told, or for DEFAULT_LAUNCH first.
+    fingerprint: str = ""
     # Why its last worker could not start. Empty again once one has.
     error: str = ""
     is_out_of_memory: bool = False
@@ -116,15 +125,15 @@ class ModelCard:
     is_replaced: bool = False
     # None while it has no worker.
     max_model_len: int | None = None
-    # None leaves it to the gateway's setting for the default model, and is no limit for any other.
+    # None is no limit; but a default model that has not been replaced has the gateway's.
     max_input_tokens: int | None = None
     # None leaves it to the gateway's setting.
     max_queue: int | None = None
     # Requests in the broker. 0 for an adapter.
     queued: int = 0
-    # The workers' `fingerprint` for it.
-    worker_fingerprint: str = ""
-    # By the workers' `fingerprint`: its older versions that requests still need.
+    # The `version` in its workers' statuses.
+    worker_version: str = ""
+    # By the same: its older versions that requests still need.
     old_versions: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -153,3 +162,10 @@ class ChangeResult:
     # As in ModelCard. Empty for a deletion or an error.
     version: str = ""
     error: ErrorRecord | None = None
+
+
+@dataclass(frozen=True)
+class PendingChange:
+    name: str
+    # Empty for a deletion.
+    source: str

@@ -47,6 +47,8 @@ class KVFolders:
     def __init__(self, settings: Settings) -> None:
         self.root = settings.kv_cache_dir
         self._server = fingerprint_of(settings.broker_address)
+        # Then an orphan with another fingerprint may be that of another model, whose successor is on its way.
+        self._has_several_models = bool(settings.admin_key)
         self._claimed: FolderName | None = None
 
     def claim_for_rank_zero(self, fingerprint: str) -> FolderName:
@@ -71,6 +73,8 @@ class KVFolders:
 
     def remove_abandoned(self, fingerprint: str | None = None) -> None:
         """Old orphans; and this server's new ones too, if they have another fingerprint than the given."""
+        if self._has_several_models:
+            fingerprint = None
         for name in self._list():
             with suppress(OSError):
                 is_old = time.time() - self.path(name).stat().st_mtime > ORPHAN_SECONDS

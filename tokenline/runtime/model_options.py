@@ -1,6 +1,7 @@
 """The settings that each model has of its own."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -10,7 +11,9 @@ from tokenline.runtime.settings import Settings
 
 # They say which files are meant, so new weights never inherit them.
 SOURCE_OPTIONS = ("revision", "tokenizer")
-TEXT_OPTIONS = (
+# Beside `chat_template`: what that file held when the model was given it.
+TEMPLATE_TEXT = "chat_template_text"
+_TEXT_SETTINGS = (
     "chat_template",
     "default_chat_template_kwargs",
     "tool_call_parser",
@@ -18,8 +21,9 @@ TEXT_OPTIONS = (
     "max_input_tokens",
     "max_total_tokens",
 )
+TEXT_OPTIONS = (*_TEXT_SETTINGS, TEMPLATE_TEXT)
 # A server's flags set these only for its default model.
-_UNSHARED_OPTIONS = (*TEXT_OPTIONS, "quantize")
+_UNSHARED_OPTIONS = (*_TEXT_SETTINGS, "quantize")
 _SHARED_OPTIONS = (
     "dtype",
     "gpu_memory_fraction",
@@ -33,6 +37,7 @@ _SHARED_OPTIONS = (
 )
 MODEL_OPTIONS = (*SOURCE_OPTIONS, *_UNSHARED_OPTIONS, *_SHARED_OPTIONS)
 
+_MAX_TEMPLATE_BYTES = 256 << 10
 _FIELDS = {setting.name: setting for setting in fields(Settings)}
 
 
@@ -51,16 +56,37 @@ def parse_options(options: Mapping[str, str]) -> dict[str, Any]:
     return parsed
 
 
+def with_template_text(options: dict[str, str]) -> dict[str, str]:
+    """So that the model keeps its template, whatever becomes of the file."""
+    if "chat_template" not in options:
+        return options
+    name, text = options["chat_template"], ""
+    try:
+        if name:
+            path = parse_options({"chat_template": name})["chat_template"]
+            if not path.is_file() or not 0 < path.stat().st_size <= _MAX_TEMPLATE_BYTES:
+                raise ValueError(f"it is not a file of 1 to {_MAX_TEMPLATE_BYTES} bytes")
+            text = path.read_bytes().decode()
+    except (OSError, ValueError) as error:
+        raise InvalidRequest(f"Cannot read the `chat_template` {name}: {error}.", "chat_template") from None
+    return options | {TEMPLATE_TEXT: text}
+
+
 def settings_for(model: ModelSource, own: Settings) -> Settings:
     """A stage's settings for a model other than the one that it was started with. It runs no remote code."""
     reset = [*SOURCE_OPTIONS, "served_model_name", "lora_modules", "trust_remote_code"]
     if not model.is_default:
         reset += _UNSHARED_OPTIONS
     defaults: dict[str, Any] = {name: _FIELDS[name].default for name in reset}
-    return replace(own, model=model.source, **defaults | parse_options(model.options))
+    options = {name: text for name, text in model.options.items() if name != TEMPLATE_TEXT}
+    return replace(own, model=model.source, **defaults | parse_options(options))
 
 
 def options_of(settings: Settings) -> dict[str, str]:
     """Those that are not at their defaults."""
     values = {name: getattr(settings, name) for name in MODEL_OPTIONS}
-    return {name: str(value) for name, value in values.items() if value != _FIELDS[name].default}
+    options = {name: str(value) for name, value in values.items() if value != _FIELDS[name].default}
+    # A worker of the default model need not have the file, and its tokenizers have their own flag.
+    with suppress(InvalidRequest):
+        return with_template_text(options)
+    return options

@@ -1,15 +1,18 @@
 """The models that a tokenizer or a detokenizer has loaded beside its own, as the broker asks."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from tokenline.errors import TokenlineError
 from tokenline.protocol.models import TextModel
 from tokenline.runtime.model_files import ModelFiles
-from tokenline.runtime.model_options import settings_for
+from tokenline.runtime.model_options import TEMPLATE_TEXT, settings_for
 from tokenline.runtime.model_snapshots import small_files
 from tokenline.runtime.settings import Settings
 
@@ -60,7 +63,13 @@ class TextModels(Generic[Loaded]):
 
     def _read(self, model: TextModel) -> Loaded:
         settings = settings_for(model.model, self._settings)
-        return self._load(small_files(settings, model.tokenizer_fingerprint), settings)
+        files = small_files(settings, model.tokenizer_fingerprint)
+        if not (template := model.model.options.get(TEMPLATE_TEXT)):
+            return self._load(files, settings)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / Path(model.model.options["chat_template"]).name
+            path.write_bytes(template.encode())
+            return self._load(files, replace(settings, chat_template=path))
 
     def _collect(self, now: float) -> None:
         if not (self._loading and self._loading[1].done()):

@@ -49,7 +49,9 @@ class LaunchedWorkers:
 
     def status(self) -> LaunchStatus:
         message, is_out_of_memory = self.failure or StartupFailure("")
-        return LaunchStatus(self.launch.id, len(self._slots), self.launch.version, message, is_out_of_memory)
+        return LaunchStatus(
+            self.launch.id, len(self._slots), self.launch.fingerprint, message, is_out_of_memory
+        )
 
     def tend(self, spare: Child, spare_ranks: int, now: float) -> None:
         for slot in self._slots:
@@ -65,7 +67,7 @@ class LaunchedWorkers:
                 if spare.process and spare_ranks == self.settings.tensor_parallel:
                     slot.child.take_process_of(spare, takeover, now)
                 else:
-                    slot.child.start_if_due(now, [takeover.as_flag()])
+                    self._start(slot, takeover, now)
 
     def remove_files(self) -> None:
         for slot in self._slots:
@@ -81,6 +83,12 @@ class LaunchedWorkers:
         return _Slot(
             child, probes, probes.alive_file.with_suffix(".error"), index * self.settings.tensor_parallel
         )
+
+    def _start(self, slot: _Slot, takeover: Takeover, now: float) -> None:
+        try:
+            slot.child.start_if_due(now, [takeover.as_flag()])
+        except OSError as error:
+            self.failure = StartupFailure(f"The {slot.child.name} cannot be started: {error.strerror}.")
 
     def _on_exit(self, slot: _Slot, exit_code: int) -> None:
         said = StartupFailure.take_from(slot.error_file)

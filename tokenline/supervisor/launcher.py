@@ -32,7 +32,7 @@ class Launcher:
         self._settings = settings = stage.settings
         self._folder = folder
         self._serials = count()
-        self._own_version = ""
+        self._own_fingerprint = ""
         # With the time at which they are killed.
         self._stopping: dict[LaunchedWorkers, float] = {}
         self._pins = VersionPins(settings)
@@ -98,11 +98,11 @@ class Launcher:
 
     def _follow(self, plan: LaunchPlan, now: float) -> None:
         self.has_plan = True
-        self._pins.follow(plan.pinned_versions, now)
+        self._pins.follow(plan.pinned, now)
         wanted = {launch.id: launch for launch in plan.launches}
         if own := wanted.get(DEFAULT_LAUNCH):
-            self._own_version = self._own_version or own.version
-            wanted[DEFAULT_LAUNCH] = replace(own, version=self._own_version)
+            self._own_fingerprint = self._own_fingerprint or own.fingerprint
+            wanted[DEFAULT_LAUNCH] = replace(own, fingerprint=self._own_fingerprint)
         for launch_id in self.launches.keys() - wanted.keys():
             unwanted = self.launches.pop(launch_id)
             self._stopping[unwanted] = now + GRACE_SECONDS

@@ -281,7 +281,7 @@ class Supervisor:
         key = ' -H "Authorization: Bearer $KEY"' if settings.api_key else ""
         grpc = f"{host}:{settings.grpc_port}" if settings.grpc_port else "off"
         print(
-            f"\nTokenline is serving {settings.model} at {url}\n"
+            f"\nTokenline is serving {settings.model_name} at {url}\n"
             f"gRPC: {grpc}\n"
             f"Redis: {redis}\n\n"
             f"  curl -N {url}/v1/{route}{key} -d '{{{body}, \"stream\": true}}'\n",

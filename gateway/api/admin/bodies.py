@@ -14,6 +14,7 @@ from tokenline.schemas.limits import MAX_MODEL_NAME_CHARACTERS, MAX_NAME_CHARACT
 from tokenline.schemas.reading import StrictModel, parse_body
 
 _NAME_PART = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:@+=-]*")
+_MAX_PROCESSES = 64
 _OBJECT_OPTION = "default_chat_template_kwargs"
 
 
@@ -70,7 +71,11 @@ def parse_put_body(content: dict[str, Any]) -> Wanted:
     body = parse_body(PutModelBody, content)
     # From `content`, since here a null is not the same as a field that is left out.
     options = {name: _option_text(name, content[name]) for name in MODEL_OPTIONS if name in content}
-    parse_options(options)
+    parsed = parse_options(options)
+    if parsed.get("workers", 1) * parsed.get("tensor_parallel", 1) > _MAX_PROCESSES:
+        raise InvalidRequest(
+            f"`workers` times `tensor_parallel` must be at most {_MAX_PROCESSES}.", "workers"
+        )
     return Wanted(body.source, body.base, options)
 
 

@@ -9,6 +9,7 @@ from gateway.model_directory import listed
 from gateway.request_service import RequestService
 from tokenline.errors import InvalidRequest, Unavailable, UnsupportedParameter
 from tokenline.protocol.models import DEFAULT_MODEL, ModelChange
+from tokenline.runtime.model_options import with_template_text
 
 _PATH_OPTIONS = ("tokenizer", "chat_template")
 _LOOK_SECONDS = 60
@@ -34,7 +35,13 @@ class ChangePlanner:
         old = self._models.by_key.get(key)
         old_base = old.card.base if old else None
         if not is_adapter and wanted.base is None and old_base is None and config is None:
-            return ModelChange(change_id, key, "put_model", wanted.source, wanted.options)
+            return ModelChange(
+                change_id,
+                key,
+                "put_model",
+                wanted.source,
+                await asyncio.to_thread(with_template_text, wanted.options),
+            )
         options = {option: text for option, text in wanted.options.items() if text}
         if others := options.keys() - {"revision"}:
             option = min(others)
