@@ -62,6 +62,8 @@ class Batch:
     # Each is followed by its hash.
     sealed_blocks: "array[int]" = field(default_factory=_int32_array)
     sealed_side_units: "array[int]" = field(default_factory=_int32_array)
+    # Each chunk's adapter, by its handle or 0. Empty if no chunk has one.
+    adapter_handles: "array[int]" = field(default_factory=_int32_array)
 
     def add_chunk(
         self, token_ids: Iterable[int], first_position: int, block_table: Iterable[int], num_logits: int

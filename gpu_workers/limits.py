@@ -41,6 +41,7 @@ def choose_scheduler_config(
         max_context_tokens_per_request=_max_context_tokens_per_request(weights),
         plain_prefill_depth=_plain_prefill_depth(weights),
         sliding_window=weights.sliding_window,
+        max_loras=settings.max_loras,
     )
     config = _lowest_of_all_ranks(config, tp_group)
     weights.warm_up(batch_limits(weights, config))

@@ -6,12 +6,13 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import torch
 
 from gpu_workers.backends.cpu.backend import CpuBackend, CpuExecutor
 from gpu_workers.backends.cpu.paths import numerics_of
-from gpu_workers.backends.interface import CPU, Backend, LoadedWeights
+from gpu_workers.backends.interface import CPU, Backend, LoadedWeights, LoraExecutor
 from gpu_workers.backends.selection import select_backend
 from gpu_workers.checkpoint_version import CheckpointVersion
 from gpu_workers.distributed.group import TensorParallelGroup
@@ -19,6 +20,9 @@ from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.kv_adoption import CacheAdoption, private_cache
 from gpu_workers.kv_cache.sizing import FileBackedMemory
 from gpu_workers.limits import batch_limits, cache_bytes, choose_scheduler_config
+from gpu_workers.lora.library import AdapterLibrary
+from gpu_workers.lora.loader import ThreadedAdapterLoader
+from gpu_workers.lora.store import AdapterStore
 from gpu_workers.memory import check_weights_fit, out_of_gpu_memory, release_freed_memory
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.models.architecture import Architecture
@@ -117,6 +121,7 @@ def _describe_weights(
         is_recurrent=bool(cache_spec.state_shapes),
         state_slot_bytes=sizes.state_slot,
         uses_long_rope_factors=architecture.uses_long_rope_factors,
+        lora_targets=decoder.lora_targets if backend.runs_adapters else None,
     )
 
 
@@ -259,6 +264,9 @@ def _make_runner(
     )
     is_stored = all(tp_group.all_gather_json(weights.mapped_bytes > 0))
     ranks = tuple(RankStatus(**fields) for fields in tp_group.all_gather_json(vars(this_rank)))
+    library = AdapterLibrary(
+        AdapterStore.of(settings), weights.backend, weights.lora_targets, settings.max_lora_rank
+    )
     return ModelRunner(
         weights=weights,
         executor=executor,
@@ -271,6 +279,8 @@ def _make_runner(
         platform_fingerprint=platform_fingerprint(weights, tp_group),
         grammars=Grammars(files, weights.vocab_size),
         kept_cache=kept_cache,
+        # The library refuses every adapter before another kind of executor is asked.
+        adapter_loader=ThreadedAdapterLoader(library, cast(LoraExecutor, executor), tp_group),
         is_stored=is_stored,
     )
 

@@ -8,6 +8,7 @@ from gpu_workers.distributed.group import TensorParallelGroup, detecting_lost_ra
 from gpu_workers.engine.engine import Engine
 from gpu_workers.engine.scheduler import SchedulerConfig
 from gpu_workers.kv_adoption import KeptCache
+from gpu_workers.lora.loader import ThreadedAdapterLoader
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from tokenline.protocol.messages import RankStatus
 from tokenline.runtime.grammars import Grammars
@@ -28,12 +29,13 @@ class ModelRunner:
     platform_fingerprint: str
     grammars: Grammars
     kept_cache: KeptCache
+    adapter_loader: ThreadedAdapterLoader
     # Whether the weight store has the weights of every rank.
     is_stored: bool
 
     def make_engine(self) -> Engine:
         """Engines of one runner share its cache, so use one at a time."""
-        return Engine(self.scheduler_config, self.execute_model, self.grammars.matcher)
+        return Engine(self.scheduler_config, self.execute_model, self.grammars.matcher, self.adapter_loader)
 
     def execute_model(self, batch: Batch, sampler_inputs: list[SamplerInput]) -> list[SamplerOutput]:
         self.forward(batch)
@@ -53,10 +55,12 @@ class ModelRunner:
             self.tp_group.broadcast(_PING)
 
     def follow_rank_zero(self) -> bool:
-        """On the other ranks: waits for a batch and runs it. False if a ping came instead."""
+        """On the other ranks: waits for a batch or an adapter, and takes it. False if a ping came."""
         payload = self.tp_group.broadcast()
         if payload == _PING:
             return False
+        if self.adapter_loader.follow(payload):
+            return True
         with detecting_lost_ranks():
             self.executor.forward(Batch.from_bytes(payload))
         return True

@@ -10,6 +10,7 @@ from gpu_workers.distributed.monitor import GroupMonitor, leave_group
 from gpu_workers.engine.grammar_warm_up import warm_up_grammars
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.loading import load_model
+from gpu_workers.lora.service import AdapterService
 from gpu_workers.memory import format_size
 from gpu_workers.model_runner import ModelRunner
 from gpu_workers.pinned_version import files_for_version
@@ -87,6 +88,7 @@ def _watch_progress(stage: Stage, runner: ModelRunner, rank_info: RankInfo) -> N
 
 def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint: str) -> NoReturn:
     weights = runner.weights
+    adapters = AdapterService(runner.adapter_loader.library, stage.settings)
     for rank in runner.ranks:
         logger.info(
             "Rank %d on %s: %s of weights, up to %s of cache (%d tokens)",
@@ -122,4 +124,4 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         try_out(
             engine, stage.launch, stage.settings, weights.vocab_size, shares_gpu=weights.device.type == "cuda"
         )
-    run_worker_loop(stage, Worker(engine), model, on_idle=runner.ping_ranks)
+    run_worker_loop(stage, Worker(engine), model, on_idle=runner.ping_ranks, adapters=adapters)

@@ -1,13 +1,13 @@
 """Rank 0's loop: takes the broker's messages, steps the engine, and sends tokens on. It needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 from gpu_workers.worker import Worker
-from tokenline.protocol.messages import RankStatus, StageStatus, WorkerStatus
-from tokenline.protocol.models import ModelSource
+from tokenline.protocol.messages import AdapterChecked, Message, RankStatus, StageStatus, WorkerStatus
+from tokenline.protocol.models import Adapter, ModelSource
 from tokenline.runtime.broker_link import BrokerLink
 from tokenline.runtime.fingerprints import release_fingerprint
 from tokenline.runtime.model_options import options_of
@@ -33,19 +33,47 @@ class ModelInfo:
     estimated_prefill_rate: int = 0
 
 
+class AdapterChecker(Protocol):
+    """What the loop needs of lora/service.py, which imports torch."""
+
+    static_adapters: dict[str, Adapter]
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def receive(self, message: Message) -> None: ...
+
+    def poll(self, ids_in_use: Iterable[str]) -> list[AdapterChecked]: ...
+
+    def wait(self) -> None: ...
+
+
 def run_worker_loop(
-    stage: Stage, worker: Worker, model: ModelInfo, on_idle: Callable[[], object]
+    stage: Stage,
+    worker: Worker,
+    model: ModelInfo,
+    on_idle: Callable[[], object],
+    adapters: AdapterChecker | None = None,
 ) -> NoReturn:
     source = None if stage.launch.model else ModelSource(stage.settings.model, options_of(stage.settings))
     link = BrokerLink(
         stage,
-        status=lambda: _status(stage, worker, model, source),
+        status=lambda: _status(stage, worker, model, source, adapters.static_adapters if adapters else {}),
         held=lambda: worker.detokenizers,
         progress=lambda: worker.progress,
     )
     while True:
-        for message in link.receive(wait=worker.is_blocked or not worker.has_work):
+        is_idle = worker.is_blocked or not worker.has_work
+        if is_idle and adapters and adapters.is_busy:
+            # The socket would not wake it when a check ends.
+            adapters.wait()
+            is_idle = False
+        for message in link.receive(wait=is_idle):
             worker.receive(message)
+            if adapters:
+                adapters.receive(message)
+        for answer in adapters.poll(worker.engine.loaded_adapters) if adapters else ():
+            link.send(answer)
         steps_before = worker.steps
         if worker.has_work:
             worker.step()
@@ -56,7 +84,13 @@ def run_worker_loop(
         worker.outbox.clear()
 
 
-def _status(stage: Stage, worker: Worker, model: ModelInfo, model_source: ModelSource | None) -> StageStatus:
+def _status(
+    stage: Stage,
+    worker: Worker,
+    model: ModelInfo,
+    model_source: ModelSource | None,
+    static_adapters: dict[str, Adapter],
+) -> StageStatus:
     scheduler = worker.engine.scheduler
     details = WorkerStatus(
         backend=model.backend,
@@ -78,6 +112,8 @@ def _status(stage: Stage, worker: Worker, model: ModelInfo, model_source: ModelS
         launch_id=stage.launch.id,
         is_stored=model.is_stored,
         source=model_source,
+        adapters=static_adapters,
+        loaded_adapters=tuple(worker.engine.loaded_adapters),
         **vars(scheduler.stats),
     )
     return stage.status(

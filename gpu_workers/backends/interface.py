@@ -9,6 +9,7 @@ import torch
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec
+from gpu_workers.layers.lora import LoraTargets, LoraWeights
 from gpu_workers.layers.operations import WeightPacker
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
@@ -79,8 +80,18 @@ class Executor(Protocol):
         """Rises at least once for each layer of a step. Another thread calls it, and must not wait."""
 
 
+class LoraExecutor(Executor, Protocol):
+    # By the handles that batches name them with.
+    adapters: dict[int, Any]
+
+    def pack_adapter(self, weights: LoraWeights) -> Any:
+        """This rank's part of it. Another thread calls this, beside steps."""
+
+
 class Backend(WeightPacker, Protocol):
     name: str
+    # If so, it makes a LoraExecutor.
+    runs_adapters: bool
     # Whether a row's bits are independent of everything else in the step.
     deterministic: bool
     step_budget: StepBudget
@@ -124,3 +135,5 @@ class LoadedWeights:
     uses_long_rope_factors: bool = False
     # Of the weight store's file, if they are mapped from there.
     mapped_bytes: int = 0
+    # None unless `make_executor` gives a LoraExecutor.
+    lora_targets: LoraTargets | None = None

@@ -1,6 +1,7 @@
 """Plain PyTorch: the oracle for the other back ends, and what runs where they cannot."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -11,6 +12,7 @@ from gpu_workers.backends.torch_base import TorchBackend, TorchExecutor, copy_bl
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, KVCacheSpec
+from gpu_workers.layers.lora import LoraWeights
 from gpu_workers.layers.operations import FusedLinear
 
 
@@ -19,6 +21,7 @@ class ReferenceBackend(TorchBackend):
     # PyTorch's matmuls change their order of summation with the row count.
     deterministic = False
     has_window_blocks = True
+    runs_adapters = True
 
     def __init__(self, threads: int, device: torch.device) -> None:
         super().__init__(device, torch.float32)
@@ -62,6 +65,15 @@ class ReferenceExecutor(TorchExecutor):
         self._forward = forward
         self._cache = cache
         self._tp_group = tp_group
+        self.adapters: dict[int, LoraWeights] = {}
+
+    def pack_adapter(self, weights: LoraWeights) -> LoraWeights:
+        return {
+            name: replace(
+                module, a=module.a.to(self._device, torch.float32), b=module.b.to(self._device, torch.float32)
+            )
+            for name, module in weights.items()
+        }
 
     def kv_caches(self, in_window_blocks: bool = False) -> Iterator[torch.Tensor]:
         for index, layer in enumerate(self._cache.layers):
@@ -78,6 +90,9 @@ class ReferenceExecutor(TorchExecutor):
                 slots[target] = slots[source]
 
     def compute_logits(self, metadata: AttentionMetadata) -> torch.Tensor:
-        operations = ReferenceOperations(metadata, self._cache, self._tp_group, self.report_progress)
+        adapters = {handle: self.adapters[handle] for handle in metadata.batch.adapter_handles if handle}
+        operations = ReferenceOperations(
+            metadata, self._cache, self._tp_group, self.report_progress, adapters
+        )
         logits: torch.Tensor = self._forward(operations)
         return logits

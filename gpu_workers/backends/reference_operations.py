@@ -1,6 +1,6 @@
 """Each operation in plain PyTorch, as layers/operations.py describes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from gpu_workers.backends.paged_attention import AttentionMetadata, paged_attention
 from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.layers.lora import LoraWeights, adapted_outputs
 from gpu_workers.layers.operations import (
     Activation,
     AttentionSpec,
     ConvSpec,
     DeltaRuleSpec,
     FusedLinear,
+    Linear,
     Norm,
     RouterSpec,
 )
@@ -52,21 +54,38 @@ class ReferenceOperations:
         cache: ReferenceCache,
         tp_group: TensorParallelGroup,
         on_progress: Callable[[], None] = lambda: None,
+        adapters: Mapping[int, LoraWeights] | None = None,
     ) -> None:
         self._on_progress = on_progress
         self._metadata = metadata
         self._cache = cache
         self._tp_group = tp_group
+        # Those that the batch names, by handle; and each row's handle.
+        self._adapters = adapters or {}
+        self._row_handles = torch.zeros(0)
+        if adapters:
+            num_rows = torch.tensor(metadata.batch.query_start_loc).diff()
+            self._row_handles = torch.tensor(metadata.batch.adapter_handles).repeat_interleave(num_rows)
+        self._has_only_logits_rows = False
 
     # Rows
 
     def embed(
-        self, table: FusedLinear, shard: range, by_position: bool = False, residual: Tensor | None = None
+        self,
+        table: FusedLinear,
+        shard: range,
+        by_position: bool = False,
+        residual: Tensor | None = None,
+        module: str = "",
     ) -> Tensor:
         index = (self._metadata.positions if by_position else self._metadata.input_ids) - shard.start
         in_shard = (index >= 0) & (index < len(shard))
         rows = torch.zeros(len(index), table.proj.weight.shape[1])
         rows[in_shard] = table.proj.tensor[index[in_shard]]
+        for handle, adapter in self._adapters.items():
+            if lora := adapter.get(module):
+                own = in_shard & (self._row_handles == handle)
+                rows[own] += lora.scale * lora.a.T[index[own] + shard.start] @ lora.b.T
         return _add(rows, residual)
 
     def slice_columns(self, rows: Tensor, columns: range, residual: Tensor | None = None) -> Tensor:
@@ -79,6 +98,8 @@ class ReferenceOperations:
         return self._tp_group.all_gather(rows, shards)
 
     def select_logits_rows(self, rows: Tensor) -> Tensor:
+        # No matmul has all rows after this.
+        self._has_only_logits_rows = True
         return rows[self._metadata.logits_indices]
 
     def norm(self, rows: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -101,11 +122,9 @@ class ReferenceOperations:
     def linear(self, rows: Tensor, weight: FusedLinear, residual: Tensor | None = None) -> Tensor:
         self._on_progress()
         rows = _normalise(rows, weight.norm)
-        output = _ACTIVATIONS[weight.activation](
-            functional.linear(rows, weight.proj.tensor, weight.proj.bias)
-        )
+        output = _ACTIVATIONS[weight.activation](self._project(rows, weight.proj))
         if weight.up_proj:
-            up = functional.linear(rows, weight.up_proj.tensor, weight.up_proj.bias)
+            up = self._project(rows, weight.up_proj)
             if clamped := weight.clamped_swiglu:
                 output = output.clamp(max=clamped.limit)
                 output, up = (
@@ -114,6 +133,17 @@ class ReferenceOperations:
                 )
             output = output * up
         return _add(output * weight.scale, residual)
+
+    def _project(self, rows: Tensor, linear: Linear) -> Tensor:
+        output = functional.linear(rows, linear.tensor, linear.bias)
+        for handle, adapter in self._adapters.items():
+            own = self._row_handles == handle
+            own = own[self._metadata.logits_indices] if self._has_only_logits_rows else own
+            for name, (columns, module_rows) in adapted_outputs(linear.origin, adapter).items():
+                lora = adapter[name]
+                delta = lora.scale * (rows[own] @ lora.a.T) @ lora.b[module_rows].T
+                output[own.nonzero(), torch.tensor(columns)] += delta
+        return output
 
     def route(self, logits: Tensor, spec: RouterSpec) -> ReferenceRouting:
         scores = logits.sigmoid() if spec.scoring == "sigmoid" else logits.softmax(-1)

@@ -16,6 +16,8 @@ from gpu_workers.sampling.sampler import sample
 
 
 class TorchBackend:
+    runs_adapters = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -30,7 +32,7 @@ class TorchBackend:
             dense(linear.weight)
         )
         self.weight_bytes += weight.nbytes
-        return Linear(weight, None if linear.bias is None else linear.bias.to(self.device))
+        return Linear(weight, None if linear.bias is None else linear.bias.to(self.device), linear.origin)
 
     def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes:
         def block_bytes(in_window_blocks: bool) -> int:

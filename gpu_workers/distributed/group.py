@@ -11,7 +11,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -54,6 +54,7 @@ class TensorParallelGroup:
         self._cpu_group: Any = None
         self._device_group: Any = None
         self._background_group: Any = None
+        self._transfer_group: Any = None
 
     def join(self, address: tuple[str, int], listener: socket.socket | None, startup_timeout: float) -> None:
         """Rank 0 gives the socket that it listens on."""
@@ -69,6 +70,8 @@ class TensorParallelGroup:
             )
             self._cpu_group = distributed.new_group(timeout=timeout)
             self._background_group = distributed.new_group(timeout=timeout)
+            self._transfer_group = distributed.new_group(timeout=timeout)
+        self._transfer_group.set_timeout(_NO_DEADLINE)
         self._cpu_group.set_timeout(_NO_DEADLINE)
         self._background_group.set_timeout(_NO_DEADLINE)
         self._device_group = self._cpu_group
@@ -153,6 +156,27 @@ class TensorParallelGroup:
     def start_background_sum(self, values: torch.Tensor) -> Any:
         """Sums over ranks in place, and gives the `Work` to wait on. One thread may do this beside a step."""
         return distributed.all_reduce(values, group=self._background_group, async_op=True)
+
+    def broadcast_beside_steps(self, values: torch.Tensor) -> None:
+        """Rank 0's values, in place. One thread may do this and `failing_together` while steps run."""
+        if self.size > 1:
+            with detecting_lost_ranks():
+                distributed.broadcast(values, 0, self._transfer_group)
+
+    @contextmanager
+    def failing_together(self, make_error: Callable[[str], Exception]) -> Iterator[None]:
+        """Around work with no collective. If any rank's raises an error, so does every rank."""
+        if self.size == 1:
+            yield
+            return
+        own = b""
+        try:
+            yield
+        except Exception as error:
+            own = f"on rank {self.rank}, {str(error) or repr(error)}".encode()
+        problems = [self._gloo_broadcast(own, source, self._transfer_group) for source in range(self.size)]
+        if any(problems):
+            raise make_error(next(filter(None, problems)).decode())
 
     def _gloo_broadcast(self, payload: bytes, source: int, process_group: Any) -> bytes:
         with detecting_lost_ranks():

@@ -12,7 +12,10 @@ class Attempt:
         self.grammar = factory.grammar
         self.priority = priority
         self.background = background
-        self.throttled = False
+        # It gets no rows while its detokenizer is behind, or its adapter is not in memory.
+        self.is_detokenizer_behind = False
+        self.throttled = self.job.adapter is not None
+        self.adapter_handle = 0
         # Of the prompts that have been prefilled.
         self.num_cached_tokens = 0
         # Those that have been made and have not finished.
@@ -57,6 +60,9 @@ class Attempt:
         num_own = sum(len(sequence.block_table) - sequence.num_borrowed_blocks for sequence in self.running)
         num_side_blocks = sum(sequence.num_side_blocks for sequence in self.running)
         return max(num_own + sum(len(prompt.blocks) for prompt in prompts), num_side_blocks)
+
+    def update_throttled(self) -> None:
+        self.throttled = self.is_detokenizer_behind or bool(self.job.adapter and not self.adapter_handle)
 
     def make_next_group(self) -> None:
         self.unstarted = sequence = self._factory.make_next() if self._factory.unmade else None

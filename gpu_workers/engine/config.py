@@ -29,6 +29,8 @@ class SchedulerConfig:
     sliding_window: int = 0
     num_window_blocks: int = 0
     num_state_slots: int = 0
+    # Adapters in memory at once.
+    max_loras: int = 32
 
     @property
     def max_num_logits(self) -> int:

@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from gpu_workers.batch import Batch
+from gpu_workers.engine.adapter_slots import AdapterLoader, AdapterSlots
 from gpu_workers.engine.attempt import Attempt
 from gpu_workers.engine.batch_builder import build_batch
 from gpu_workers.engine.chunks import ScheduledChunk
@@ -17,7 +18,7 @@ from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.sequence_factory import SequenceFactory, Unfinished
 from gpu_workers.engine.sequence_group import BeamSearchGroup
 from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
-from tokenline.errors import ContextLengthExceeded, GenerationFailed
+from tokenline.errors import ContextLengthExceeded, GenerationFailed, UnsupportedParameter
 from tokenline.protocol.request import Job
 
 ExecuteModel = Callable[[Batch, list[SamplerInput]], list[SamplerOutput]]
@@ -30,7 +31,11 @@ class Engine:
     """A job is known by its attempt's name, and is forgotten when it ends."""
 
     def __init__(
-        self, config: SchedulerConfig, execute_model: ExecuteModel, compile_grammar: CompileGrammar
+        self,
+        config: SchedulerConfig,
+        execute_model: ExecuteModel,
+        compile_grammar: CompileGrammar,
+        adapter_loader: AdapterLoader | None = None,
     ) -> None:
         self.scheduler = Scheduler(config)
         self.attempts = self.scheduler.tenants.attempts
@@ -38,9 +43,16 @@ class Engine:
         self.progress: dict[str, int] = {}
         self._execute_model = execute_model
         self._grammars = GrammarRunner(compile_grammar)
+        self._adapters = adapter_loader and AdapterSlots(
+            config.max_loras, adapter_loader, self.scheduler.update_throttled
+        )
         self._last_step_seconds = 0.0
         # Searches with steps to send, by attempt and sequence group.
         self._sending: dict[tuple[str, int], BeamSearchGroup] = {}
+
+    @property
+    def loaded_adapters(self) -> Collection[str]:
+        return self._adapters.loaded_ids if self._adapters else ()
 
     def add(
         self,
@@ -57,9 +69,15 @@ class Engine:
         if not seq_groups:
             return
         self._check_lengths(job, seq_groups)
+        if job.adapter and not (self._adapters and job.adapter.id):
+            problem = "it has no id" if self._adapters else "it runs no LoRA adapters"
+            raise UnsupportedParameter(f"The worker cannot use {job.adapter.source}: {problem}.", "model")
         grammar = self._grammars.add(job.grammar) if job.grammar else None
         factory = SequenceFactory(attempt, job, seq_groups, grammar)
-        self.scheduler.add(Attempt(attempt, factory, priority, background))
+        state = Attempt(attempt, factory, priority, background)
+        self.scheduler.add(state)
+        if job.adapter and self._adapters:
+            self._adapters.add(state, job.adapter)
 
     def abort(self, attempt: str, seq_group: int | None = None) -> None:
         """Drops one sequence group, or all of them. What has already ended is passed over."""
@@ -73,6 +91,8 @@ class Engine:
             self.progress.pop(attempt, None)
             if state.grammar:
                 self._grammars.remove(state.grammar)
+            if state.job.adapter and self._adapters:
+                self._adapters.remove(state, state.job.adapter)
         elif attempt in self.progress:
             self.progress[attempt] = state.num_unfinished_sequences
 
@@ -82,12 +102,17 @@ class Engine:
             self.scheduler.set_throttled(state, throttled)
 
     def step(self) -> EngineOutput:
-        """If all that could run is waiting for a grammar, this waits a moment too."""
+        """If all that could run is waiting for a grammar or an adapter, this waits a moment too."""
         output = EngineOutput()
+        if self._adapters:
+            output.failures = self._adapters.begin_step()
         self._grammars.prepare_masks(self._last_step_seconds)
         scheduled = self.scheduler.schedule()
         if scheduled.chunks:
             batch, sampler_inputs = build_batch(scheduled)
+            if self.loaded_adapters:
+                handles = [self.attempts[chunk.sequence.attempt].adapter_handle for chunk in scheduled.chunks]
+                batch.adapter_handles.extend(handles if any(handles) else ())
             start = time.perf_counter()
             sampler_outputs = self._execute_model(batch, sampler_inputs)
             self._last_step_seconds = time.perf_counter() - start
@@ -100,6 +125,9 @@ class Engine:
         if not (output.ran_model or has_sent_beams):
             output.is_blocked = not self._grammars.is_busy
             self._grammars.wait()
+            if self._adapters and self._adapters.is_loading:
+                output.is_blocked = False
+                self._adapters.wait()
         return output
 
     def _check_lengths(self, job: Job, seq_groups: Unfinished) -> None:

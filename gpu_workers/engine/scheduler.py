@@ -71,7 +71,11 @@ class Scheduler:
         self.tenants.update(attempt)
 
     def set_throttled(self, attempt: Attempt, throttled: bool) -> None:
-        attempt.throttled = throttled
+        attempt.is_detokenizer_behind = throttled
+        self.update_throttled(attempt)
+
+    def update_throttled(self, attempt: Attempt) -> None:
+        attempt.update_throttled()
         self.tenants.update(attempt)
 
     def fork(self, parent: Sequence) -> Sequence:

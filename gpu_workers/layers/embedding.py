@@ -16,9 +16,11 @@ class Embedding:
     hidden_size: int
     num_ranks: int
     scale: float = 1.0
+    # The name by which an adapter knows `tokens`.
+    module: str = ""
 
     def forward(self, ops: AllOperations[Rows]) -> Rows:
-        embedded = ops.embed(self.tokens, self.token_shard)
+        embedded = ops.embed(self.tokens, self.token_shard, module=self.module)
         if self.scale != 1:
             embedded = ops.scale(embedded, self.scale)
         if self.positions is not None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 
+from gpu_workers.layers.lora import Origin
 from gpu_workers.layers.weight import Weight
 
 Activation = Literal["none", "silu", "gelu_tanh", "sigmoid"]
@@ -33,6 +34,7 @@ class Linear:
 
     weight: Weight
     bias: torch.Tensor | None = None
+    origin: Origin = ()
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -155,9 +157,17 @@ class Operations(Protocol[Rows]):
     """What every back end has. Where there is a `residual`, it is added to the result."""
 
     def embed(
-        self, table: PackedLinear, shard: range, by_position: bool = False, residual: Rows | None = None
+        self,
+        table: PackedLinear,
+        shard: range,
+        by_position: bool = False,
+        residual: Rows | None = None,
+        module: str = "",
     ) -> Rows:
-        """Looks up each row's token, or its position. An index outside `shard` gives zeros."""
+        """Looks up each row's token, or its position. An index outside `shard` gives zeros.
+
+        A row's adapter adds what it has for `module`, as it does for the origin of a linear.
+        """
 
     def linear(self, rows: Rows, weight: PackedLinear, residual: Rows | None = None) -> Rows: ...
 

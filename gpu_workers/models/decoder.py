@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gpu_workers.kv_cache.spec import KVCacheSpec
 from gpu_workers.layers.decoder_layer import DecoderLayer
 from gpu_workers.layers.embedding import Embedding, LMHead
+from gpu_workers.layers.lora import LoraTargets
 from gpu_workers.layers.operations import AllOperations, Rows
 from gpu_workers.layers.per_layer_input import PerLayerEmbedding
 from gpu_workers.layers.residual_stream import ResidualStream
@@ -20,6 +21,7 @@ class Decoder:
     # The columns of the residual stream that each rank computes.
     hidden_shards: list[range]
     rank: int
+    lora_targets: LoraTargets
 
     def forward(self, ops: AllOperations[Rows]) -> Rows:
         """The logits of the rows in the batch's `logits_indices`."""

@@ -1,6 +1,7 @@
 """Reads one rank's shard of a checkpoint into a decoder."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpu_workers.layers.decoder_layer import DecoderLayer
 from gpu_workers.layers.embedding import Embedding, LMHead
@@ -10,6 +11,7 @@ from gpu_workers.layers.weight import are_equal
 from gpu_workers.models.architecture import Architecture, LayerConfig, NormConfig, PerLayerInputConfig
 from gpu_workers.models.decoder import Decoder
 from gpu_workers.models.feed_forward_loader import load_feed_forward
+from gpu_workers.models.lora_targets import lora_targets
 from gpu_workers.models.mixer_loader import MixerLoader
 from gpu_workers.models.shard_reader import ShardReader, rounding_error
 from gpu_workers.weights.reader import WeightName, WeightReader
@@ -20,7 +22,9 @@ class DecoderLoader:
         self, model: Architecture, checkpoint: WeightReader, packer: WeightPacker, rank: int, num_ranks: int
     ) -> None:
         self._model = model
-        self._reader = ShardReader(checkpoint, packer, rank, num_ranks, model.hidden_size)
+        self._reader = ShardReader(
+            checkpoint, packer, rank, num_ranks, model.hidden_size, lora_targets(model)
+        )
         self._mixers = MixerLoader(model.max_model_len, packer.device)
 
     def load(self, on_layer_loaded: Callable[[int, int], None] | None = None) -> Decoder:
@@ -43,6 +47,7 @@ class DecoderLoader:
             kv_cache_spec=self._mixers.kv_cache_spec,
             hidden_shards=reader.split_columns(model.hidden_size),
             rank=reader.rank,
+            lora_targets=reader.lora_targets,
         )
 
     def _embedding_and_head(self) -> tuple[Embedding, LMHead]:
@@ -59,6 +64,8 @@ class DecoderLoader:
         if not model.tie_word_embeddings or (has_head and has_table):
             head = reader.linear(model.lm_head, token_shard)
         is_tied = head is table or (model.tie_word_embeddings and are_equal(head.weight, table.weight))
+        # An adapter changes the two apart, even if they are tied.
+        head = replace(head, origin=reader.origin(model.lm_head, token_shard))
         final_norm = reader.norm(model.final_norm)
         lm_head = self._lm_head(FusedLinear(head, final_norm, scale=model.logits_scale, is_vocabulary=True))
         positions, position_shard = self._position_embedding()
@@ -70,6 +77,7 @@ class DecoderLoader:
             hidden_size=model.hidden_size,
             num_ranks=reader.num_ranks,
             scale=model.embedding_scale,
+            module=model.embed_tokens.pattern,
         )
         return embedding, lm_head
 
@@ -118,6 +126,7 @@ class DecoderLoader:
             hidden_size=width,
             num_ranks=reader.num_ranks,
             scale=config.size**0.5,
+            module="embed_tokens_per_layer",
         )
         projection = reader.linear(WeightName("per_layer_model_projection"), shards[reader.rank])
         return PerLayerEmbedding(

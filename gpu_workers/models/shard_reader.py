@@ -6,6 +6,7 @@ import torch
 
 from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.layers import weight as weights
+from gpu_workers.layers.lora import LoraTargets, ModuleOutputs, Origin, select_origin
 from gpu_workers.layers.operations import FusedLinear, Linear, Norm, PackedLinear, WeightPacker
 from gpu_workers.models.architecture import NormConfig
 from gpu_workers.weights.quantization import round_trip, vocabulary_dtype
@@ -22,6 +23,7 @@ class ShardReader:
     rank: int
     num_ranks: int
     hidden_size: int
+    lora_targets: LoraTargets
     # What `{}` stands for in names.
     layer_index: int = 0
 
@@ -37,7 +39,13 @@ class ShardReader:
 
     def linear(self, name: WeightName, outputs: range, num_inputs: int | None = None) -> Linear:
         """Its inputs are the hidden states, unless `num_inputs` says otherwise."""
-        return self.checkpoint.read_linear(name, self.layer_index, outputs, num_inputs or self.hidden_size)
+        linear = self.checkpoint.read_linear(name, self.layer_index, outputs, num_inputs or self.hidden_size)
+        return replace(linear, origin=self.origin(name, outputs))
+
+    def origin(self, name: WeightName, outputs: range) -> Origin:
+        module = name.pattern.format(self.layer_index)
+        rows = range(name.offset + outputs.start, name.offset + outputs.stop)
+        return (ModuleOutputs(module, rows),) if module in self.lora_targets.by_module else ()
 
     def output_linear(self, name: WeightName, num_inputs: int, scale: float = 1.0) -> FusedLinear:
         """One that gives this rank's columns of the residual stream."""
@@ -80,12 +88,14 @@ def rounding_error(linear: FusedLinear, dtype: torch.dtype) -> FusedLinear | Non
 
 
 def select_outputs(linear: Linear, outputs: torch.Tensor) -> Linear:
-    return Linear(linear.weight[outputs], None if linear.bias is None else linear.bias[outputs])
+    origin = select_origin(linear.origin, torch.arange(len(linear.weight))[outputs].tolist())
+    return Linear(linear.weight[outputs], None if linear.bias is None else linear.bias[outputs], origin)
 
 
 def concatenate(parts: list[Linear]) -> Linear:
     weight = weights.concatenate([part.weight for part in parts])
+    origin = tuple(outputs for part in parts for outputs in part.origin)
     if all(part.bias is None for part in parts):
-        return Linear(weight)
+        return Linear(weight, None, origin)
     biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
-    return Linear(weight, torch.cat(biases))
+    return Linear(weight, torch.cat(biases), origin)

@@ -26,8 +26,8 @@ def load(model, **settings):
     return load_model(ModelFiles(settings.model), settings)
 
 
-def job(prompt, max_tokens, **sampling):
-    return Job((tuple(prompt),), (max_tokens,), SamplingParams(**sampling))
+def job(prompt, max_tokens, adapter=None, **sampling):
+    return Job((tuple(prompt),), (max_tokens,), SamplingParams(**sampling), adapter=adapter)
 
 
 def assert_all_is_free(scheduler):
@@ -57,7 +57,7 @@ def run_to_end(engine):
 def generate(runner, jobs, **scheduler_config):
     """Each job's tokens, logprobs and top logprobs, on an empty cache; and the scheduler's stats."""
     config = replace(runner.scheduler_config, **scheduler_config)
-    engine = Engine(config, runner.execute_model, runner.grammars.matcher)
+    engine = Engine(config, runner.execute_model, runner.grammars.matcher, runner.adapter_loader)
     return run_jobs(engine, jobs), engine.scheduler.stats
 
 
@@ -71,7 +71,7 @@ def run_jobs(engine, jobs):
     ]
 
 
-def all_logits(runner, tokens, chunk=48):
+def all_logits(runner, tokens, chunk=48, adapter_handle=0):
     """Of every position, through the paged cache in scattered blocks."""
     block_table = [7 * index % 61 for index in range(blocks_for(len(tokens)))]
     parts = []
@@ -82,6 +82,8 @@ def all_logits(runner, tokens, chunk=48):
             batch.window_tables.extend(block // 2 + 31 * (block % 2) for block in block_table)
         if runner.scheduler_config.num_state_slots:
             batch.state_slots.append(3)
+        if adapter_handle:
+            batch.adapter_handles.append(adapter_handle)
         runner.forward(batch)
         parts.append(runner.executor.logits().clone())
     return torch.cat(parts)

@@ -17,8 +17,8 @@ def main(stage):
     gate = step_gate.StepGate(Path(os.environ[step_gate.VARIABLE]))
     run_loop = service.run_worker_loop
 
-    def run_gated_loop(stage, worker, model, on_idle):
-        run_loop(stage, step_gate.GatedWorker(worker.engine, gate, on_idle), model, on_idle)
+    def run_gated_loop(stage, worker, model, on_idle, adapters):
+        run_loop(stage, step_gate.GatedWorker(worker.engine, gate, on_idle), model, on_idle, adapters)
 
     service.run_worker_loop = run_gated_loop
     service.serve(stage, rank_info)

@@ -11,6 +11,7 @@ _FLAGS_BY_SETTING = {
     "max_batch_size": ("-np", "--parallel"),
     "max_batch_tokens": ("-b", "--batch-size", "-ub", "--ubatch-size"),
     "threads": ("-t",),
+    "lora_modules": ("--lora", "--lora-scaled"),
     "chat_template": ("--chat-template-file",),
     "default_chat_template_kwargs": ("--chat-template-kwargs",),
 }

@@ -1,6 +1,8 @@
 """Lets `tokenline serve` start from a TGI command line and environment."""
 
 import argparse
+import json
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ _RENAMED = {
     "max_batch_prefill_tokens": "max_batch_tokens",
     "max_batch_total_tokens": "kv_cache_tokens",
     "validation_workers": "tokenizers",
+    "lora_adapters": "lora_modules",
 }
 _SAME_NAME = (
     "api_key",
@@ -36,7 +39,6 @@ _SAME_NAME = (
 # Going on without one of these would change the results.
 _REFUSED = [
     "kv_cache_dtype",
-    "lora_adapters",
     "rope_factor",
     "rope_scaling",
     "tokenizer_config_path",
@@ -91,6 +93,8 @@ def translate(flags: argparse.Namespace, environment: Mapping[str, str]) -> list
         raise StartupError(f"{refused[0]} is a TGI setting that Tokenline cannot honour. Remove it to go on.")
     if "json_output" in given and given["json_output"].text.lower() == "true":
         flags.log_format = flags.log_format or "json"
+    if adapters := given.get("lora_adapters"):
+        given["lora_adapters"] = adapters._replace(text=_as_lora_modules(adapters))
     for name, setting in (_RENAMED | {name: name for name in _SAME_NAME}).items():
         if name in given:
             _apply(given[name], setting, flags, environment)
@@ -114,6 +118,17 @@ def _read_tgi_values(flags: argparse.Namespace, environment: Mapping[str, str]) 
         elif variable_counts and environment.get(variable):
             given[name] = _TgiValue(variable, environment[variable])
     return given
+
+
+def _as_lora_modules(adapters: _TgiValue) -> str:
+    modules = []
+    for item in filter(None, map(str.strip, adapters.text.split(","))):
+        match = re.fullmatch(r"([^=@]+)(?:=([^=@]+))?(?:@([^=@]+))?", item)
+        if not match:
+            raise StartupError(f"{adapters.source} takes ID, ID=PATH or ID@REVISION, not {item!r}.")
+        name, path, revision = match.groups()
+        modules.append(json.dumps({"name": name, "path": path or name, "revision": revision}))
+    return ",".join(modules)
 
 
 def _apply(value: _TgiValue, setting: str, flags: argparse.Namespace, environment: Mapping[str, str]) -> None:

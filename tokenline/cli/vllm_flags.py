@@ -36,10 +36,12 @@ _HUB_VARIABLES = {"hf_token": "HF_TOKEN", "download_dir": "HF_HUB_CACHE"}
 _DTYPES = {"auto": None, "half": "float16"}
 # A flag whose name begins so takes no value.
 _SWITCH_PREFIXES = ("async_", "disable_", "enable_", "enforce_", "no_", "return_", "skip_", "use_")
+_OTHER_SWITCHES = ("fully_sharded_loras", "specialize_active_lora")
 # What Tokenline does anyway.
 _ALWAYS_ON = [
     "enable_auto_tool_choice",
     "enable_chunked_prefill",
+    "enable_lora",
     "enable_prefix_caching",
     "enable_prompt_tokens_details",
     "enable_reasoning",
@@ -51,14 +53,17 @@ _ALWAYS_ON = [
 _REFUSED = {
     "code_revision": (),
     "config_format": ("auto", "hf"),
+    "default_mm_loras": (),
     "enable_force_include_usage": (),
-    "enable_lora": (),
+    "enable_lora_bias": (),
     "generation_config": ("auto",),
     "hf_overrides": (),
     "load_format": ("auto", "safetensors", "pt", "gguf"),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),
-    "lora_modules": (),
+    "long_lora_scaling_factors": (),
+    "lora_dtype": ("auto", "bfloat16"),
+    "lora_target_modules": (),
     "middleware": (),
     "override_generation_config": (),
     "pipeline_parallel_size": ("1",),
@@ -104,11 +109,14 @@ _WITHOUT_EFFECT = [
     "enable_flashinfer_autotune",
     "enable_log_outputs",
     "enable_log_requests",
+    "enable_tower_connector_lora",
     "enforce_eager",
+    "fully_sharded_loras",
     "guided_decoding_backend",
     "kv_cache_memory_bytes",
     "limit_mm_per_prompt",
     "long_prefill_token_threshold",
+    "lora_extra_vocab_size",
     "max_cudagraph_capture_size",
     "max_log_len",
     "max_logprobs",
@@ -136,6 +144,7 @@ _WITHOUT_EFFECT = [
     "scheduling_policy",
     "seed",
     "skip_mm_profiling",
+    "specialize_active_lora",
     "speculative_config",
     "stream_interval",
     "structured_outputs_config",
@@ -151,6 +160,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--config", help="a YAML file of flags; those on the command line win")
     for name, setting in _RENAMED.items():
         group.add_argument(*_spellings(name), help=f"the same as {flag_for(setting)}")
+    group.add_argument("--max-cpu-loras", help="the same as --max-loras; the larger counts")
     for name in _ALWAYS_ON:
         group.add_argument(flag_for(name), action="store_true", help=argparse.SUPPRESS)
     group.add_argument(
@@ -161,12 +171,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help=argparse.SUPPRESS,
     )
     for name in [*_HUB_VARIABLES, *_REFUSED, *_WITHOUT_EFFECT]:
-        if name.startswith(_SWITCH_PREFIXES):
+        if name.startswith(_SWITCH_PREFIXES) or name in _OTHER_SWITCHES:
             group.add_argument(flag_for(name), action="store_const", const="true", help=argparse.SUPPRESS)
         elif name == "hf_token":
             # With no value it asks for the saved token, which the hub's client uses anyway.
             group.add_argument(flag_for(name), nargs="?", help=argparse.SUPPRESS)
-        elif name in ("lora_modules", "logits_processors"):
+        elif name in ("logits_processors", "lora_target_modules"):
             group.add_argument(flag_for(name), nargs="+", help=argparse.SUPPRESS)
         else:
             group.add_argument(*_spellings(name), help=argparse.SUPPRESS)
@@ -190,6 +200,11 @@ def translate(flags: argparse.Namespace, environment: MutableMapping[str, str]) 
             raise StartupError(f"{flag_for(name)} is a vLLM setting that Tokenline cannot honour. {remedy}")
     for name, setting in _RENAMED.items():
         _set(flags, setting, _converted(name, getattr(flags, name)), flag_for(name))
+    # All adapters in memory can share a batch here, so vLLM's two limits are one.
+    with suppress(TypeError, ValueError):
+        if int(flags.max_loras) > 0:
+            flags.max_loras = flags.max_cpu_loras = max(flags.max_loras, flags.max_cpu_loras, key=int)
+    _set(flags, "max_loras", flags.max_cpu_loras, "--max-cpu-loras")
     _check_model_was_not_swallowed(flags, environment)
     flags.dtype = _DTYPES.get(flags.dtype, flags.dtype)
     # Passing over this one would leave the server open.
@@ -198,11 +213,17 @@ def translate(flags: argparse.Namespace, environment: MutableMapping[str, str]) 
     for name, variable in _HUB_VARIABLES.items():
         if value := getattr(flags, name):
             environment[variable] = value
-    return [
+    notices = [
         f"{flag_for(name)} is a vLLM setting that has no effect here."
         for name in _WITHOUT_EFFECT
         if getattr(flags, name) is not None
     ]
+    has_admin_key = flags.admin_key or environment.get("TOKENLINE_ADMIN_KEY")
+    if environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").lower() in ("1", "true") and not has_admin_key:
+        notices.append(
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING has no effect here. --admin-key turns those routes on."
+        )
+    return notices
 
 
 def _set(flags: argparse.Namespace, setting: str, text: str | None, source: str) -> None:

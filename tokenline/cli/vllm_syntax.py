@@ -74,7 +74,10 @@ def config_arguments(path: str) -> list[str]:
         if value is True:
             arguments.append(flag)
         elif isinstance(value, list) and flag != "--allowed-origins":
-            arguments += [flag, *map(str, value)]
+            arguments += [
+                flag,
+                *(json.dumps(one, default=str) if isinstance(one, dict) else str(one) for one in value),
+            ]
         elif isinstance(value, list | dict):
             arguments.append(f"{flag}={json.dumps(value, default=str)}")
         elif value is not None and value is not False:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
+from tokenline.runtime.lora_modules import parse_lora_modules
+
 _UNBOUNDED = 1 << 31
 _MIN_BYTE_SIZE = 1 << 20
 
@@ -73,6 +75,11 @@ def name_or_alias(aliases_by_name: Mapping[str, tuple[str, ...]]) -> Callable[[s
 def names(text: str) -> str:
     if not all(split_list(text) or [""]):
         raise ValueError("one or more names, separated by commas")
+    return text
+
+
+def lora_modules(text: str) -> str:
+    parse_lora_modules(text)
     return text
 
 

@@ -17,7 +17,7 @@ _PREFIX = "TOKENLINE_"
 # Read by the client commands, and so likely to be set in a shell that also starts a server.
 URL_VARIABLE = "TOKENLINE_URL"
 # Their flags take values separated by spaces too, as vLLM's do.
-_LISTS = ("served_model_name", "api_key")
+_LISTS = ("served_model_name", "api_key", "lora_modules")
 
 ROUNDED_AT_LOAD = ("int8", "int4")
 # The rest are formats of files, each with vLLM's and TGI's other names for it.
@@ -49,7 +49,11 @@ class Settings:
     )
     revision: str | None = _setting(None, str, "the model's branch, tag or commit on the hub")
     tokenizer: str | None = _setting(None, str, "hub name or folder of the tokenizer (default: the model's)")
-    lora_modules: str | None = _setting(None, str, "LoRA adapters to serve, each as NAME=PATH")
+    lora_modules: str | None = _setting(
+        None, values.lora_modules, "LoRA adapters to serve, each as NAME=PATH"
+    )
+    max_loras: int = _setting(32, values.integer(1, 4096), "adapters that a worker holds in memory at once")
+    max_lora_rank: int = _setting(256, values.integer(1, 4096), "highest rank that an adapter may have")
     trust_remote_code: bool = _setting(False, values.boolean, "run Python code that comes with the model")
     chat_template: Path | None = _setting(
         None, values.path, "a Jinja file to use in place of the model's template"

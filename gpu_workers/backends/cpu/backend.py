@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from gpu_workers.backends.cpu.cache import CpuCache, cache_bytes
+from gpu_workers.backends.cpu.lora_packing import PackedAdapter, pack_adapter
 from gpu_workers.backends.cpu.packing import CpuLinear, Packer
 from gpu_workers.backends.cpu.paths import load_kernels
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder
@@ -13,6 +14,7 @@ from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
 from gpu_workers.batch import SEALED_WORDS, Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import CacheBytes, KVCacheSpec, blocks_for
+from gpu_workers.layers.lora import LoraWeights
 from gpu_workers.layers.operations import FusedLinear
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 from gpu_workers.weights.quantization import vocabulary_dtype
@@ -23,6 +25,7 @@ class CpuBackend:
     deterministic = True
     device = CPU
     has_window_blocks = True
+    runs_adapters = True
 
     def __init__(self, path: str, threads: int, quantize: str | None) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
@@ -103,11 +106,18 @@ class CpuExecutor:
         self._recorder = recorder
         self._logits = logits
         self._num_logits = 0
+        self.adapters: dict[int, PackedAdapter] = {}
+
+    def pack_adapter(self, weights: LoraWeights) -> PackedAdapter:
+        return pack_adapter(self._kernels, self._recorder.lora_sites, weights)
 
     def forward(self, batch: Batch) -> None:
+        # Held for the whole step: on a rank that lags, another thread may already be unloading one.
+        adapters = [self.adapters[handle] if handle else None for handle in batch.adapter_handles]
+        native_adapters = [adapter and adapter.native for adapter in adapters]
         self.cache.begin_step(batch)
         for segment in self._recorder.segments:
-            segment(batch)
+            segment(batch, native_adapters)
         self.cache.end_step(batch)
         self._num_logits = len(batch.logits_indices)
 

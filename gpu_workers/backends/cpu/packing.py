@@ -10,6 +10,7 @@ from gpu_workers.backends.cpu.allocation import lazy_zeros
 from gpu_workers.backends.cpu.grouped_packing import GroupedLayout, pack_grouped
 from gpu_workers.backends.cpu.panels import STRIP_COLUMNS, interleave_panels
 from gpu_workers.layers.grouped_weight import GroupedWeight, combine_outputs
+from gpu_workers.layers.lora import Origin, select_origin
 from gpu_workers.layers.operations import Activation, ClampedSwiGLU, FusedLinear, Linear, Norm
 from gpu_workers.layers.weight import dense, have_one_form, uniform_parts
 from gpu_workers.weights.quantization import INT4, to_int4, to_int8
@@ -26,6 +27,8 @@ class PackedMatrix:
     layout: GroupedLayout | None
     bias: torch.Tensor | None
     num_outputs: int
+    # One, or those of a gate and what it gates.
+    origins: tuple[Origin, ...]
 
     @property
     def nbytes(self) -> int:
@@ -104,7 +107,8 @@ class Packer:
             if dtype == torch.int8:
                 weight, scales = to_int8(weight)
             words = self._to_strips(weight.to(dtype))
-        return PackedMatrix(words, scales, layout, _pack_bias(halves), len(halves[0].weight))
+        origins = tuple(half.origin for half in halves)
+        return PackedMatrix(words, scales, layout, _pack_bias(halves), len(halves[0].weight), origins)
 
     def _to_strips(self, weight: torch.Tensor) -> torch.Tensor:
         inputs_per_line = 4 // weight.dtype.itemsize
@@ -142,9 +146,15 @@ def _can_share_panels(gate_proj: Linear, up_proj: Linear) -> bool:
 
 def _split(linear: Linear) -> list[Linear]:
     parts = uniform_parts(linear.weight)
+    if len(parts) == 1:
+        return [replace(linear, weight=parts[0])]
     ends = accumulate(map(len, parts))
     return [
-        Linear(part, None if linear.bias is None else linear.bias[end - len(part) : end])
+        Linear(
+            part,
+            None if linear.bias is None else linear.bias[end - len(part) : end],
+            select_origin(linear.origin, range(end - len(part), end)),
+        )
         for part, end in zip(parts, ends, strict=True)
     ]
 

@@ -11,11 +11,13 @@ from torch.nn import functional
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
 from gpu_workers.backends.cpu.cache import STATE_STRIP_COLUMNS, CpuCache
+from gpu_workers.backends.cpu.lora_packing import LoraSite
 from gpu_workers.backends.cpu.packing import CpuLinear, PackedMatrix
 from gpu_workers.backends.cpu.panels import PANEL_COLUMNS, STRIP_COLUMNS, pad_rows, round_up
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
+from gpu_workers.layers.lora import ModuleOutputs
 from gpu_workers.layers.operations import Activation, AttentionSpec, ConvSpec, DeltaRuleSpec, Norm, RouterSpec
 
 
@@ -51,7 +53,9 @@ class Recorder:
     def __init__(
         self, kernels: Any, pool: Any, cache: CpuCache, limits: BatchLimits, tp_group: TensorParallelGroup
     ) -> None:
-        self.segments: list[Callable[[Batch], None]] = []
+        # Each also takes the kernels' view of every chunk's adapter.
+        self.segments: list[Callable[[Batch, list[Any]], None]] = []
+        self.lora_sites: list[LoraSite] = []
         self._kernels = kernels
         self._pool = pool
         self._cache = cache
@@ -65,9 +69,15 @@ class Recorder:
     # Rows
 
     def embed(
-        self, table: CpuLinear, shard: range, by_position: bool = False, residual: Buffer | None = None
+        self,
+        table: CpuLinear,
+        shard: range,
+        by_position: bool = False,
+        residual: Buffer | None = None,
+        module: str = "",
     ) -> Buffer:
         output, (entries,) = self._new_buffer(table.num_inputs, RowKind()), table.parts
+        origin = (ModuleOutputs(module, shard),) if module else ()
         self._program().embed(
             table=self._weight(entries),
             first=shard.start,
@@ -75,6 +85,7 @@ class Recorder:
             by_position=by_position,
             residual=residual and residual.matrix,
             output=output.matrix,
+            lora_site=self._add_lora_site(LoraSite((origin,), is_embedding=True)),
         )
         return output
 
@@ -101,7 +112,7 @@ class Recorder:
         # The closure must not hold the buffers themselves, or their memory would never be used again.
         source, target = rows.values[:, : rows.width], output.values[:, : output.width]
 
-        def gather_over_gloo(batch: Batch) -> None:
+        def gather_over_gloo(batch: Batch, adapters: list[Any]) -> None:
             num_rows = kind.num_rows(len(batch.input_ids), len(batch.logits_indices))
             target[:num_rows] = tp_group.all_gather(source[:num_rows], shards)
 
@@ -162,6 +173,7 @@ class Recorder:
             epilogue=self._epilogue(linear),
             residual=residual and residual.matrix,
             output=output.matrix,
+            lora_site=self._add_lora_site(LoraSite(part.origins, is_embedding=False)),
         )
         return output
 
@@ -248,6 +260,12 @@ class Recorder:
             self._open_program = self._kernels.Program(self._pool, self._limits)
             self.segments.append(self._open_program.run)
         return self._open_program
+
+    def _add_lora_site(self, site: LoraSite) -> int:
+        if not any(site.origins):
+            return -1
+        self.lora_sites.append(site)
+        return len(self.lora_sites) - 1
 
     def _weight(self, packed: PackedMatrix) -> Any:
         grouped_format = packed.layout and self._kernels.GroupedFormat(packed.layout)

@@ -37,6 +37,7 @@ class CudaOperations:
         shard: range,
         by_position: bool = False,
         residual: torch.Tensor | None = None,
+        module: str = "",
     ) -> torch.Tensor:
         index = (self._batch.positions if by_position else self._batch.input_ids) - shard.start
         weight = table.proj.tensor

@@ -5,6 +5,7 @@
 #include "dense_matmul.h"
 #include "float_matmul.h"
 #include "integer_matmul.h"
+#include "lora.h"
 #include "operands.h"
 
 namespace PATH_NAMESPACE {
@@ -41,12 +42,13 @@ struct PanelMatmul {
   const Epilogue& epilogue;
   const Matrix& residual;
   const Matrix& output;
+  const LoraRows* lora = nullptr;
 
   // `next_panel` is the one that this thread will probably take afterwards.
   template <class Matmul, class Element>
   void run(const Operands<Element>& operands, int first, int end, int panel, const uint32_t* next_panel) const {
     constexpr bool kInt8 = std::is_same_v<Element, int16_t>;
-    alignas(64) float sums[kTileRows * kPanelColumns];
+    alignas(64) float sums[kTileRows * kPanelColumns], deltas[kTileRows * kPanelColumns];
     const int tiles = divide_up(end - first, Matmul::kMaxRows);
     Matmul matmul(weight, panel, next_panel, tiles);
     for (int index = 0; index < tiles; ++index) {
@@ -55,8 +57,11 @@ struct PanelMatmul {
       const int rows = first + (end - first) * (index + 1) / tiles - row;
       for (int offset = 0; offset < rows; ++offset) prefetch_outputs(row + offset, panel);
       matmul.multiply(operands.values + row * operands.stride, operands.stride, rows, sums);
-      for (int offset = 0; offset < rows; ++offset)
-        finish_row<kInt8>(sums + offset * kPanelColumns, operands.row_scales, row + offset, panel);
+      const unsigned has_deltas = lora ? lora->expand(row, rows, panel, deltas) : 0;
+      for (int offset = 0; offset < rows; ++offset) {
+        const float* row_deltas = has_deltas >> offset & 1 ? deltas + offset * kPanelColumns : nullptr;
+        finish_row<kInt8>(sums + offset * kPanelColumns, row_deltas, operands.row_scales, row + offset, panel);
+      }
     }
   }
 
@@ -71,7 +76,7 @@ struct PanelMatmul {
   }
 
   template <bool Scaled>
-  INLINE void finish_row(const float* sums, const float* row_scales, int row, int panel) const {
+  INLINE void finish_row(const float* sums, const float* deltas, const float* row_scales, int row, int panel) const {
     // Copies, since the compiler must assume that a store can change what a reference names.
     const auto [activation, gating, scale, swiglu_alpha, swiglu_limit] = epilogue;
     const int columns = epilogue.outputs_per_panel();
@@ -82,7 +87,8 @@ struct PanelMatmul {
     const auto biased = [&](int column) {
       Vector sum = load(sums + column);
       if constexpr (Scaled) sum *= load(scales + panel * kPanelColumns + column) * row_scales[row];
-      return bias ? sum + load(bias + panel * kPanelColumns + column) : sum;
+      if (bias) sum += load(bias + panel * kPanelColumns + column);
+      return deltas ? sum + load(deltas + column) : sum;
     };
     for (int column = 0; column < columns; column += kLanes) {
       Vector value = activate(activation, biased(column));
@@ -104,6 +110,7 @@ struct Linear {
   Epilogue epilogue;
   Matrix residual;
   Matrix output;
+  int lora_site;               // In each adapter's `sites`, or -1.
   PackedWeight next_weight{};  // Of the program's next Linear.
 
   void run(const Step& step) const {
@@ -124,9 +131,10 @@ struct Linear {
     const int rows = input.rows(step);
     if (rows == 0) return;
     const auto source_of = [&](int row) { return RowSource{row, weight.format}; };
+    const LoraRows lora(step, lora_site, input, norm);
     const auto operands = Operands<typename Matmul::Element>::prepare(step, input, norm, rows, source_of);
     const int tiles = divide_up(rows, kTileRows), bands = operands.bands_for(rows);
-    const PanelMatmul matmul{weight, epilogue, residual, output};
+    const PanelMatmul matmul{weight, epilogue, residual, output, lora.is_empty() ? nullptr : &lora};
     step.pool.run_divisible(bands * weight.panels, [&](int item, Fraction part) {
       const int band = item / weight.panels, panel = item % weight.panels;
       const int band_first = tiles * band / bands * kTileRows;

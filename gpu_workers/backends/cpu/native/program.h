@@ -30,11 +30,13 @@ class Program {
       if (last_linear_) std::get<Linear>(operations_[*last_linear_]).next_weight = operation.weight;
       last_linear_ = operations_.size();
     }
+    if constexpr (requires { operation.lora_site; })
+      num_lora_sites_ = std::max<size_t>(num_lora_sites_, operation.lora_site + 1);
     operations_.emplace_back(std::move(operation));
   }
 
-  // `batch` is a Batch of batch.py.
-  void run(nb::handle batch) {
+  // `batch` is a Batch of batch.py. `adapters` has one or None for each chunk, or is empty.
+  void run(nb::handle batch, const std::vector<const LoraAdapter*>& adapters) {
     Step step{.pool = pool_,
               .input_ids = read<Int32Span>(batch, NAME(input_ids)),
               .chunks = read_chunks(batch),
@@ -46,6 +48,7 @@ class Program {
     if (num_state_slots_) step.row_save_slots = read_save_slots(batch, step.input_ids.size());
     for (size_t chunk = 0; chunk < step.chunks.size(); ++chunk)
       step.row_chunks.insert(step.row_chunks.end(), step.chunks[chunk].rows, chunk);
+    if (!adapters.empty()) assign_adapters(adapters, step);
     nb::gil_scoped_release released;
     for (const auto& operation : operations_) std::visit([&](const auto& known) { known.run(step); }, operation);
   }
@@ -74,6 +77,14 @@ class Program {
     std::vector<int32_t> slot_by_row(num_rows, -1);
     for (size_t index = 0; index < rows.size(); ++index) slot_by_row[rows[index]] = slots[index];
     return slot_by_row;
+  }
+
+  void assign_adapters(const std::vector<const LoraAdapter*>& adapters, Step& step) const {
+    require(adapters.size() == step.chunks.size(), "wrong number of adapters");
+    for (const LoraAdapter* adapter : adapters)
+      require(!adapter || adapter->sites.size() >= num_lora_sites_, "the adapter is for another program");
+    for (int chunk : step.row_chunks) step.row_adapters.push_back(adapters[chunk]);
+    for (int row : step.logits_indices) step.logits_adapters.push_back(step.row_adapters[row]);
   }
 
   static bool are_below(Int32Span indices, int end) {
@@ -110,6 +121,7 @@ class Program {
                            Scale, Softcap, Gate, Route, ExpertLinear, CombineExperts, CausalConv, GatedDeltaRule>>
       operations_;
   std::optional<size_t> last_linear_;
+  size_t num_lora_sites_ = 0;
 };
 
 }  // namespace PATH_NAMESPACE

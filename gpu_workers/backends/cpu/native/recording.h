@@ -120,6 +120,14 @@ void define_operands(nb::module_& module) {
     *self = {slots.data() + offset, slots.shape(1)};
   });
 
+  nb::class_<LoraAdapter>(module, "LoraAdapter")
+      .def("__init__", [](LoraAdapter* self, CacheWords lines, Floats scales, Indices sites, Indices b_strips) {
+        using Site = LoraAdapter::Site;
+        *self = {reinterpret_cast<const uint32_t*>(lines.data()), scales.data(),
+                 std::span(reinterpret_cast<const Site*>(sites.data()), sites.nbytes() / sizeof(Site)),
+                 reinterpret_cast<const LoraAdapter::BStrip*>(b_strips.data())};
+      });
+
   nb::class_<Routing>(module, "Routing").def(nb::init<>());
 }
 
@@ -129,8 +137,10 @@ void define_row_operations(nb::class_<Program>& program) {
       .def(
           "embed",
           [](Program& self, PackedWeight table, int first, int count, bool by_position, MaybeMatrix residual,
-             Matrix output) { self.add(Embed{table, first, count, by_position, residual.value_or(Matrix{}), output}); },
-          "table"_a, "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a)
+             Matrix output, int lora_site) {
+            self.add(Embed{table, first, count, by_position, residual.value_or(Matrix{}), output, lora_site});
+          },
+          "table"_a, "first"_a, "count"_a, "by_position"_a, "residual"_a.none(), "output"_a, "lora_site"_a = -1)
       .def(
           "slice_columns",
           [](Program& self, Matrix input, int first, MaybeMatrix residual, Matrix output) {
@@ -177,11 +187,12 @@ void define_matmuls(nb::class_<Program>& program) {
       .def(
           "linear",
           [](Program& self, Matrix input, MaybeNorm norm, PackedWeight weight, Epilogue epilogue, MaybeMatrix residual,
-             Matrix output) {
+             Matrix output, int lora_site) {
             require_fit(weight, input);
-            self.add(Linear{input, norm.value_or(Norm{}), weight, epilogue, residual.value_or(Matrix{}), output});
+            self.add(Linear{input, norm.value_or(Norm{}), weight, epilogue, residual.value_or(Matrix{}), output,
+                            lora_site});
           },
-          "input"_a, "norm"_a.none(), "weight"_a, "epilogue"_a, "residual"_a.none(), "output"_a)
+          "input"_a, "norm"_a.none(), "weight"_a, "epilogue"_a, "residual"_a.none(), "output"_a, "lora_site"_a = -1)
       .def("route",
            [](Program& self, Matrix logits, nb::handle spec, Routing& routing) {
              self.add(Route{.logits = logits,
@@ -266,7 +277,8 @@ void define_mixers(nb::class_<Program>& program) {
 
 void define_program(nb::module_& module) {
   nb::class_<Program> program(module, "Program");
-  program.def(nb::init<ThreadPool&, nb::handle>(), nb::keep_alive<1, 2>()).def("run", &Program::run);
+  program.def(nb::init<ThreadPool&, nb::handle>(), nb::keep_alive<1, 2>());
+  program.def("run", &Program::run, nb::arg("batch"), nb::arg("adapters") = nb::tuple());
   define_row_operations(program);
   define_matmuls(program);
   define_mixers(program);

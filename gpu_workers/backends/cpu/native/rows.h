@@ -18,6 +18,7 @@ struct Embed {
   bool by_position;
   Matrix residual;
   Matrix output;
+  int lora_site;  // In each adapter's `sites`, or -1.
 
   void run(const Step& step) const {
     step.for_each_row(step.input_ids.size(), [&](int row) {
@@ -27,6 +28,8 @@ struct Embed {
         std::fill_n(target, output.width, 0.0f);
       } else {
         read_entry(index, target);
+        if (lora_site >= 0 && !step.row_adapters.empty() && step.row_adapters[row])
+          step.row_adapters[row]->add_to_entry(lora_site, index, count, output.width, target);
       }
       add_residual(residual, row, output);
     });

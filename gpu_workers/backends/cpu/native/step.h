@@ -15,6 +15,8 @@ struct Chunk {
   int first_row, rows, first_position, block_table_start;
 };
 
+struct LoraAdapter;
+
 // A batch of batch.py, whose fields are described there.
 struct Step {
   ThreadPool& pool;
@@ -26,6 +28,8 @@ struct Step {
   Int32Span state_slots;
   std::vector<int32_t> row_chunks;      // Each row's index in `chunks`.
   std::vector<int32_t> row_save_slots;  // Where to save the recurrent state after each row, or -1.
+  // For each row, and each of `logits_indices`: its adapter, or null. Empty if no row has one.
+  std::vector<const LoraAdapter*> row_adapters, logits_adapters;
 
   const Chunk& chunk_of(int row) const { return chunks[row_chunks[row]]; }
   int position(int row) const { return chunk_of(row).first_position + row - chunk_of(row).first_row; }
