@@ -16,6 +16,8 @@ from tokenline.protocol.models import Adapter
 
 logger = logging.getLogger(__name__)
 
+_MAX_MESSAGE_LENGTH = 2000
+
 
 @dataclass(frozen=True)
 class AdapterLibrary:
@@ -46,13 +48,20 @@ def naming_errors(adapter: Adapter) -> Iterator[None]:
     """Whatever is wrong with an adapter fails only those who asked for it."""
     try:
         yield
-    except (ModelChanged, GroupBroken):
+    except GroupBroken:
         raise
+    except ModelChanged as error:
+        raise ModelChanged(_sendable(error.message)) from error
     except Exception as error:
         if not isinstance(error, ModelLoadFailed | OSError):
             logger.exception("Cannot load the adapter %s", adapter.source)
-        problem = (str(error) or repr(error)).partition("\n")[0]
-        raise ModelLoadFailed(f"Cannot load the adapter {adapter.source}: {problem}") from error
+        problem = str(error) or repr(error)
+        raise ModelLoadFailed(_sendable(f"Cannot load the adapter {adapter.source}: {problem}")) from error
+
+
+def _sendable(message: str) -> str:
+    """It may quote a name from the files, and JSON can spell text that UTF-8 cannot."""
+    return message.partition("\n")[0][:_MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
 
 
 def _read_source(adapter: Adapter) -> AdapterContent:

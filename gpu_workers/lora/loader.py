@@ -8,6 +8,7 @@ import struct
 from collections import deque
 from concurrent import futures
 from itertools import count
+from typing import Any
 
 import torch
 
@@ -76,9 +77,9 @@ class ThreadedAdapterLoader:
         self._drop(handle)
 
     def wait(self) -> None:
-        tasks: list[futures.Future[AdapterContent] | futures.Future[None]]
+        tasks: list[futures.Future[Any]]
         tasks = [*(task for _, task in self._reading.values()), *(task for _, task in self._packing)]
-        futures.wait(tasks, _WAIT_SECONDS, futures.FIRST_COMPLETED)  # type: ignore[arg-type]
+        futures.wait(tasks, _WAIT_SECONDS, futures.FIRST_COMPLETED)
 
     def _tell_ranks(self, command: int, handle: int, num_bytes: int = 0) -> None:
         if self._tp_group.size > 1:
@@ -96,7 +97,7 @@ class ThreadedAdapterLoader:
             self._packer.submit(self._install, Adapter("from rank 0"), handle, num_bytes, None)
         elif command == _UNLOAD:
             self._drop(handle)
-        return command < 0
+        return command in (_LOAD, _UNLOAD)
 
     # On every rank
 

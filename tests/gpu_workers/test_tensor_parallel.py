@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import pytest
 from torch import distributed
@@ -14,6 +15,7 @@ from gpu_workers.distributed.launch import RankInfo
 from gpu_workers.distributed.shards import split_evenly
 from gpu_workers.loading import load_model
 from tests.support import checkpoints, quantized_models
+from tests.support.adapters import hashed_adapter
 from tests.support.engines import CPU_BACKENDS, EVERY_CPU_PATH, generate, job, load
 from tests.support.processes import free_port
 from tokenline.errors import StartupError
@@ -87,6 +89,25 @@ def test_every_group_size_gives_the_same_bits(run_group, variant, tmp_path):
     for size in (2, 3, 4):
         assert run_group(tmp_path, size)[0] == alone
     assert run_group(tmp_path, 3, shared=False)[0] == alone
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gptj", "phi3", "gemma4-moe", "qwen3_5_moe", "lfm2", "gguf-mix", "gptq-act-order"]
+)
+def test_adapters_give_the_same_bits_in_a_group(run_group, name, tmp_path):
+    if name in checkpoints.VARIANTS:
+        checkpoints.variant(source := tmp_path, name)
+    else:
+        source = quantized_models.write(tmp_path, name)
+    runner = load(source, weight_store=False)
+    # Some ranks have no part of the last.
+    kinds = [("", 5), ("0.", 18), ("lm_head", 1)]
+    adapters = [hashed_adapter(runner, tmp_path / str(rank), only, rank=rank) for only, rank in kinds]
+    jobs = [replace(one, adapter=adapter) for adapter in (None, *adapters) for one in JOBS]
+    alone = generate(runner, jobs)[0]
+    # With two slots, every rank also unloads one.
+    for size, shared in [(2, True), (3, False), (4, True)]:
+        assert run_group(source, size, shared=shared, jobs=jobs, max_loras=2, weight_store=False)[0] == alone
 
 
 @pytest.mark.parametrize("backend", [*CPU_BACKENDS[1:], "reference"])

@@ -8,12 +8,13 @@ import json
 import struct
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from gpu_workers.backends.cpu.paths import SHARED_NUMERICS
 from tests.support import hashed_models, quantized_checkpoints, quantized_models
+from tests.support.adapters import hashed_adapter, loaded
 from tests.support.engines import all_logits, generate, job, load
 
 GOLDEN = Path(__file__).with_name(f"golden_bits_{SHARED_NUMERICS}.json")
@@ -37,6 +38,8 @@ class Case:
     # Writes a model into a folder, and returns what `--model` takes. Its bytes must be the same on any host.
     write: Callable[[Path], Path]
     settings: dict = field(default_factory=dict)
+    # Of an adapter on every module, which all jobs then use.
+    lora_rank: int = 0
 
 
 CASES = {name: Case(partial(hashed_models.write_model, name=name)) for name in hashed_models.CONFIGS}
@@ -63,6 +66,12 @@ CASES |= {
 }
 
 
+CASES |= {
+    f"{name}-lora": replace(CASES[name], lora_rank=rank)
+    for name, rank in [("llama", 16), ("gptj", 5), ("gguf-mix", 19)]
+}
+
+
 def spell(output):
     """Tokens as `id:logprob`, with the logprob's float32 bits in hex."""
     return " ".join(f"{token}:{struct.pack('>f', logprob).hex()}" for token, logprob, _ in output)
@@ -71,10 +80,16 @@ def spell(output):
 def bits_of(name, folder, backend):
     """Tokens and logprobs of two jobs, to read; and digests of all jobs, and of a prompt's logits."""
     case = CASES[name]
-    runner = load(case.write(folder), backend=backend, kv_cache_tokens=1024, **case.settings)
-    outputs = dict(zip(JOBS, generate(runner, list(JOBS.values()))[0], strict=True))
+    runner = load(
+        case.write(folder), backend=backend, kv_cache_tokens=1024, weight_store=False, **case.settings
+    )
+    adapter = hashed_adapter(runner, folder / "lora", rank=case.lora_rank) if case.lora_rank else None
+    jobs = [replace(one, adapter=adapter) for one in JOBS.values()]
+    outputs = dict(zip(JOBS, generate(runner, jobs)[0], strict=True))
     # Longer than the original contexts of the scaled rotary tables.
-    logits = all_logits(runner, PROMPT + PROMPT[:22])
+    logits = all_logits(
+        runner, PROMPT + PROMPT[:22], adapter_handle=loaded(runner, adapter) if adapter else 0
+    )
     return {
         "greedy": spell(outputs["greedy"]),
         "sampled": spell(outputs["sampled"]),

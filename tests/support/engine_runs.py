@@ -36,11 +36,11 @@ def lines_run(work):
 
 
 class Run:
-    def __init__(self, model=None, compile_grammar=None, **limits):
+    def __init__(self, model=None, compile_grammar=None, adapter_loader=None, **limits):
         defaults = {"num_blocks": 10**5, "max_model_len": 10**6, "max_num_batched_tokens": 512}
         self.config = SchedulerConfig(**{**defaults, "max_num_seqs": 256, **limits})
         self._model = model or ToyRunner(self.config.sliding_window)
-        self.engine = Engine(self.config, self._execute_model, compile_grammar)
+        self.engine = Engine(self.config, self._execute_model, compile_grammar, adapter_loader)
         self.worker = Worker(self.engine)
         self.stats = self.engine.scheduler.stats
         self.num_steps = 0
@@ -57,10 +57,18 @@ class Run:
         return ((100 + serial % 150, 100 + serial // 150 % 150) + (7,) * length)[:length]
 
     def submit(self, name, prompts, max_tokens, *, tenant="", priority=0, background=False, **options):
-        """`prompts` are lengths or token ids. `options` are the grammar, what is logged, and sampling's."""
+        """`prompts` are lengths or token ids. `options` are `grammar`, `adapter`, `logged` and sampling's."""
         grammar, logged = options.pop("grammar", None), options.pop("logged", {})
+        adapter = options.pop("adapter", None)
         prompts = tuple(self.prompt(one) if isinstance(one, int) else tuple(one) for one in prompts)
-        job = Job(prompts, (max_tokens,) * len(prompts), SamplingParams(**options), grammar, tenant=tenant)
+        job = Job(
+            prompts,
+            (max_tokens,) * len(prompts),
+            SamplingParams(**options),
+            grammar,
+            tenant=tenant,
+            adapter=adapter,
+        )
         unfinished = {index: pack_token_ids(logged.get(index, ())) for index in job.fresh_seq_groups()}
         self.worker.receive(Assignment(name, name, job, priority, unfinished, 2, "", "", background))
         return job
@@ -109,5 +117,6 @@ class Run:
         assert len(batch.first_positions) <= self.config.max_num_seqs
         assert len(batch.logits_indices) <= self.config.max_num_logits
         self.num_rows += len(batch.input_ids)
+        self.last_batch = batch
         self.last_sampler_inputs = sampler_inputs
         return self._model(batch, sampler_inputs)

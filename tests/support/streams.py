@@ -111,7 +111,8 @@ class Streams:
 
     NUM_SEQUENCES = 4
 
-    def __init__(self, reference_server):
+    def __init__(self, reference_server, models=()):
+        """`models` names the model or adapter of each of the three requests."""
         options = {
             "max_tokens": 80,
             "ignore_eos": True,
@@ -124,6 +125,8 @@ class Streams:
             options | {"prompt": "Hi" * 21, "seed": 1, "n": 2},
             options | {"prompt": "Hi" * 41, "seed": 2},
         ]
+        for body, model in zip(self.bodies, models, strict=False):
+            body["model"] = model
         self.unbroken = [ResumingReader(reference_server.url, body).result() for body in self.bodies]
 
     @property

@@ -11,7 +11,9 @@ from tests.support.scripted_server import write_scripted_model
 from tokenline.cli import tgi_flags, vllm_flags
 from tokenline.cli.main import parse_arguments
 from tokenline.errors import StartupError
+from tokenline.protocol.models import Adapter
 from tokenline.runtime.fingerprints import tokenizer_fingerprint
+from tokenline.runtime.lora_modules import parse_lora_modules
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings, read_settings
 
@@ -21,6 +23,29 @@ def translated(command, environment=None):
     flags = parse_arguments(["serve", *shlex.split(command)])
     notices = vllm_flags.translate(flags, environment) + tgi_flags.translate(flags, environment)
     return read_settings(flags, environment), notices
+
+
+def named_adapters(settings):
+    return {name: adapter for name, adapter, _ in parse_lora_modules(settings.lora_modules)}
+
+
+def test_adapters_are_named_as_in_vllm_or_in_tgi(tmp_path):
+    as_json = json.dumps({"name": "c", "path": "with,comma", "base_model_name": "m"})
+    settings, notices = translated(
+        f"m --enable-lora --lora-modules a=./x=y,b=owner/b '{as_json}' d=/d --max-loras 4 --max-cpu-loras 40 "
+        "--max-lora-rank 64 --lora-dtype auto --fully-sharded-loras"
+    )
+    sources = {"a": "./x=y", "b": "owner/b", "c": "with,comma", "d": "/d"}
+    assert named_adapters(settings) == {name: Adapter(source) for name, source in sources.items()}
+    assert (settings.max_loras, settings.max_lora_rank) == (40, 64)
+    assert notices == ["--fully-sharded-loras is a vLLM setting that has no effect here."]
+
+    (tmp_path / "flags.yaml").write_text("lora-modules:\n- a=/a\n- {name: b, path: /b}\n")
+    settings, _ = translated(f"m --config {tmp_path / 'flags.yaml'}")
+    assert named_adapters(settings) == {"a": Adapter("/a"), "b": Adapter("/b")}
+
+    settings, _ = translated("", {"MODEL_ID": "m", "LORA_ADAPTERS": "owner/a@v2, b=/b"})
+    assert named_adapters(settings) == {"owner/a": Adapter("owner/a", revision="v2"), "b": Adapter("/b")}
 
 
 def test_a_recipes_command():
@@ -88,7 +113,14 @@ def test_lengths_as_vllm_writes_them(text, tokens):
         ("--tool-call-parser jamba", "--tool-call-parser must be one of .*hermes"),
         ("--quantization bitsandbytes", "--quantization must be one of .*awq"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile"),
-        ("--enable-lora", "--enable-lora"),
+        ("--lora-dtype float16", "--lora-dtype.*make it auto"),
+        ("--lora-target-modules q_proj o_proj", "--lora-target-modules"),
+        ("--lora-modules ./folder", "--lora-modules must be a list of NAME=PATH"),
+        ("--lora-modules a=b a=c", "a name of its own"),
+        ("""--lora-modules '{"name": "a", "path": "b", "scale": 2}'""", "without `scale`"),
+        ("""--lora-modules '{"name": "a", "path": 1}'""", "--lora-modules must be"),
+        ("--max-cpu-loras many", "--max-cpu-loras must be a whole number"),
+        ("--lora-adapters a=b=c", "--lora-adapters takes ID"),
         ("--generation-config vllm", "make it auto"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype"),
         ("m --kv-cache-dtype fp8", "--kv-cache-dtype is a vLLM setting.*make it auto"),

@@ -118,4 +118,4 @@ class _AdapterPacker:
 
 def _to_strips(weight: torch.Tensor) -> torch.Tensor:
     """From bf16 [column, input] to [strip, pair of inputs, column]."""
-    return weight.view(torch.int32).unflatten(0, (-1, STRIP_COLUMNS)).transpose(1, 2)
+    return weight.view(torch.int32).view(-1, STRIP_COLUMNS, weight.shape[1] // 2).transpose(1, 2)

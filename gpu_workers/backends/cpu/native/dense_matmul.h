@@ -1,6 +1,8 @@
 // The matmul with bf16 weights, or with int8 ones that have a scale for each column.
 #pragma once
 
+#include <span>
+
 #include "int8.h"
 #include "packed_weight.h"
 
@@ -19,7 +21,9 @@ class DenseMatmul {
       : weight_(weight), panel_(panel), next_panel_(next_panel), ahead_step_(divide_up(64, tiles)) {}
 
   // Writes [row][column of the panel]. Sums of int8 weights are not yet scaled.
-  INLINE void multiply(const Element* left, size_t stride, int rows, float* sums) {
+  // If it is `Fetching`, it also asks for `wanted`, a piece at a time, so that those arrive while it computes.
+  template <bool Fetching = false>
+  INLINE void multiply(const Element* left, size_t stride, int rows, float* sums, std::span<const Lines> wanted = {}) {
     const size_t strip_bytes = size_t(weight_.lines) * 64;
     cover_with_tiles(rows, kPanelStrips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
       const uint32_t* strips[Strips];
@@ -34,7 +38,22 @@ class DenseMatmul {
       } else {
         Tile<Rows, Strips> tile;
         tile.clear();
-        tile.accumulate(left, stride, strips, weight_.lines, ahead, ahead_step_);
+        if constexpr (Fetching) {
+          for (size_t piece = 0; piece < wanted.size(); ++piece) {
+            const auto [first, count] = wanted[piece];
+            for (int line = count * strip / kPanelStrips; line < count * (strip + Strips) / kPanelStrips; ++line)
+              __builtin_prefetch(first + line * kStripColumns, 0, 2);
+            const int done = weight_.lines * piece / wanted.size();
+            const int pairs = weight_.lines * (piece + 1) / wanted.size() - done;
+            tile.accumulate(left + 2 * done, stride, strips, pairs, ahead, ahead_step_);
+            UNROLL for (int offset = 0; offset < Strips; ++offset) {
+              strips[offset] += pairs * kStripColumns;
+              ahead[offset] += pairs * ahead_step_;
+            }
+          }
+        } else {
+          tile.accumulate(left, stride, strips, weight_.lines, ahead, ahead_step_);
+        }
         tile.write(target, kPanelColumns);
       }
     });

@@ -56,7 +56,7 @@ struct PanelMatmul {
       const int row = first + (end - first) * index / tiles;
       const int rows = first + (end - first) * (index + 1) / tiles - row;
       for (int offset = 0; offset < rows; ++offset) prefetch_outputs(row + offset, panel);
-      matmul.multiply(operands.values + row * operands.stride, operands.stride, rows, sums);
+      multiply_tile(matmul, operands, row, rows, panel, sums);
       const unsigned has_deltas = lora ? lora->expand(row, rows, panel, deltas) : 0;
       for (int offset = 0; offset < rows; ++offset) {
         const float* row_deltas = has_deltas >> offset & 1 ? deltas + offset * kPanelColumns : nullptr;
@@ -66,6 +66,19 @@ struct PanelMatmul {
   }
 
  private:
+  template <class Matmul, class Element>
+  INLINE void multiply_tile(Matmul& matmul, const Operands<Element>& operands, int row, int rows, int panel,
+                            float* sums) const {
+    const Element* const left = operands.values + row * operands.stride;
+    if constexpr (std::is_same_v<Matmul, DenseMatmul<Operand>>) {
+      // With an adapter for each row, there is too much of B to ask for between two tiles.
+      Lines found[kTileRows];
+      const auto wanted = lora ? lora->lines_after(row, rows, panel, found) : std::span<const Lines>();
+      if (wanted.size() > 1) return matmul.template multiply<true>(left, operands.stride, rows, sums, wanted);
+    }
+    matmul.multiply(left, operands.stride, rows, sums);
+  }
+
   // Another core may hold the lines that `finish_row` needs, and they can travel while the tile runs.
   INLINE void prefetch_outputs(int row, int panel) const {
     const int columns = epilogue.outputs_per_panel();

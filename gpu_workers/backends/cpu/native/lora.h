@@ -27,11 +27,22 @@ struct LoraAdapter {
 
   const uint32_t* line(size_t index) const { return words + index * kStripColumns; }
 
+  const BStrip* b_panel(int site, int panel) const {
+    return b_strips + sites[site].first_b_strip + panel * kPanelStrips;
+  }
+
+  // Those of the next panel, if it is as large as this one.
+  Lines lines_after(const BStrip* panel) const {
+    const int end = panel[kPanelStrips - 1].line + panel[kPanelStrips - 1].pairs;
+    return {line(end), end - panel->line};
+  }
+
   // Writes [row][column of the panel], for up to kTileRows rows.
   __attribute__((noinline)) void expand(int site, int panel, const Operand* shrunk, size_t stride, int rows,
                                         float* deltas) const {
-    const BStrip* const first = b_strips + sites[site].first_b_strip + panel * kPanelStrips;
-    const size_t panel_lines = first[kPanelStrips - 1].line + first[kPanelStrips - 1].pairs - first->line;
+    const BStrip* const first = b_panel(site, panel);
+    const size_t panel_lines = lines_after(first).count;
+    __builtin_prefetch(first + 3 * kPanelStrips);
     cover_with_tiles(rows, 1, [&]<int Rows, int Strips>(int) {
       if constexpr (Strips == 1) {
         for (int strip = 0; strip < kPanelStrips; ++strip) {
@@ -52,6 +63,7 @@ struct LoraAdapter {
     constexpr int kLinesAhead = 48;
     const Site& own = sites[site];
     const size_t lines = divide_up(width, 2);
+    for (int panel = 0; panel < 3; ++panel) __builtin_prefetch(b_panel(site, panel));
     cover_with_tiles(rows, own.a_strips, [&]<int Rows, int Strips>(int strip) __attribute__((noinline)) {
       const uint32_t* strips[Strips];
       const char* ahead[Strips];
@@ -79,7 +91,8 @@ struct LoraAdapter {
     for (int column = 0; column < own.a_strips * kStripColumns; column += kLanes) {
       const size_t strip_line = own.a_line + size_t(column / kStripColumns) * divide_up(count, 2);
       const Words pairs = load<Words>(line(strip_line + index / 2) + column % kStripColumns);
-      store(shrunk + column, (index % 2 ? widen<1>(pairs) : widen<0>(pairs)) * load(scales + own.first_scale + column));
+      const Vector values = index % 2 ? widen<1>(pairs) : widen<0>(pairs);
+      store(shrunk + column, values * load(scales + own.first_scale + column));
     }
     alignas(64) float deltas[kPanelColumns];
     for (int first = 0; first < width; first += kPanelColumns) {
@@ -112,6 +125,15 @@ class LoraRows {
   }
 
   bool is_empty() const { return !shrunk_; }
+
+  // What `expand` will read for these rows in the next panel.
+  std::span<const Lines> lines_after(int first, int rows, int panel, Lines (&found)[kTileRows]) const {
+    size_t count = 0;
+    for_each_run(first, first + rows, [&](const Run& run) {
+      found[count++] = run.adapter->lines_after(run.adapter->b_panel(site_, panel));
+    });
+    return {found, count};
+  }
 
   // Writes [row - first][column of the panel]. Returns a bit for each row that it wrote.
   unsigned expand(int first, int rows, int panel, float* deltas) const {
@@ -147,7 +169,8 @@ class LoraRows {
     static thread_local Scratch<Operand> scratch;
     const size_t left_stride = spread_stride<Operand>(round_up(input.width, kStripColumns));
     Operand* const left = scratch.reserve(kTileRows * left_stride);
-    for (int row = 0; row < run.rows; ++row) norm.apply(input.row(run.first + row), input.width, left + row * left_stride);
+    for (int row = 0; row < run.rows; ++row)
+      norm.apply(input.row(run.first + row), input.width, left + row * left_stride);
     run.adapter->shrink(site_, left, left_stride, input.width, run.rows, shrunk_ + run.first * stride_, stride_);
   }
 

@@ -71,6 +71,12 @@ struct PackedWeight {
   size_t panel_bytes() const { return size_t(lines) * kPanelStrips * 64; }
 };
 
+// Cache lines that will soon be needed.
+struct Lines {
+  const uint32_t* first;
+  int count;
+};
+
 // Asks for memory a little at a time, so that it is never idle while a core computes.
 class Prefetcher {
  public:

@@ -1,0 +1,57 @@
+"""Adapters on real workers, from the command line and the admin routes, and through a kill."""
+
+import shutil
+
+import pytest
+
+from tests.support.adapters import write_hashed
+from tests.support.model_servers import ADMIN_KEY, admin
+from tests.support.processes import GatedServer, is_gone
+from tests.support.streams import ResumingReader, Streams
+from tests.support.waiting import wait_until
+
+SHAPES = {"layers.0.self_attn.v_proj": (48, 90), "layers.1.mlp.up_proj": (137, 90), "lm_head": (311, 90)}
+
+
+def load_adapter(server, name, folder):
+    body = {"lora_name": name, "lora_path": str(folder)}
+    return server.http.post(
+        "/v1/load_lora_adapter", json=body, headers={"authorization": f"Bearer {ADMIN_KEY}"}
+    )
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_streams_keep_their_adapters_through_a_kill(hashed_model, tmp_path, memory_folder, tensor_parallel):
+    static, added = (write_hashed(tmp_path / name, SHAPES, seed=name) for name in ("static", "added"))
+    with GatedServer(
+        tmp_path,
+        model=hashed_model,
+        served_model_name="base",
+        lora_modules=f"static={static}",
+        admin_key=ADMIN_KEY,
+        tensor_parallel=tensor_parallel,
+        weight_store_dir=tmp_path / "store",
+        kv_cache_dir=memory_folder,
+        kv_cache_tokens=4096,
+    ) as server:
+        refused = load_adapter(server, "dora", write_hashed(tmp_path / "dora", SHAPES, use_dora=True))
+        assert refused.status_code == 400 and "`use_dora`" in refused.text
+        assert load_adapter(server, "added", added).is_success
+        streams = Streams(server, models=("base", "static", "added"))
+        for body, unbroken in zip(streams.bodies[1:], streams.unbroken[1:], strict=True):
+            assert ResumingReader(server.url, body | {"model": "base"}).result() != unbroken
+
+        workers = [server.child(stage["pid"]) for stage in server.stages("worker")]
+        with streams.midway(server):
+            attempts = server.attempts(streams.request_ids)
+            # The successor finds other weights under one name, and neither files nor a name for the other.
+            write_hashed(static, SHAPES, seed="retrained")
+            shutil.rmtree(added)
+            assert admin(server, "DELETE", "added").is_success
+            with server.without_restarts():
+                workers[-1].kill()
+                wait_until(lambda: all(map(is_gone, workers)))
+            server.wait_until_recovered(attempts)
+        streams.assert_unchanged()
+        successor = wait_until(lambda: next((one for one in server.stages("worker") if one["steps"]), None))
+        assert successor["adopted_tokens"] >= 80 and successor["cached_tokens"] >= 80
