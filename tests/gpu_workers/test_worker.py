@@ -7,6 +7,8 @@ import pytest
 from gpu_workers import worker_loop
 from tests.support.engine_runs import Run, null_model
 from tokenline.protocol.messages import Abort, Throttle, Welcome
+from tokenline.protocol.models import Launch
+from tokenline.runtime.settings import Settings
 
 
 @pytest.mark.parametrize("ending", [Throttle("slow", False), Welcome(2)])
@@ -82,7 +84,10 @@ def test_the_loop_waits_on_its_socket_while_everything_is_throttled(monkeypatch)
     run.submit("slow", [5], 99, n=3)
     with pytest.raises(LoopEnded):
         worker_loop.run_worker_loop(
-            SimpleNamespace(), run.worker, None, lambda: idle_turns.append(len(waits))
+            SimpleNamespace(launch=Launch(""), settings=Settings()),
+            run.worker,
+            None,
+            lambda: idle_turns.append(len(waits)),
         )
     assert waits == [False, False, True, True, False]
     # The other ranks of a group must hear from rank 0 in every turn.

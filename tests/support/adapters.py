@@ -42,12 +42,31 @@ def hashed_adapter(runner, folder, only="", **options):
 
 def loaded(runner, adapter):
     """Its handle."""
-    loader = runner.adapter_loader
+    loader = BlockingLoader(runner.adapter_loader)
     handle = loader.load(adapter)
-    while handle not in (ended := loader.poll()):
-        loader.wait()
-    assert ended[handle] is None
+    assert loader.poll() == {handle: None}
     return handle
+
+
+class BlockingLoader:
+    """A worker's loader, whose loads all end at the next poll, so that chance has no say in a step."""
+
+    def __init__(self, loader):
+        self.unload, self.wait = loader.unload, loader.wait
+        self._loader = loader
+        self._num_pending = 0
+
+    def load(self, adapter):
+        self._num_pending += 1
+        return self._loader.load(adapter)
+
+    def poll(self):
+        ended = self._loader.poll()
+        while len(ended) < self._num_pending:
+            self._loader.wait()
+            ended |= self._loader.poll()
+        self._num_pending = 0
+        return ended
 
 
 class ToyAdapterLoader:

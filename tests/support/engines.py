@@ -10,6 +10,7 @@ from gpu_workers.batch import Batch
 from gpu_workers.engine.engine import Engine
 from gpu_workers.kv_cache.spec import blocks_for
 from gpu_workers.loading import load_model
+from tests.support.adapters import BlockingLoader
 from tokenline.protocol.request import Job, SamplingParams
 from tokenline.runtime.model_files import ModelFiles
 from tokenline.runtime.settings import Settings
@@ -57,7 +58,9 @@ def run_to_end(engine):
 def generate(runner, jobs, **scheduler_config):
     """Each job's tokens, logprobs and top logprobs, on an empty cache; and the scheduler's stats."""
     config = replace(runner.scheduler_config, **scheduler_config)
-    engine = Engine(config, runner.execute_model, runner.grammars.matcher, runner.adapter_loader)
+    engine = Engine(
+        config, runner.execute_model, runner.grammars.matcher, BlockingLoader(runner.adapter_loader)
+    )
     return run_jobs(engine, jobs), engine.scheduler.stats
 
 
