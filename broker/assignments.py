@@ -32,7 +32,7 @@ def select_worker(
     return placement.workers.peers.select_worker(
         work.job.prompts[0],
         req_state.summary.priority,
-        work.job.tenant,
+        work.job.cache_salt,
         is_preferred=lambda peer: numerics_change(work, peer.status) is None,
         kv_cache_id=kv_cache_id,
     )

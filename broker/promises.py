@@ -66,7 +66,7 @@ class Promises:
         if not with_room and not _is_for_evaluation(job.sampling):
             return ""
         mean_capacity = capacities.total() / len(workers)
-        prefix_hashes = hash_prefixes(job.prompts[0], job.tenant)
+        prefix_hashes = hash_prefixes(job.prompts[0], job.cache_salt)
         return min(
             with_room or workers,
             key=lambda worker: worker.routing_cost(fullness[worker.numerics] * mean_capacity, prefix_hashes),

@@ -88,7 +88,9 @@ def _watch_progress(stage: Stage, runner: ModelRunner, rank_info: RankInfo) -> N
 
 def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint: str) -> NoReturn:
     weights = runner.weights
-    adapters = AdapterService(runner.adapter_loader.library, stage.settings)
+    adapters = AdapterService(
+        runner.adapter_loader.library, stage.settings, is_restart=bool(stage.launch.fingerprint)
+    )
     for rank in runner.ranks:
         logger.info(
             "Rank %d on %s: %s of weights, up to %s of cache (%d tokens)",

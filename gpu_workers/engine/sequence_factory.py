@@ -21,9 +21,7 @@ class SequenceFactory:
         self._attempt = attempt
         self._rules = TokenRules(job.sampling)
         self._prompt_index = 0
-        # An adapter's keys and values are its own, whatever it is called.
-        self._cache_salt = f"{job.tenant}\0{job.adapter.id}" if job.adapter else job.tenant
-        self._prompt = Prompt(job.prompts[0], self._cache_salt)
+        self._prompt = Prompt(job.prompts[0], job.cache_salt)
         # Each prompt of a list samples as it would alone, except that repeats of one prompt differ.
         self._earlier_prompts: Counter[tuple[int, ...]] = Counter()
         self._num_repeats = 0
@@ -53,4 +51,4 @@ class SequenceFactory:
         self._earlier_prompts.update(prompts[self._prompt_index : index])
         self._num_repeats = self._earlier_prompts[prompts[index]]
         self._prompt_index = index
-        self._prompt = Prompt(prompts[index], self._cache_salt)
+        self._prompt = Prompt(prompts[index], self.job.cache_salt)

@@ -25,9 +25,9 @@ _WAIT_SECONDS = 0.005
 class AdapterService:
     """Only the constructor blocks."""
 
-    def __init__(self, library: AdapterLibrary, settings: Settings) -> None:
+    def __init__(self, library: AdapterLibrary, settings: Settings, is_restart: bool = False) -> None:
         self._library = library
-        self.static_adapters = _check_lora_modules(library, settings)
+        self.static_adapters = _check_lora_modules(library, settings, is_restart)
         self._checkers = futures.ThreadPoolExecutor(_NUM_CHECKERS, "adapter-check")
         self._keeper = futures.ThreadPoolExecutor(1, "adapter-keep")
         self._checks: dict[str, futures.Future[AdapterChecked]] = {}
@@ -80,7 +80,7 @@ class AdapterService:
         self._library.store.remove_expired()
 
 
-def _check_lora_modules(library: AdapterLibrary, settings: Settings) -> dict[str, Adapter]:
+def _check_lora_modules(library: AdapterLibrary, settings: Settings, is_restart: bool) -> dict[str, Adapter]:
     adapters = {}
     for name, adapter, base_model_name in parse_lora_modules(settings.lora_modules or ""):
         if name in settings.model_names:
@@ -95,5 +95,8 @@ def _check_lora_modules(library: AdapterLibrary, settings: Settings) -> dict[str
         try:
             adapters[name] = replace(adapter, id=library.fetch(adapter).id)
         except TokenlineError as error:
-            raise StartupError(f"--lora-modules {name}: {error.message}") from error
+            if not is_restart:
+                raise StartupError(f"--lora-modules {name}: {error.message}") from error
+            # It may have been replaced through the API since, and must not take its model down.
+            logger.warning("--lora-modules %s is left out: %s", name, error.message)
     return adapters

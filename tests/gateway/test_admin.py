@@ -44,6 +44,7 @@ class Gateway:
             models=ModelDirectory(settings),
             served_model=SimpleNamespace(problem=""),
             heard_at=time.monotonic(),
+            cluster_status=SimpleNamespace(changes=()),
             is_ready=lambda entry: entry.card.ready,
             notify_models_changed=lambda: None,
             notify_queued=lambda request_id: None,

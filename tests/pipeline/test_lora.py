@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.adapters import write_hashed
-from tests.support.model_servers import ADMIN_KEY, admin
+from tests.support.model_servers import ADMIN_KEY, admin, put, write_version
 from tests.support.processes import GatedServer, is_gone
 from tests.support.streams import ResumingReader, Streams
 from tests.support.waiting import wait_until
@@ -55,3 +55,36 @@ def test_streams_keep_their_adapters_through_a_kill(hashed_model, tmp_path, memo
         streams.assert_unchanged()
         successor = wait_until(lambda: next((one for one in server.stages("worker") if one["steps"]), None))
         assert successor["adopted_tokens"] >= 80 and successor["cached_tokens"] >= 80
+
+
+@pytest.mark.slow
+def test_adapters_stay_with_their_name_when_its_weights_change(tmp_path):
+    def reply(request_id=None):
+        accepted, *tokens, _ = server.client.events(request_id or submit())
+        return accepted["model_version"], tokens
+
+    def submit():
+        return server.client.submit(
+            model="sql", prompt="Hi", max_tokens=9, seed=1, logprobs=True, background=True
+        )
+
+    adapter, model = write_hashed(tmp_path / "adapter", SHAPES), write_version(tmp_path / "model", 0)
+    settings = {"served_model_name": "base", "lora_modules": f"sql={adapter}", "admin_key": ADMIN_KEY}
+    with GatedServer(tmp_path, model=model, kv_cache_tokens=4096, **settings) as server:
+        first = reply()
+        with server.steps.held():
+            running = submit()
+            version = put(server, "sql", write_hashed(adapter, SHAPES, seed=1))["version"]
+            shutil.rmtree(adapter)
+            server.signal(server.pid("worker"))
+        second = reply()
+        assert reply(running) == first and second[0] == version and second[1] != first[1]
+
+        narrower = admin(
+            server, "PUT", "base", source=write_version(tmp_path / "narrow", 0, intermediate_size=64)
+        )
+        assert narrower.status_code == 409 and "cannot run the adapter sql" in narrower.text
+        assert admin(server, "DELETE", "base").status_code == 409 and reply() == second
+        put(server, "base", write_version(model, 1))
+        third = reply()
+        assert third[0] not in (first[0], second[0]) and third[1] not in (first[1], second[1])

@@ -175,6 +175,11 @@ class Job:
         # Once for each prompt is enough, unless that group may be dropped or the others have no token to log.
         return offset == 0 or sampling.best_of > 0 or self.max_tokens[prompt_index] == 0
 
+    @property
+    def cache_salt(self) -> str:
+        """Only jobs with the same one can share a prefix."""
+        return f"{self.tenant}\0{self.adapter.id}" if self.adapter else self.tenant
+
     def fresh_seq_groups(self) -> dict[int, tuple[int, ...]]:
         return dict.fromkeys(range(len(self.prompts) * self.sampling.seq_groups_per_prompt), ())
 

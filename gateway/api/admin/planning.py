@@ -60,6 +60,11 @@ class ChangePlanner:
         await self._require_cards()
         key = self._key_of(name)
         if key is None or key not in self._models.by_key:
+            # That cancels the load.
+            if action == "delete" and any(
+                each.name == name for each in self._service.broker.cluster_status.changes
+            ):
+                return ModelChange(change_id, name if key is None else key, action)
             raise self._models.unknown(name, param)
         return ModelChange(change_id, key, action)
 
