@@ -214,7 +214,19 @@ class Dispatcher:
             req_state = self._by_attempt.get(attempt)
             if req_state and req_state in peer.requests:
                 self._on_progress(req_state, attempt, num_seqs)
+        if heartbeat.set_aside or peer.set_aside:
+            self._update_set_aside(peer, heartbeat.set_aside)
         self._check_for_dropped_attempts(peer, heartbeat)
+
+    def _update_set_aside(self, worker: Peer, attempts: tuple[str, ...]) -> None:
+        """Requests that wait for an adapter lend their slots to those that can run."""
+        before = worker.set_aside
+        worker.choose_set_aside(filter(None, map(self._by_attempt.get, attempts)))
+        for req_state in worker.set_aside - before:
+            self._admission.discard(req_state)
+        for req_state in before - worker.set_aside:
+            if req_state in worker.requests:
+                self._admission.count_as_admitted(req_state)
 
     def _on_progress(self, req_state: RequestState, attempt: str, num_seqs_left: int) -> None:
         if note := self._isolation.on_progress_report(req_state, attempt):

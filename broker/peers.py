@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from broker.request_state import RequestState
@@ -14,6 +14,8 @@ REQUIRED_ROLES = ("tokenizer", "worker", "detokenizer")
 _TOKENIZER_SLOTS = 8
 _BYTES_PER_TOKENIZER_SLOT = 64 * 1024
 _MAX_SET_ASIDE = 256
+# A worker holds their prompts. With the default settings, this many are a full queue.
+_MAX_BATCHES_SET_ASIDE = 16
 # A worker's slots stand for this many tokens between them. It is well above its cache, since requests
 # share prefixes, and the worker itself admits by blocks.
 _CACHES_OF_TOKENS = 4
@@ -36,6 +38,8 @@ class Peer:
     # A dict, for its stable order.
     requests: dict[RequestState, None] = field(default_factory=dict)
     load_by_priority: Counter[int] = field(default_factory=Counter)
+    # Of a worker's requests, those that take no slots for now.
+    set_aside: set[RequestState] = field(default_factory=set)
     # While a request runs here in isolation, no other is assigned.
     isolated_request: RequestState | None = None
     # Of the prompts sent to this worker, least recently used first.
@@ -47,12 +51,19 @@ class Peer:
 
     def unassign(self, req_state: RequestState) -> None:
         del self.requests[req_state]
+        self.set_aside.discard(req_state)
         self.load_by_priority -= {req_state.summary.priority: req_state.slots}
         if self.isolated_request is req_state:
             self.isolated_request = None
 
     def release_slots(self, req_state: RequestState, num_slots: int) -> None:
         self.load_by_priority -= {req_state.summary.priority: num_slots}
+
+    def choose_set_aside(self, waiting: Iterable[RequestState]) -> None:
+        self.set_aside, slots_left = set(), _MAX_BATCHES_SET_ASIDE * self.capacity
+        for req_state in waiting:
+            if req_state in self.requests and (slots_left := slots_left - req_state.slots) >= 0:
+                self.set_aside.add(req_state)
 
     def has_set_aside(self, held: RequestState) -> bool:
         """A tokenizer holds only what it works on off its loop. A small request there then frees its slot."""

@@ -88,9 +88,7 @@ def _watch_progress(stage: Stage, runner: ModelRunner, rank_info: RankInfo) -> N
 
 def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint: str) -> NoReturn:
     weights = runner.weights
-    adapters = AdapterService(
-        runner.adapter_loader.library, stage.settings, is_restart=bool(stage.launch.fingerprint)
-    )
+    adapters = AdapterService(runner.adapter_loader.library, stage.settings, stage.launch.adapter_ids)
     for rank in runner.ranks:
         logger.info(
             "Rank %d on %s: %s of weights, up to %s of cache (%d tokens)",

@@ -60,6 +60,7 @@ def run_worker_loop(
         stage,
         status=lambda: _status(stage, worker, model, source, adapters.static_adapters if adapters else {}),
         held=lambda: worker.detokenizers,
+        set_aside=lambda: worker.engine.waiting_for_adapters,
         progress=lambda: worker.progress,
     )
     while True:

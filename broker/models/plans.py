@@ -6,6 +6,7 @@ from broker.models.catalog import Version
 from broker.models.model_trial import ModelTrial
 from broker.models.registry import ModelRegistry
 from broker.peers import Peer
+from tokenline.protocol.messages import StageStatus
 from tokenline.protocol.models import (
     DEFAULT_LAUNCH,
     Launch,
@@ -63,9 +64,12 @@ class LaunchPlanner:
 
     def plan(self) -> LaunchPlan:
         registry, trial, own = self._registry, self._trial, self._own_fingerprint()
-        launches = []
+        own_launch, launches = (
+            Launch(DEFAULT_LAUNCH, fingerprint=own, adapter_ids=self._own_adapter_ids()),
+            [],
+        )
         if self._key not in registry.catalog.entries and own != self._stopped_version:
-            launches.append((Launch(DEFAULT_LAUNCH, fingerprint=own), self._key))
+            launches.append((own_launch, self._key))
         retired = registry.retired_versions()
         for version, launched in registry.catalog.versions.items():
             is_wanted = version not in retired or self._is_still_wanted(version, launched)
@@ -79,7 +83,7 @@ class LaunchPlanner:
                     )
                 )
             elif all(launch.id != DEFAULT_LAUNCH for launch, _ in launches):
-                launches.append((Launch(DEFAULT_LAUNCH, fingerprint=own), self._key))
+                launches.append((own_launch, self._key))
         if trial and trial.launch_id:
             launches.append(
                 (Launch(trial.launch_id, _for_workers(trial.model), is_trial=True), trial.change.key)
@@ -101,10 +105,15 @@ class LaunchPlanner:
                 return launch.fingerprint
         if self._stopped_version and self._trial and self._trial.change.key == self._key:
             return self._stopped_version
-        own_workers = (peer for peer in self._workers_here if peer.launch_id == DEFAULT_LAUNCH)
-        return next(
-            (peer.status.fingerprint for peer in own_workers if peer.status.model == self._launcher.model), ""
-        )
+        return next((worker.fingerprint for worker in self._own_workers()), "")
+
+    def _own_adapter_ids(self) -> dict[str, str]:
+        workers = filter(None, (status.worker for status in self._own_workers()))
+        return {name: adapter.id for worker in workers for name, adapter in worker.adapters.items()}
+
+    def _own_workers(self) -> list[StageStatus]:
+        launched = [peer.status for peer in self._workers_here if peer.launch_id == DEFAULT_LAUNCH]
+        return [status for status in launched if status.model == self._launcher.model]
 
     def _is_still_wanted(self, version: str, launched: Version) -> bool:
         registry = self._registry

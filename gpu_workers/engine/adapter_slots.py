@@ -8,7 +8,8 @@ from gpu_workers.engine.attempt import Attempt
 from tokenline.errors import TokenlineError
 from tokenline.protocol.models import Adapter
 
-# Each time that the first in line has waited this long, one more adapter takes no new requests.
+# Each time that the first in line has waited this long, one more adapter takes no new requests. After as
+# long again, its running requests sit out too.
 PATIENCE_STEPS = 128
 
 
@@ -38,10 +39,10 @@ class _Entry:
 
 
 class AdapterSlots:
-    def __init__(self, num_slots: int, loader: AdapterLoader, on_ready: Callable[[Attempt], None]) -> None:
+    def __init__(self, num_slots: int, loader: AdapterLoader, on_change: Callable[[Attempt], None]) -> None:
         self._num_slots = num_slots
         self._loader = loader
-        self._on_ready = on_ready
+        self._on_change = on_change
         self._step = 0
         # By id. An entry moves from each of these to the next. The first is in order of arrival.
         self._queued: dict[str, _Entry] = {}
@@ -50,7 +51,8 @@ class AdapterSlots:
         # Of the loaded: those that no attempt uses, least recently used first.
         self._idle: dict[str, None] = {}
         # Of the loaded: those that are to become idle, so that a steady load cannot keep others out for ever.
-        self._draining: set[str] = set()
+        # With the step at which that began.
+        self._draining: dict[str, int] = {}
 
     @property
     def loaded_ids(self) -> KeysView[str]:
@@ -59,6 +61,15 @@ class AdapterSlots:
     @property
     def is_loading(self) -> bool:
         return bool(self._loading)
+
+    @property
+    def waiting_attempts(self) -> list[str]:
+        entries = [
+            *self._queued.values(),
+            *self._loading.values(),
+            *map(self._loaded.__getitem__, self._draining),
+        ]
+        return [attempt.name for entry in entries for attempt in entry.waiting]
 
     def add(self, attempt: Attempt, adapter: Adapter) -> None:
         entry = self._find(adapter.id) or self._queued.setdefault(adapter.id, _Entry(adapter, self._step))
@@ -97,7 +108,7 @@ class AdapterSlots:
     def _admit(self, entry: _Entry) -> None:
         for attempt in entry.waiting:
             attempt.adapter_handle = entry.handle
-            self._on_ready(attempt)
+            self._on_change(attempt)
         entry.users |= entry.waiting
         entry.waiting.clear()
         if entry.users:
@@ -128,7 +139,7 @@ class AdapterSlots:
             return False
         adapter_id = next(iter(self._idle))
         del self._idle[adapter_id]
-        self._draining.discard(adapter_id)
+        self._draining.pop(adapter_id, None)
         evicted = self._loaded.pop(adapter_id)
         self._loader.unload(evicted.handle)
         if evicted.waiting:
@@ -140,7 +151,21 @@ class AdapterSlots:
         num_wanted = (self._step - first.queued_at) // PATIENCE_STEPS if first else 0
         if not num_wanted:
             while self._draining:
-                self._admit(self._loaded[self._draining.pop()])
+                self._admit(self._loaded[self._draining.popitem()[0]])
         while len(self._draining) < min(num_wanted, len(self._loaded)):
             others = (adapter_id for adapter_id in self._loaded if adapter_id not in self._draining)
-            self._draining.add(min(others, key=lambda adapter_id: len(self._loaded[adapter_id].users)))
+            self._draining[min(others, key=lambda adapter_id: len(self._loaded[adapter_id].users))] = (
+                self._step
+            )
+        oldest, since = next(iter(self._draining.items()), ("", self._step))
+        if self._step - since >= PATIENCE_STEPS:
+            self._suspend(self._loaded[oldest])
+
+    def _suspend(self, entry: _Entry) -> None:
+        """Their blocks stay good, since those go by the adapter's content."""
+        for attempt in entry.users:
+            attempt.adapter_handle = 0
+            self._on_change(attempt)
+        entry.waiting = entry.users | entry.waiting
+        entry.users = {}
+        self._idle[entry.adapter.id] = None

@@ -54,6 +54,10 @@ class Engine:
     def loaded_adapters(self) -> Collection[str]:
         return self._adapters.loaded_ids if self._adapters else ()
 
+    @property
+    def waiting_for_adapters(self) -> list[str]:
+        return self._adapters.waiting_attempts if self._adapters else []
+
     def add(
         self,
         attempt: str,

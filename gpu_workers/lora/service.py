@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent import futures
 from dataclasses import replace
 
@@ -25,9 +25,12 @@ _WAIT_SECONDS = 0.005
 class AdapterService:
     """Only the constructor blocks."""
 
-    def __init__(self, library: AdapterLibrary, settings: Settings, is_restart: bool = False) -> None:
+    def __init__(
+        self, library: AdapterLibrary, settings: Settings, pinned_ids: Mapping[str, str] | None = None
+    ) -> None:
+        """`pinned_ids` are what `--lora-modules` had before a restart."""
         self._library = library
-        self.static_adapters = _check_lora_modules(library, settings, is_restart)
+        self.static_adapters = _check_lora_modules(library, settings, pinned_ids or {})
         self._checkers = futures.ThreadPoolExecutor(_NUM_CHECKERS, "adapter-check")
         self._keeper = futures.ThreadPoolExecutor(1, "adapter-keep")
         self._checks: dict[str, futures.Future[AdapterChecked]] = {}
@@ -80,7 +83,9 @@ class AdapterService:
         self._library.store.remove_expired()
 
 
-def _check_lora_modules(library: AdapterLibrary, settings: Settings, is_restart: bool) -> dict[str, Adapter]:
+def _check_lora_modules(
+    library: AdapterLibrary, settings: Settings, pinned_ids: Mapping[str, str]
+) -> dict[str, Adapter]:
     adapters = {}
     for name, adapter, base_model_name in parse_lora_modules(settings.lora_modules or ""):
         if name in settings.model_names:
@@ -93,10 +98,12 @@ def _check_lora_modules(library: AdapterLibrary, settings: Settings, is_restart:
                 settings.model_name,
             )
         try:
-            adapters[name] = replace(adapter, id=library.fetch(adapter).id)
+            adapters[name] = replace(
+                adapter, id=library.fetch(replace(adapter, id=pinned_ids.get(name, ""))).id
+            )
         except TokenlineError as error:
-            if not is_restart:
+            if name not in pinned_ids:
                 raise StartupError(f"--lora-modules {name}: {error.message}") from error
-            # It may have been replaced through the API since, and must not take its model down.
+            # It has neither a copy nor its source, and must not take its model down.
             logger.warning("--lora-modules %s is left out: %s", name, error.message)
     return adapters

@@ -59,6 +59,21 @@ def test_a_request_gives_back_its_slots_as_its_sequences_finish(cluster):
     assert cluster.running() == {"first", "second"}
 
 
+def test_requests_that_wait_for_an_adapter_lend_their_slots(cluster):
+    def report(set_aside):
+        heartbeat = wire.Heartbeat(cluster.statuses["worker"], (), 0, set_aside=set_aside)
+        cluster.dispatcher.receive("worker", heartbeat, cluster.now)
+        cluster.dispatcher.advance(cluster.now)
+
+    cluster.submit("waiting", n=4)
+    cluster.submit("other", n=4)
+    cluster.run()
+    assert cluster.running() == {"waiting"}
+    report((cluster.dispatcher.requests["waiting"].attempt,))
+    cluster.run()
+    assert cluster.running() == {"waiting", "other"}
+
+
 def crashes_until_it_fails(cluster, heartbeats_between):
     cluster.submit("r", best_of=2)
     cluster.progress["r"] = 2

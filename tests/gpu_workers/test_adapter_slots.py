@@ -60,6 +60,17 @@ def test_a_steady_load_on_every_slot_cannot_keep_another_adapter_out():
     run.finish()
 
 
+def test_long_requests_take_turns_at_a_slot():
+    run, loader = start(max_loras=1)
+    for name in "ab":
+        run.submit(name, [5], 3 * PATIENCE_STEPS, adapter=adapter(name))
+    run.step(2)
+    assert run.engine.waiting_for_adapters == ["b"]
+    run.finish()
+    assert run.first_token_step["b"] < 2 * PATIENCE_STEPS + 8 and loader.loads == list("abab")
+    assert [len(tokens) for tokens in run.tokens.values()] == [3 * PATIENCE_STEPS] * 2
+
+
 def test_a_stuck_request_does_not_keep_another_adapter_out():
     run, _ = start(max_loras=2)
     run.submit("stuck", [5], 20, adapter=adapter("a"))

@@ -220,6 +220,9 @@ def test_a_check_is_made_once_and_answered_each_time(library, folder):
 
 def test_lora_modules_are_checked_at_start_up(library, folder):
     service = AdapterService(library, Settings(lora_modules=f"sql={folder}"))
+    pinned = {"sql": service.static_adapters["sql"].id, "lost": "0" * 32}
+    restarted = AdapterService(library, Settings(lora_modules="sql=/gone,lost=/gone"), pinned)
+    assert {name: adapter.id for name, adapter in restarted.static_adapters.items()} == {"sql": pinned["sql"]}
     assert service.static_adapters == {"sql": Adapter(str(folder), ID)}
     for modules, named in [("sql=/absent", "sql: .*no such folder"), (f"m={folder}", "model's own name")]:
         with pytest.raises(StartupError, match=named):

@@ -88,3 +88,19 @@ def test_adapters_stay_with_their_name_when_its_weights_change(tmp_path):
         put(server, "base", write_version(model, 1))
         third = reply()
         assert third[0] not in (first[0], second[0]) and third[1] not in (first[1], second[1])
+
+
+@pytest.mark.slow
+def test_a_restarted_worker_has_the_adapters_that_it_had(hashed_model, tmp_path):
+    adapter = write_hashed(tmp_path / "adapter", SHAPES)
+    with GatedServer(
+        tmp_path, model=hashed_model, lora_modules=f"sql={adapter}", spare_worker=True
+    ) as server:
+        body = {"model": "sql", "prompt": "Hi", "max_tokens": 9, "seed": 1}
+        before = server.client.generate(**body)
+        server.spare()
+        write_hashed(adapter, SHAPES, seed=1)
+        server.signal(server.pid("worker"))
+        server.wait_until_whole()
+        after = server.client.generate(**body)
+    assert (after["model_version"], after["choices"]) == (before["model_version"], before["choices"])

@@ -147,6 +147,8 @@ class Heartbeat:
     epoch: int
     # From a worker: the attempts that a finished step has worked on, and how many sequences each has left.
     progress: dict[str, int] = field(default_factory=dict)
+    # From a worker: those that get no rows until their adapter is in memory.
+    set_aside: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ class Launch:
     model: ModelSource | None = None
     # If set, a worker must load exactly this: from the store, or else from files that still have it.
     fingerprint: str = ""
+    # For DEFAULT_LAUNCH: by name, the ids that `--lora-modules` had when they were first loaded.
+    adapter_ids: dict[str, str] = field(default_factory=dict)
     # New weights, which serve nothing yet. Each worker tries a step first, and a failure is final.
     is_trial: bool = False
     # On the launcher's host, of the other workers: the weights that they map, and the caches of other models.

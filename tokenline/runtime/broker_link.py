@@ -48,13 +48,15 @@ class BaseBrokerLink:
         status: Callable[[], StageStatus],
         held: Callable[[], Iterable[str]] = tuple,
         progress: Callable[[], Mapping[str, int]] = dict,
+        set_aside: Callable[[], Iterable[str]] = tuple,
     ) -> None:
-        """`held` gives the attempts that the stage is working on, and `progress` that of a Heartbeat."""
+        """`held` gives the attempts that the stage is working on, and the rest as a Heartbeat has them."""
         self.identity = f"{stage.role}-{secrets.token_hex(6)}"
         self._stage = stage
         self._get_status = status
         self._get_held_attempts = held
         self._get_progress = progress
+        self._get_set_aside = set_aside
         self._epoch = 0
         self._heartbeat = Heartbeat(status(), held=(), epoch=0)
         self._heartbeat_due_at = 0.0
@@ -89,7 +91,8 @@ class BaseBrokerLink:
         held = tuple(self._get_held_attempts())
         self._spans.keep_only(held)
         with self._lock:
-            self._heartbeat = Heartbeat(self._get_status(), held, self._epoch, dict(self._get_progress()))
+            progress, set_aside = dict(self._get_progress()), tuple(self._get_set_aside())
+            self._heartbeat = Heartbeat(self._get_status(), held, self._epoch, progress, set_aside)
             self._send_heartbeat_if_due_locked()
 
     def _milliseconds_until_heartbeat(self) -> int:

@@ -32,7 +32,8 @@ class Launcher:
         self._settings = settings = stage.settings
         self._folder = folder
         self._serials = count()
-        self._own_fingerprint = ""
+        # As it was first loaded.
+        self._own = Launch(DEFAULT_LAUNCH)
         # With the time at which they are killed.
         self._stopping: dict[LaunchedWorkers, float] = {}
         self._pins = VersionPins(settings)
@@ -101,8 +102,11 @@ class Launcher:
         self._pins.follow(plan.pinned, now)
         wanted = {launch.id: launch for launch in plan.launches}
         if own := wanted.get(DEFAULT_LAUNCH):
-            self._own_fingerprint = self._own_fingerprint or own.fingerprint
-            wanted[DEFAULT_LAUNCH] = replace(own, fingerprint=self._own_fingerprint)
+            self._own = wanted[DEFAULT_LAUNCH] = replace(
+                own,
+                fingerprint=self._own.fingerprint or own.fingerprint,
+                adapter_ids=self._own.adapter_ids or own.adapter_ids,
+            )
         for launch_id in self.launches.keys() - wanted.keys():
             unwanted = self.launches.pop(launch_id)
             self._stopping[unwanted] = now + GRACE_SECONDS

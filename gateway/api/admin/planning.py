@@ -1,6 +1,7 @@
 """Turns what an admin asks for into a change for the broker: whose key, and a model or an adapter."""
 
 import asyncio
+from pathlib import Path
 from typing import Any, Literal
 
 from gateway.api.admin.bodies import Wanted, check_new_name
@@ -114,5 +115,15 @@ def _look_at(wanted: Wanted) -> tuple[Wanted, dict[str, Any] | None]:
     options = wanted.options
     paths = {name: absolute_if_local(options[name]) for name in _PATH_OPTIONS if name in options}
     source = absolute_if_local(wanted.source)
+    _refuse_common_slips(Path(source))
     config = adapter_config(source, options.get("revision") or None) if wanted.base is None else None
     return Wanted(source, wanted.base, options | paths), config
+
+
+def _refuse_common_slips(source: Path) -> None:
+    if source.name.startswith(("adapter_model.", "adapter_config.")):
+        raise InvalidRequest(f"`source` must be the adapter's folder: {source.parent}.", "source")
+    if source.is_absolute() and not any(source.glob("*config.json")):
+        checkpoint = max(source.glob("checkpoint-*"), default=None)
+        if checkpoint:
+            raise InvalidRequest(f"{source} holds checkpoints. Name one, such as {checkpoint}.", "source")
