@@ -66,12 +66,13 @@ def test_requests_that_wait_for_an_adapter_lend_their_slots(cluster):
         cluster.dispatcher.advance(cluster.now)
 
     cluster.submit("waiting", n=4)
-    cluster.submit("other", n=4)
+    cluster.run()
+    cluster.submit("younger", n=4)
     cluster.run()
     assert cluster.running() == {"waiting"}
     report((cluster.dispatcher.requests["waiting"].attempt,))
     cluster.run()
-    assert cluster.running() == {"waiting", "other"}
+    assert cluster.running() == {"waiting", "younger"}
 
 
 def crashes_until_it_fails(cluster, heartbeats_between):

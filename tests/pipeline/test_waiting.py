@@ -79,7 +79,9 @@ def test_garbage_on_the_brokers_socket_is_dropped_and_logged(small):
 
 
 def refusal_of_worker(server, module, model):
-    worker_flags = flags(model=model, broker_address=server.settings["broker_address"])
+    worker_flags = flags(
+        served_model_name=server.model, model=model, broker_address=server.settings["broker_address"]
+    )
     result = subprocess.run(
         [sys.executable, "-m", module, *worker_flags],
         capture_output=True,
@@ -92,7 +94,7 @@ def refusal_of_worker(server, module, model):
     return result.stderr
 
 
-def test_a_worker_with_other_weights_is_refused(small, tmp_path):
+def test_a_worker_with_the_same_name_and_other_weights_is_refused(small, tmp_path):
     model = hashed_models.write_model(tmp_path / "llama", "llama")
     other = hashed_models.write_model(tmp_path / "qwen3", "qwen3")
     shutil.copy(other / "model.safetensors", model)
