@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
 class Batch:
     """The CPU kernels read these fields by name."""
 
-    # One for each row.
+    # One for each row. Where steps overlap, -1 - i is a pending token: what the last sampling's input i gives.
     input_ids: "array[int]" = field(default_factory=_int32_array)
     # Each chunk's first row, and then the number of rows.
     query_start_loc: "array[int]" = field(default_factory=lambda: _int32_array(0))
@@ -76,6 +76,16 @@ class Batch:
         self.block_table_starts.append(len(self.block_tables))
         self.block_tables.extend(block_table)
         self.logits_indices.extend(range(num_rows - num_logits, num_rows))
+
+    def add_decoding_row(self, token_id: int, position: int, block_table: "array[int]") -> None:
+        """A chunk of one row, which gives logits. Most are, and this takes half the time."""
+        row = len(self.input_ids)
+        self.input_ids.append(token_id)
+        self.query_start_loc.append(row + 1)
+        self.first_positions.append(position)
+        self.block_table_starts.append(len(self.block_tables))
+        self.block_tables += block_table
+        self.logits_indices.append(row)
 
     def chunks(self) -> Iterator[Chunk]:
         for index, first_position in enumerate(self.first_positions):

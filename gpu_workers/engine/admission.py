@@ -66,7 +66,7 @@ class Admission:
     def grow(self, sequence: Sequence) -> None:
         """Finds a block for a running sequence's newest token, unless it has to be pre-empted itself."""
         while sequence.block_table and not self._kv_cache.can_grow:
-            self._preempt(self._policy.victim_for_growth().sequence)
+            self.preempt(self._policy.victim_for_growth().sequence)
         if sequence.block_table:
             tenant = self._tenants.of(self._tenants.attempts[sequence.attempt])
             self._kv_cache.extend(sequence, tenant, sequence.num_tokens)
@@ -288,7 +288,7 @@ class Admission:
             )
             if not (victim and (has_preempted or self._would_prefill_now(attempt, sequence))):
                 return
-            self._preempt(victim)
+            self.preempt(victim)
             has_preempted = True
             loser = self._tenants.attempts[victim.attempt]
             if self._tenants.of(loser) is tenant and loser.priority == attempt.priority:
@@ -311,7 +311,7 @@ class Admission:
                 return False
         return self._has_free_slot(attempt)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         attempt = self._tenants.attempts[sequence.attempt]
         if sequence.num_uncomputed_tokens:
             # Beams that wait for this one must not hold the blocks that it needs.

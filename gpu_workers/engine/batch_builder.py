@@ -1,5 +1,7 @@
 """Turns what the scheduler decided into the data that a model runner takes."""
 
+from array import array
+
 from gpu_workers.batch import Batch, pack_sealed
 from gpu_workers.engine.chunks import ScheduledChunk, SchedulerOutput
 from gpu_workers.engine.sequence import Sequence
@@ -8,8 +10,7 @@ from gpu_workers.sampling.interface import SamplerInput
 from gpu_workers.sampling.rng import uniform
 
 
-def build_batch(scheduled: SchedulerOutput) -> tuple[Batch, list[SamplerInput]]:
-    """The batch, and a sampler input for each of its rows of logits."""
+def build_batch(scheduled: SchedulerOutput) -> Batch:
     batch = Batch()
     for source, target in scheduled.blocks_to_copy:
         batch.copy_sources.append(source)
@@ -17,41 +18,57 @@ def build_batch(scheduled: SchedulerOutput) -> tuple[Batch, list[SamplerInput]]:
     if scheduled.sealed_blocks or scheduled.sealed_side_units:
         batch.sealed_blocks = pack_sealed(scheduled.sealed_blocks)
         batch.sealed_side_units = pack_sealed(scheduled.sealed_side_units)
-    sampler_inputs: list[SamplerInput] = []
-    for chunk in scheduled.chunks:
-        sequence, start, end, num_logits, draft_tokens = chunk
-        if num_logits == 1 and end == sequence.num_tokens and not draft_tokens:
-            # The usual chunk, which ends its sequence and samples one token.
-            sampler_inputs.append(_sampling_input(sequence, len(sampler_inputs)))
-            batch.add_chunk(sequence.tokens(start, end), start, sequence.block_table, 1)
+    for sequence, start, end, num_logits, draft_tokens in scheduled.chunks:
+        if (
+            num_logits == 1
+            and end == sequence.num_tokens == start + 1
+            and sequence.output_ids
+            and not draft_tokens
+        ):
+            batch.add_decoding_row(sequence.output_ids[-1], start, sequence.block_table)
         else:
-            _add_any_chunk(chunk, batch, sampler_inputs)
+            batch.add_chunk(
+                token_ids=sequence.tokens(start, end) + array("i", draft_tokens),
+                first_position=start,
+                block_table=sequence.block_table[: blocks_for(end + len(draft_tokens))],
+                num_logits=num_logits + len(draft_tokens),
+            )
     if scheduled.side_cache:
         scheduled.side_cache.add_to_batch(batch, [chunk.sequence for chunk in scheduled.chunks])
-    return batch, sampler_inputs
+    return batch
 
 
-def _add_any_chunk(chunk: ScheduledChunk, batch: Batch, sampler_inputs: list[SamplerInput]) -> None:
-    sequence, start, end, num_logits, draft_tokens = chunk
-    for next_position in range(end - num_logits + 1, end + 1):
-        row = len(sampler_inputs)
-        if next_position < sequence.num_tokens:
-            sampler_inputs.append(_scoring_input(sequence, row, sequence.prompt.token_ids[next_position]))
-        else:
+def build_sampler_inputs(
+    chunks: list[ScheduledChunk], first_rows: list[int] | None = None
+) -> list[SamplerInput]:
+    """One for each row of logits. If these are not all of a batch's chunks, give the row where each begins."""
+    sampler_inputs: list[SamplerInput] = []
+    for index, chunk in enumerate(chunks):
+        sequence, _, end, num_logits, draft_tokens = chunk
+        row = first_rows[index] if first_rows else len(sampler_inputs)
+        if num_logits == 1 and end == sequence.num_tokens and not draft_tokens:
+            # The usual chunk, which ends its sequence and samples one token.
             sampler_inputs.append(_sampling_input(sequence, row))
+        else:
+            sampler_inputs += _any_sampler_inputs(chunk, row)
+    return sampler_inputs
+
+
+def _any_sampler_inputs(chunk: ScheduledChunk, first_row: int) -> list[SamplerInput]:
+    sequence, _, end, num_logits, draft_tokens = chunk
+    inputs = []
+    for row, next_position in enumerate(range(end - num_logits + 1, end + 1), start=first_row):
+        if next_position < sequence.num_tokens:
+            inputs.append(_scoring_input(sequence, row, sequence.prompt.token_ids[next_position]))
+        else:
+            inputs.append(_sampling_input(sequence, row))
     # The sequence holds its drafts for now, so that each one's row samples as it would a step later.
-    for token in draft_tokens:
+    for row, token in enumerate(draft_tokens, start=first_row + num_logits):
         sequence.append_token(token)
-        sampler_inputs.append(_sampling_input(sequence, len(sampler_inputs)))
-    end_of_drafts = end + len(draft_tokens)
-    batch.add_chunk(
-        token_ids=sequence.tokens(start, end_of_drafts),
-        first_position=start,
-        block_table=sequence.block_table[: blocks_for(end_of_drafts)],
-        num_logits=num_logits + len(draft_tokens),
-    )
+        inputs.append(_sampling_input(sequence, row))
     if draft_tokens:
         sequence.drop_draft_tokens(len(draft_tokens))
+    return inputs
 
 
 def _scoring_input(sequence: Sequence, row: int, prompt_token: int) -> SamplerInput:

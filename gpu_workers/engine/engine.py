@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection
 from gpu_workers.batch import Batch
 from gpu_workers.engine.adapter_slots import AdapterLoader, AdapterSlots
 from gpu_workers.engine.attempt import Attempt
-from gpu_workers.engine.batch_builder import build_batch
-from gpu_workers.engine.chunks import ScheduledChunk
+from gpu_workers.engine.batch_builder import build_batch, build_sampler_inputs
+from gpu_workers.engine.chunks import ScheduledChunk, SchedulerOutput
 from gpu_workers.engine.config import SchedulerConfig
 from gpu_workers.engine.grammar import CompileGrammar
 from gpu_workers.engine.grammar_runner import GrammarRunner
 from gpu_workers.engine.outputs import EngineOutput
+from gpu_workers.engine.overlap import AsyncModel, StepOverlap
 from gpu_workers.engine.scheduler import Scheduler
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.engine.sequence_factory import SequenceFactory, Unfinished
@@ -36,7 +37,9 @@ class Engine:
         execute_model: ExecuteModel,
         compile_grammar: CompileGrammar,
         adapter_loader: AdapterLoader | None = None,
+        async_model: AsyncModel | None = None,
     ) -> None:
+        """An `async_model` takes the place of `execute_model`, and a step's tokens then come a call later."""
         self.scheduler = Scheduler(config)
         self.attempts = self.scheduler.tenants.attempts
         # The attempts that a finished step has worked on, and how many sequences each has left.
@@ -46,6 +49,7 @@ class Engine:
         self._adapters = adapter_loader and AdapterSlots(
             config.max_loras, adapter_loader, self.scheduler.update_throttled
         )
+        self._overlap = async_model and StepOverlap(async_model, self.scheduler, self._grammars)
         self._last_step_seconds = 0.0
         # Searches with steps to send, by attempt and sequence group.
         self._sending: dict[tuple[str, int], BeamSearchGroup] = {}
@@ -110,29 +114,59 @@ class Engine:
         output = EngineOutput()
         if self._adapters:
             output.failures = self._adapters.begin_step()
-        self._grammars.prepare_masks(self._last_step_seconds)
-        scheduled = self.scheduler.schedule()
-        if scheduled.chunks:
-            batch, sampler_inputs = build_batch(scheduled)
-            if self.loaded_adapters:
-                handles = [self.attempts[chunk.sequence.attempt].adapter_handle for chunk in scheduled.chunks]
-                batch.adapter_handles.extend(handles if any(handles) else ())
-            start = time.perf_counter()
-            sampler_outputs = self._execute_model(batch, sampler_inputs)
-            self._last_step_seconds = time.perf_counter() - start
-            output.ran_model = True
-            self._update_from_output(scheduled.chunks, sampler_outputs, output)
+        if self._overlap:
+            self._launch_and_collect(self._overlap, output)
+        else:
+            self._run_step(output)
         has_sent_beams = self._send_beam_steps(output)
-        for attempt in output.failures:
-            self.abort(attempt)
-            output.ended.add(attempt)
-        if not (output.ran_model or has_sent_beams):
+        self._abort_failed(output)
+        if not (output.ran_model or has_sent_beams or (self._overlap and self._overlap.is_running)):
             output.is_blocked = not self._grammars.is_busy
             self._grammars.wait()
             if self._adapters and self._adapters.is_loading:
                 output.is_blocked = False
                 self._adapters.wait()
         return output
+
+    def _run_step(self, output: EngineOutput) -> None:
+        self._grammars.prepare_masks(self._last_step_seconds)
+        scheduled = self.scheduler.schedule()
+        if scheduled.chunks:
+            batch, sampler_inputs = self._build_batch(scheduled), build_sampler_inputs(scheduled.chunks)
+            start = time.perf_counter()
+            sampler_outputs = self._execute_model(batch, sampler_inputs)
+            self._last_step_seconds = time.perf_counter() - start
+            self._update_from_output(scheduled.chunks, sampler_outputs, output)
+
+    def _launch_and_collect(self, overlap: StepOverlap, output: EngineOutput) -> None:
+        """Launches the next step, if it can before it waits for the one that is running."""
+        self._grammars.prepare_masks(overlap.last_step_seconds)
+        if overlap.is_running and not overlap.add_pending_tokens():
+            self._collect(overlap, output)
+            self._grammars.prepare_masks(overlap.last_step_seconds)
+        scheduled = self.scheduler.schedule()
+        if scheduled.chunks:
+            overlap.model.forward(self._build_batch(scheduled))
+        if overlap.is_running:
+            self._collect(overlap, output)
+        if scheduled.chunks:
+            overlap.launch_sampling(scheduled.chunks)
+
+    def _collect(self, overlap: StepOverlap, output: EngineOutput) -> None:
+        self._update_from_output(*overlap.collect(), output)
+        self._abort_failed(output)
+
+    def _build_batch(self, scheduled: SchedulerOutput) -> Batch:
+        batch = build_batch(scheduled)
+        if self.loaded_adapters:
+            handles = [self.attempts[chunk.sequence.attempt].adapter_handle for chunk in scheduled.chunks]
+            batch.adapter_handles.extend(handles if any(handles) else ())
+        return batch
+
+    def _abort_failed(self, output: EngineOutput) -> None:
+        for attempt in output.failures:
+            self.abort(attempt)
+            output.ended.add(attempt)
 
     def _check_lengths(self, job: Job, seq_groups: Unfinished) -> None:
         groups_per_prompt, limit = (
@@ -149,16 +183,19 @@ class Engine:
     def _update_from_output(
         self, chunks: list[ScheduledChunk], sampler_outputs: list[SamplerOutput], output: EngineOutput
     ) -> None:
+        output.ran_model = True
         searches: dict[tuple[str, int], BeamSearchGroup] = {}
         end_row = 0
         for chunk in chunks:
             sequence, first_row = chunk.sequence, end_row
+            end_row += chunk.num_logits + len(chunk.draft_tokens)
+            if sequence.is_removed:
+                continue
             attempt = self.attempts[sequence.attempt]
             if sequence.attempt not in self.progress:
                 self.progress[sequence.attempt] = attempt.num_unfinished_sequences
             if sequence.prompt.num_prefilled_tokens < sequence.num_prompt_tokens:
                 _count_cached_tokens(attempt, chunk, output)
-            end_row += chunk.num_logits + len(chunk.draft_tokens)
             sampled = sampler_outputs[first_row:end_row]
             if chunk.draft_tokens:
                 sampled = _verify_drafts(sampled, chunk.draft_tokens)

@@ -65,7 +65,7 @@ class GrammarState:
         # The tokens that may come next.
         self.bitmask: bytes | None = None
         self.error = ""
-        self._job_grammar = job_grammar
+        self.job_grammar = job_grammar
         self._output_ids = output_ids
         self._num_consumed = 0
         self._matcher: Matcher | None = None
@@ -75,7 +75,7 @@ class GrammarState:
 
     def request_mask(self) -> None:
         self.bitmask = None
-        self._job_grammar.request_mask(self)
+        self.job_grammar.request_mask(self)
 
     def fork(self, output_ids: "array[int]") -> "GrammarState":
         self._owns_matcher = False
@@ -93,7 +93,7 @@ class GrammarState:
             self._num_consumed += len(tokens)
         if self._num_consumed < len(self._output_ids):
             return False
-        bitmask = allow_other_eos(self._matcher.compute_bitmask(), self._job_grammar.grammar)
+        bitmask = allow_other_eos(self._matcher.compute_bitmask(), self.job_grammar.grammar)
         self.error = self._matcher.get_error()
         # Last, since the step loop may use the sequence from this moment on.
         self.bitmask = bitmask

@@ -3,6 +3,7 @@
 A sequence whose mask is not ready sits out the step, so a slow grammar slows only its own request.
 """
 
+from collections.abc import Mapping
 from concurrent import futures
 from itertools import count
 from queue import PriorityQueue
@@ -13,6 +14,8 @@ from tokenline.protocol.request import Grammar
 # On the loop, masks may take half as long as the model's last step did, within these bounds.
 _MIN_LOOP_SECONDS = 0.002
 _MAX_LOOP_SECONDS = 0.05
+# Masks that are counted on in advance may take this many times as long as the last did.
+_MARGIN = 2
 # How long one job keeps a thread before the next has its turn.
 _TURN_SECONDS = 0.02
 # A message that arrives while the loop waits for a thread is read this much later at most.
@@ -49,7 +52,7 @@ class GrammarRunner:
         self._busy.pop(job_grammar, None)
 
     def prepare_masks(self, last_step_seconds: float) -> None:
-        seconds_left = min(_MAX_LOOP_SECONDS, max(_MIN_LOOP_SECONDS, last_step_seconds / 2))
+        seconds_left = _loop_seconds(last_step_seconds)
         for grammar in sorted(self._busy, key=lambda busy: busy.last_piece_seconds * len(busy.requests)):
             if task := self._busy[grammar]:
                 if not task.done():
@@ -62,6 +65,17 @@ class GrammarRunner:
                 self._busy[grammar] = self._mask_threads.submit(grammar.work, _TURN_SECONDS)
             else:
                 del self._busy[grammar]
+
+    def quick_grammars(
+        self, num_masks: Mapping[JobGrammar, int], last_step_seconds: float
+    ) -> set[JobGrammar]:
+        """Those for which the next `prepare_masks` is likely to give this many masks."""
+        seconds_left, quick = _loop_seconds(last_step_seconds) / _MARGIN, set()
+        for grammar in sorted(num_masks, key=lambda one: one.last_piece_seconds * num_masks[one]):
+            seconds_left -= grammar.last_piece_seconds * num_masks[grammar]
+            if seconds_left > 0 and grammar not in self._busy:
+                quick.add(grammar)
+        return quick
 
     def wait(self) -> None:
         """For a moment, or until a thread has finished a task."""
@@ -76,3 +90,7 @@ class GrammarRunner:
         except BaseException as error:
             # A panic in Rust is no Exception.
             task.set_exception(error)
+
+
+def _loop_seconds(last_step_seconds: float) -> float:
+    return min(_MAX_LOOP_SECONDS, max(_MIN_LOOP_SECONDS, last_step_seconds / 2))

@@ -160,7 +160,8 @@ class KVCacheManager:
 
     def cache_full_blocks(self, sequence: Sequence, start: int) -> None:
         """Those that it has filled since position `start`."""
-        for index in range(start // BLOCK_SIZE, sequence.num_computed_tokens // BLOCK_SIZE):
+        num_blocks = min(sequence.num_computed_tokens // BLOCK_SIZE, sequence.num_hashable_blocks)
+        for index in range(start // BLOCK_SIZE, num_blocks):
             self.pool.cache_block(sequence.block_table[index], sequence.block_hash(index))
 
     def lend_prompt_blocks(self, sequence: Sequence) -> None:

@@ -32,6 +32,7 @@ class EngineOutput:
     cached_tokens: dict[str, int] = field(default_factory=dict)
     # Attempts that finished or failed in this step.
     ended: set[str] = field(default_factory=set)
+    # A step of the model has ended.
     ran_model: bool = False
     # Nothing could be done, and nothing can until an attempt is added or aborted, or a throttle ends.
     is_blocked: bool = False

@@ -19,7 +19,7 @@ __all__ = ["Scheduler", "SchedulerConfig"]
 
 
 class Scheduler:
-    """Each scheduled step must be run before the next is scheduled: blocks are cached as soon as planned."""
+    """Scheduled steps must all run, and in order: blocks are cached as soon as they are planned."""
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
@@ -53,11 +53,15 @@ class Scheduler:
     def remove(self, attempt: Attempt) -> None:
         for sequence in list(attempt.running):
             self._admission.release(attempt, sequence)
+        for group in attempt.groups.values():
+            for sequence in group.sequences:
+                sequence.is_removed = True
         self.tenants.remove(attempt)
 
     def remove_group(self, attempt: Attempt, seq_group: int) -> None:
         for sequence in attempt.pop_group(seq_group):
             self.remove_sequence(sequence)
+            sequence.is_removed = True
         self.tenants.update(attempt)
 
     def remove_sequence(self, sequence: Sequence) -> None:
@@ -137,6 +141,26 @@ class Scheduler:
         self._kv_cache.cache_full_blocks(sequence, chunk.end)
         if self.side_cache:
             self.side_cache.accept_draft_tokens(sequence)
+
+    def would_speculate(self, chunks: list[ScheduledChunk]) -> bool:
+        """Whether the step after this one is likely to have draft tokens, if it is planned after this ends."""
+        config = self.config
+        has_spare_rows = self.tenants.num_active <= len(chunks) < config.max_speculative_batch_tokens
+        if not (config.num_speculative_tokens and has_spare_rows):
+            return False
+        sequences = (chunk.sequence for chunk in chunks if chunk.num_logits and chunk.sequence.can_speculate)
+        return any(_propose(sequence, 1) for sequence in sequences)
+
+    def cache_last_block(self, sequence: Sequence) -> None:
+        """It may have been planned with a pending token, which is now known."""
+        self._kv_cache.cache_full_blocks(sequence, sequence.num_computed_tokens - 1)
+
+    def take_back_last_row(self, sequence: Sequence) -> None:
+        """It was computed and cannot be sampled, so a later step computes it again."""
+        sequence.num_computed_tokens -= 1
+        # A recurrent state cannot be wound back.
+        if self.config.num_state_slots:
+            self._admission.preempt(sequence)
 
     def _tenant_of(self, sequence: Sequence) -> Tenant:
         return self.tenants.of(self.tenants.attempts[sequence.attempt])
@@ -220,15 +244,19 @@ class Scheduler:
             sequence = chunk.sequence
             if spare_rows <= 0:
                 return
-            if sequence.num_uncomputed_tokens or not sequence.can_speculate:
+            if sequence.num_uncomputed_tokens or sequence.has_pending_token or not sequence.can_speculate:
                 continue
             room = self._kv_cache.max_draft_tokens(sequence, chunk.end, self.tenants.num_running)
             tokens_after_next = sequence.max_tokens - len(sequence.output_ids) - 1
             max_drafts = min(config.num_speculative_tokens, spare_rows, room, tokens_after_next)
-            recent_tokens = sequence.last_tokens(ngram_proposer.MAX_LOOKUP_TOKENS)
-            if drafts := ngram_proposer.propose(recent_tokens, max_drafts, sequence.draft_backoff):
+            if drafts := _propose(sequence, max_drafts):
                 self._kv_cache.extend(sequence, self._tenant_of(sequence), chunk.end + len(drafts))
                 if self.side_cache:
                     self.side_cache.plan_draft_tokens(sequence, chunk.end, chunk.end + len(drafts))
                 chunks[index] = chunk._replace(draft_tokens=tuple(drafts))
                 spare_rows -= len(drafts)
+
+
+def _propose(sequence: Sequence, max_drafts: int) -> list[int]:
+    recent_tokens = sequence.last_tokens(ngram_proposer.MAX_LOOKUP_TOKENS)
+    return ngram_proposer.propose(recent_tokens, max_drafts, sequence.draft_backoff)

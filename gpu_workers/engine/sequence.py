@@ -51,12 +51,20 @@ class Sequence:
         self.num_computed_tokens = 0
         # Rises when its draft tokens are rejected, so that the proposer needs a longer match.
         self.draft_backoff = 0
+        # Its last token is still being sampled, and is held as a batch names such a token.
+        self.has_pending_token = False
+        # Its group has ended or was aborted, so rows that are still on the device are of no use.
+        self.is_removed = False
         # Of the blocks after the prompt's full ones.
         self._block_hashes: list[bytes] = []
 
     @property
     def num_uncomputed_tokens(self) -> int:
         return self.num_tokens - self.num_computed_tokens
+
+    @property
+    def num_hashable_blocks(self) -> int:
+        return (self.num_tokens - self.has_pending_token) // BLOCK_SIZE
 
     @property
     def first_logits_position(self) -> int:
@@ -99,6 +107,16 @@ class Sequence:
         self.num_tokens += 1
         if self.grammar:
             self.grammar.request_mask()
+
+    def append_pending_token(self, sampler_index: int) -> None:
+        self.output_ids.append(-1 - sampler_index)
+        self.num_tokens += 1
+        self.has_pending_token = True
+
+    def drop_pending_token(self) -> None:
+        self.output_ids.pop()
+        self.num_tokens -= 1
+        self.has_pending_token = False
 
     def drop_draft_tokens(self, count: int) -> None:
         del self.output_ids[-count:]

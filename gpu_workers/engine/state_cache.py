@@ -31,6 +31,8 @@ class StateCache(SideCache):
         self._saves: dict[Sequence, dict[int, int]] = {}
         # Those of the slots that are snapshots, by the hash of their last block.
         self._snapshots: dict[bytes, int] = {}
+        # And those that end with a pending token, so that their hash has to wait.
+        self._unhashed_snapshots: list[tuple[Sequence, int, int]] = []
 
     def _last_missing_block(self, sequence: Sequence, num_blocks: int) -> int | None:
         has_snapshot = self.pool.get_cached_block(sequence.block_hash(num_blocks - 1)) is not None
@@ -80,6 +82,11 @@ class StateCache(SideCache):
         self._branch_points.pop(sequence, None)
 
     def begin_step(self) -> None:
+        for sequence, num_blocks, slot in self._unhashed_snapshots:
+            # Unless it ended with that token.
+            if num_blocks <= sequence.num_hashable_blocks:
+                self._snapshots[sequence.block_hash(num_blocks - 1)] = slot
+        self._unhashed_snapshots.clear()
         for block_hash, slot in self._snapshots.items():
             self.pool.cache_block(slot, block_hash)
         for saves in self._saves.values():
@@ -123,9 +130,15 @@ class StateCache(SideCache):
         return max(0, self.pool.num_free_blocks - self._num_kept_for_snapshots)
 
     def _plan_snapshot(self, sequence: Sequence, num_blocks: int) -> None:
-        block_hash = sequence.block_hash(num_blocks - 1)
-        is_new = block_hash not in self._snapshots and self.pool.get_cached_block(block_hash) is None
         # One step's snapshots replace at most half of the others.
-        if is_new and len(self._snapshots) < self.pool.num_free_blocks:
+        if len(self._snapshots) + len(self._unhashed_snapshots) >= self.pool.num_free_blocks:
+            return
+        if num_blocks > sequence.num_hashable_blocks:
+            slot = self.pool.allocate()
+            self._unhashed_snapshots.append((sequence, num_blocks, slot))
+        else:
+            block_hash = sequence.block_hash(num_blocks - 1)
+            if block_hash in self._snapshots or self.pool.get_cached_block(block_hash) is not None:
+                return
             self._snapshots[block_hash] = slot = self.pool.allocate()
-            self._saves.setdefault(sequence, {})[num_blocks * BLOCK_SIZE] = slot
+        self._saves.setdefault(sequence, {})[num_blocks * BLOCK_SIZE] = slot

@@ -150,7 +150,7 @@ class WindowCache(SideCache):
                 del self._decode_refs[block]
 
     def _cache_full_blocks(self, sequence: Sequence, window: _Window, num_tokens: int) -> None:
-        while window.first_uncached < num_tokens // BLOCK_SIZE:
+        while window.first_uncached < min(num_tokens // BLOCK_SIZE, sequence.num_hashable_blocks):
             self.pool.cache_block(
                 window.table[window.first_uncached], sequence.block_hash(window.first_uncached)
             )

@@ -38,7 +38,7 @@ def random_request(rng, stems):
     return prompts, rng.randint(1, 30), options | {"seed": rng.randrange(3)} | rng.choice(MODES)
 
 
-def play(seed, **side_cache):
+def play(seed, overlap=False, **side_cache):
     rng = random.Random(seed)
     budget = rng.choice([1, 2, 5, 16, 33, 70, 200])
     run = Run(
@@ -49,6 +49,7 @@ def play(seed, **side_cache):
         max_context_tokens_per_request=rng.choice([50, 9999]),
         num_speculative_tokens=rng.choice([0, 4]),
         max_speculative_batch_tokens=12,
+        overlap=overlap,
         **side_cache,
     )
     stems = [rng.choices(range(50), k=70) for _ in range(2)]
@@ -70,8 +71,12 @@ def play(seed, **side_cache):
             aborted.add(name := rng.choice(list(run.worker.detokenizers)))
             run.worker.receive(Abort(name, rng.choice([None, 0, 1, 5])))
         had_work, rows_before = run.worker.has_work, run.num_rows
-        assert not throttled & run.step().keys()
-        assert run.num_rows > rows_before or throttled or not had_work, "a step was wasted"
+        with_tokens = run.step().keys()
+        # With overlap, a call can end a step that began before a throttle did, and launch no other.
+        if not overlap:
+            assert not throttled & with_tokens
+            assert run.num_rows > rows_before or throttled or not had_work, "a step was wasted"
+        assert throttled or not had_work or not run.worker.has_work or not run.worker.is_blocked
         check_accounts(run)
     run.finish()
     assert not run.failures

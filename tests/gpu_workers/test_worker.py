@@ -67,7 +67,7 @@ def test_the_loop_waits_on_its_socket_while_everything_is_throttled(monkeypatch)
     incoming = [[], [Throttle("slow", True)], [], [Welcome(1)], []]
 
     class Link:
-        def __init__(self, stage, status, held, progress):
+        def __init__(self, stage, progress, **callbacks):
             self._progress = progress
 
         def receive(self, wait):

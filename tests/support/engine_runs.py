@@ -36,11 +36,13 @@ def lines_run(work):
 
 
 class Run:
-    def __init__(self, model=None, compile_grammar=None, adapter_loader=None, **limits):
+    def __init__(self, model=None, compile_grammar=None, adapter_loader=None, overlap=False, **limits):
         defaults = {"num_blocks": 10**5, "max_model_len": 10**6, "max_num_batched_tokens": 512}
         self.config = SchedulerConfig(**{**defaults, "max_num_seqs": 256, **limits})
         self._model = model or ToyRunner(self.config.sliding_window)
-        self.engine = Engine(self.config, self._execute_model, compile_grammar, adapter_loader)
+        self.engine = Engine(
+            self.config, self._execute_model, compile_grammar, adapter_loader, self if overlap else None
+        )
         self.worker = Worker(self.engine)
         self.stats = self.engine.scheduler.stats
         self.num_steps = 0
@@ -112,11 +114,22 @@ class Run:
                 self.tokens[beam_step.attempt, token.choice].append(token.token_id)
             yield from [beam_step.attempt] * len(beam_step.beams)
 
+    def forward(self, batch):
+        self._check_batch(batch)
+        self._model.forward(batch)
+
+    def launch_sampling(self, sampler_inputs):
+        self.last_sampler_inputs = sampler_inputs
+        return self._model.launch_sampling(sampler_inputs)
+
     def _execute_model(self, batch, sampler_inputs):
+        self._check_batch(batch)
+        self.last_sampler_inputs = sampler_inputs
+        return self._model(batch, sampler_inputs)
+
+    def _check_batch(self, batch):
         assert len(batch.input_ids) <= self.config.max_num_batched_tokens
         assert len(batch.first_positions) <= self.config.max_num_seqs
         assert len(batch.logits_indices) <= self.config.max_num_logits
         self.num_rows += len(batch.input_ids)
         self.last_batch = batch
-        self.last_sampler_inputs = sampler_inputs
-        return self._model(batch, sampler_inputs)

@@ -1,6 +1,7 @@
 """A model with no tensors whose output still depends on every cache slot being right."""
 
 import zlib
+from dataclasses import replace
 from typing import ClassVar
 
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
@@ -68,6 +69,18 @@ class ToyRunner:
         self.rows = 0
 
     def __call__(self, batch, sampler_inputs):
+        self.forward(batch)
+        return self.launch_sampling(sampler_inputs)()
+
+    def launch_sampling(self, sampler_inputs):
+        self._outputs = outputs = [
+            sample(self._logits_context(params.row), params) for params in sampler_inputs
+        ]
+        return lambda: outputs
+
+    def forward(self, batch):
+        input_ids = [token if token >= 0 else self._outputs[-1 - token].token_id for token in batch.input_ids]
+        batch = replace(batch, input_ids=input_ids)
         if POISON in batch.input_ids:
             raise Crash
         self.rows += len(batch.input_ids)
@@ -91,7 +104,7 @@ class ToyRunner:
             self._check_windows(batch, context_of)
         if batch.state_slots:
             self._check_states(batch, context_of)
-        return [sample(context_of(batch.logits_indices[params.row]), params) for params in sampler_inputs]
+        self._logits_context = lambda row: context_of(batch.logits_indices[row])
 
     def _check_windows(self, batch, context_of):
         cache = self.window_cache
