@@ -90,7 +90,7 @@ def refusal_of_worker(server, module, model):
         env=gated_environment(server.steps),
     )
     assert result.returncode == STARTUP_EXIT_CODE == 78
-    assert "Give every stage the same model" in result.stderr
+    assert "Give it that model, or another --served-model-name" in result.stderr
     return result.stderr
 
 

@@ -97,7 +97,7 @@ def test_a_spare_group_adopts_the_blocks_that_every_rank_has(
 @pytest.mark.slow
 def test_two_workers_map_one_file(hashed_model, tmp_path, memory_folder):
     with serving(hashed_model, tmp_path, memory_folder, workers=2) as server:
-        (entry,) = (tmp_path / "store").iterdir()
+        (entry,) = (tmp_path / "store").glob("*.packed")
         for worker in server.stages("worker"):
             (mapping,) = [one for one in server.child(worker["pid"]).memory_maps() if one.path == str(entry)]
             assert mapping.shared_clean + mapping.shared_dirty == mapping.rss > worker["weight_bytes"]
