@@ -163,6 +163,9 @@ class ModelChanges:
                 raise Conflict(
                     f"{target.names[0]} has {len(adapters)} adapters, such as {some}. Delete them first."
                 )
+            if key != DEFAULT_MODEL and registry.static_models.may_yet_rejoin(key, now):
+                # Forgotten now, it would come back with its worker.
+                return False
             self._retire_static_version(key, now)
             static = registry.catalog.static.get(key)
             if static and key != DEFAULT_MODEL and not registry.workers_of(static.version):

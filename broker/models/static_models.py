@@ -1,5 +1,6 @@
 """Tells which model each worker is for that was started with a `--model` of its own."""
 
+import math
 from dataclasses import replace
 
 from broker.models.catalog import Catalog, StaticModel
@@ -7,6 +8,9 @@ from broker.peers import Peers
 from tokenline.protocol.messages import StageStatus
 from tokenline.protocol.models import DEFAULT_LAUNCH, DEFAULT_MODEL, ModelSource
 from tokenline.runtime.settings import Settings
+
+# After a broker starts, a worker in the middle of a long step may take this long to be heard from.
+_REJOIN_SECONDS = 5.0
 
 
 def is_static(status: StageStatus) -> bool:
@@ -25,6 +29,8 @@ class StaticModels:
             "broker", 0, "", model=settings.model_source, model_names=settings.model_names
         )
         self._last_seen_at: dict[str, float] = {}
+        # Those that this broker has only read of.
+        self._unheard: set[str] = set()
 
     def update(self, catalog: Catalog, now: float) -> bool:
         """Makes the catalog say what the live workers do. Returns whether that changed it."""
@@ -35,8 +41,12 @@ class StaticModels:
                 model = replace(model, format_1_fingerprint=before[key].format_1_fingerprint)
             catalog.static[key] = model
         for key in list(catalog.static):
-            if key in live or key not in self._last_seen_at:
+            if key in live:
                 self._last_seen_at[key] = now
+                self._unheard.discard(key)
+            elif key not in self._last_seen_at:
+                self._last_seen_at[key] = now
+                self._unheard.add(key)
             is_long_gone = now - self._last_seen_at[key] > self._settings.unavailable_timeout
             entry = catalog.entries.get(key)
             is_replaced = entry is not None and not entry.is_deletion
@@ -48,6 +58,10 @@ class StaticModels:
             ):
                 del catalog.static[key], self._last_seen_at[key]
         return catalog.static != before
+
+    def may_yet_rejoin(self, key: str, now: float) -> bool:
+        """Whether its workers may be running, and have not found this broker yet."""
+        return key in self._unheard and now - self._last_seen_at.get(key, -math.inf) < _REJOIN_SECONDS
 
     def key_of_launcher(self, launcher: StageStatus, catalog: Catalog) -> str:
         """Of the model that its own `--model` is."""
