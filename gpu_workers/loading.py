@@ -11,7 +11,6 @@ from typing import cast
 import torch
 
 from gpu_workers.backends.cpu.backend import CpuBackend, CpuExecutor
-from gpu_workers.backends.cpu.paths import numerics_of
 from gpu_workers.backends.interface import CPU, Backend, LoadedWeights, LoraExecutor
 from gpu_workers.backends.selection import select_backend
 from gpu_workers.checkpoint_version import CheckpointVersion
@@ -105,6 +104,8 @@ def _describe_weights(
     sizes = backend.cache_bytes(cache_spec)
     return LoadedWeights(
         backend=backend.name,
+        numerics=backend.numerics,
+        self_check_failure=backend.self_check_failure,
         deterministic=backend.deterministic,
         dtype=backend.dtype,
         step_budget=backend.step_budget,
@@ -121,7 +122,7 @@ def _describe_weights(
         is_recurrent=bool(cache_spec.state_shapes),
         state_slot_bytes=sizes.state_slot,
         uses_long_rope_factors=architecture.uses_long_rope_factors,
-        lora_targets=decoder.lora_targets if backend.runs_adapters else None,
+        lora_targets=decoder.lora_targets,
     )
 
 
@@ -175,7 +176,7 @@ def _join_group_and_load(
         join_group()
     version.note()
     if stays_packed:
-        check_fit(sum(path.stat().st_size for path in files.weights()))
+        check_fit(sum(path.stat().st_size for path in files.weights()), backend.device)
 
     def log_progress() -> Callable[[int, int], None] | None:
         return _progress_logger(files.name) if tp_group.rank == 0 else None
@@ -217,17 +218,6 @@ def _dtype_name(weights: LoadedWeights) -> str:
     return str(weights.dtype).removeprefix("torch.")
 
 
-def _numerics(weights: LoadedWeights) -> str:
-    """Names what decides the bits and is not in the fingerprint: mostly the back end."""
-    if weights.backend.startswith("cpu-"):
-        return numerics_of(weights.backend.removeprefix("cpu-"))
-    if weights.backend == "transformers" or weights.dtype == torch.float16:
-        return f"{weights.backend}-{_dtype_name(weights)}"
-    if weights.backend == "reference" and weights.device != CPU:
-        return f"reference-{weights.device.type}"
-    return weights.backend
-
-
 def _make_runner(
     files: ModelFiles,
     settings: Settings,
@@ -237,10 +227,14 @@ def _make_runner(
     in_files: FileBackedMemory,
     kv_folders: KVFolders | None,
 ) -> ModelRunner:
-    numerics = _numerics(weights)
+    numerics = weights.numerics
     model = f"{tokenizer_fingerprint(files)}-{fingerprint}"
     tp_group.require_same(model=model, numerics=numerics)
-    weights = replace(weights, deterministic=all(tp_group.all_gather_json(weights.deterministic)))
+    weights = replace(
+        weights,
+        deterministic=all(tp_group.all_gather_json(weights.deterministic)),
+        self_check_failure=max(tp_group.all_gather_json(weights.self_check_failure)),
+    )
     adoption = None
     can_keep_cache = kv_folders is not None and weights.backend.startswith("cpu-")
     if all(tp_group.all_gather_json(can_keep_cache)) and kv_folders:

@@ -1,8 +1,10 @@
 """A loaded model with its KV cache. It runs each batch on every rank of its group, and samples on rank 0."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
-from gpu_workers.backends.interface import Executor, LoadedWeights
+from gpu_workers.backends.interface import AsyncExecutor, Executor, LoadedWeights
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup, detecting_lost_ranks
 from gpu_workers.engine.engine import Engine
@@ -35,11 +37,25 @@ class ModelRunner:
 
     def make_engine(self) -> Engine:
         """Engines of one runner share its cache, so use one at a time."""
-        return Engine(self.scheduler_config, self.execute_model, self.grammars.matcher, self.adapter_loader)
+        return Engine(
+            self.scheduler_config,
+            self.execute_model,
+            self.grammars.matcher,
+            self.adapter_loader,
+            self.async_model,
+        )
+
+    @property
+    def async_model(self) -> "ModelRunner | None":
+        """Itself, if steps can be planned while its device runs."""
+        return self if isinstance(self.executor, AsyncExecutor) else None
 
     def execute_model(self, batch: Batch, sampler_inputs: list[SamplerInput]) -> list[SamplerOutput]:
         self.forward(batch)
         return self.executor.sample(sampler_inputs)
+
+    def launch_sampling(self, inputs: list[SamplerInput]) -> Callable[[], list[SamplerOutput]]:
+        return cast(AsyncExecutor, self.executor).launch_sampling(inputs)
 
     def forward(self, batch: Batch) -> None:
         if self.tp_group.size == 1:

@@ -17,7 +17,6 @@ def platform_fingerprint(weights: LoadedWeights, tp_group: TensorParallelGroup) 
     processor = (
         torch.cuda.get_device_name(weights.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
     )
-    # A release of PyTorch pins Triton's.
     parts = [processor, torch.__version__]
     if weights.backend == "transformers":
         parts.append(version("transformers"))

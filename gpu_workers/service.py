@@ -106,6 +106,7 @@ def serve_as_rank_zero(stage: Stage, runner: ModelRunner, tokenizer_fingerprint:
         backend=weights.backend,
         numerics=runner.numerics,
         deterministic=weights.deterministic,
+        self_check_failure=weights.self_check_failure,
         ranks=runner.ranks,
         tokenizer_fingerprint=tokenizer_fingerprint,
         weights_fingerprint=runner.fingerprint,

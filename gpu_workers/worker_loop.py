@@ -31,6 +31,7 @@ class ModelInfo:
     kv_cache_id: str = ""
     kv_cache_outlives_worker: bool = False
     estimated_prefill_rate: int = 0
+    self_check_failure: str = ""
 
 
 class AdapterChecker(Protocol):
@@ -110,6 +111,7 @@ def _status(
         kv_cache_id=model.kv_cache_id,
         kv_cache_outlives_worker=model.kv_cache_outlives_worker,
         estimated_prefill_rate=model.estimated_prefill_rate,
+        self_check_failure=model.self_check_failure,
         launch_id=stage.launch.id,
         is_stored=model.is_stored,
         source=model_source,

@@ -67,6 +67,11 @@ def _cluster_metrics(cluster: ClusterStatus) -> Iterator[Metric]:
         for field, (name, description) in table.items():
             by_worker = {label: getattr(worker, field) for label, worker in workers.items()}
             yield _with_samples(family_type(f"tokenline_{name}", description, labels=["worker"]), by_worker)
+    description = "Whether the CUDA kernels failed their check at start-up"
+    failed = GaugeMetricFamily("tokenline_self_check_failed", description, labels=["worker"])
+    yield _with_samples(
+        failed, {label: int(bool(worker.self_check_failure)) for label, worker in workers.items()}
+    )
 
 
 def _redis_metrics(totals: Totals) -> Iterator[Metric]:

@@ -16,7 +16,8 @@ function load(stage, queued) {
   if (stage.role === "broker") return `${queued} queued`;
   if (stage.role !== "worker") return `${stage.requests} open`;
   const cache = ((100 * stage.kv_tokens_used) / stage.kv_tokens).toFixed(1);
-  return `${stage.running} running, ${stage.waiting} waiting, cache ${cache}% (${stage.backend})`;
+  const failure = stage.self_check_failure ? `. Self-check failed: ${stage.self_check_failure}` : "";
+  return `${stage.running} running, ${stage.waiting} waiting, cache ${cache}% (${stage.backend})${failure}`;
 }
 
 function showHealth(className, text) {
@@ -26,14 +27,16 @@ function showHealth(className, text) {
 
 function showStatus({ model, models = [], ready, missing, queued, stages }) {
   showModels(models, model);
-  if (ready) showHealth("up", "Ready");
+  const hasFailedCheck = stages.some((stage) => stage.self_check_failure);
+  if (ready) showHealth("up", hasFailedCheck ? "Ready, but a GPU failed its self-check" : "Ready");
   else showHealth("down", `Waiting for ${missing.join(", ")}`);
   stages.sort((one, other) => ORDER.indexOf(one.role) - ORDER.indexOf(other.role));
   patch(byId("stages"), [
     ...stages.map((stage) => {
       const name = stage.role === "worker" ? `worker ${stage.group}.${stage.rank}` : stage.role;
       const runs = stage.model && models.length > 1 ? `${stage.model}: ` : "";
-      return row("up", name, `${stage.pid} on ${stage.host}`, runs + load(stage, queued));
+      const health = stage.self_check_failure ? "down" : "up";
+      return row(health, name, `${stage.pid} on ${stage.host}`, runs + load(stage, queued));
     }),
     ...missing.map((role) => row("down", role, "down", "")),
   ]);

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -14,7 +14,7 @@ from gpu_workers.layers.operations import WeightPacker
 from gpu_workers.sampling.interface import SamplerInput, SamplerOutput
 
 CPU = torch.device("cpu")
-# A model's forward pass: from a back end's operations to logits. It calls only those that its family needs.
+# A model's forward pass: from a back end's operations to logits.
 Forward = Callable[[Any], Any]
 
 
@@ -88,10 +88,20 @@ class LoraExecutor(Executor, Protocol):
         """This rank's part of it. Another thread calls this, beside steps."""
 
 
+@runtime_checkable
+class AsyncExecutor(Executor, Protocol):
+    """Its `forward` does not wait for the device, and takes pending tokens."""
+
+    def launch_sampling(self, inputs: list[SamplerInput]) -> Callable[[], list[SamplerOutput]]:
+        """Returns what waits for the outputs."""
+
+
 class Backend(WeightPacker, Protocol):
     name: str
-    # If so, it makes a LoraExecutor.
-    runs_adapters: bool
+    # Names its arithmetic: what decides the bits, and is not in the model's fingerprint.
+    numerics: str
+    # Why it stands in for the CUDA kernels, or why their replies are not deterministic. Otherwise empty.
+    self_check_failure: str
     # Whether a row's bits are independent of everything else in the step.
     deterministic: bool
     step_budget: StepBudget
@@ -107,7 +117,7 @@ class Backend(WeightPacker, Protocol):
 
     def make_executor(
         self, forward: Forward, spec: KVCacheSpec, limits: BatchLimits, tp_group: TensorParallelGroup
-    ) -> Executor: ...
+    ) -> LoraExecutor: ...
 
 
 @dataclass(frozen=True)
@@ -115,6 +125,7 @@ class LoadedWeights:
     """One rank's shard of a model, in memory and waiting for a KV cache."""
 
     backend: str
+    numerics: str
     deterministic: bool
     dtype: torch.dtype
     step_budget: StepBudget
@@ -135,5 +146,6 @@ class LoadedWeights:
     uses_long_rope_factors: bool = False
     # Of the weight store's file, if they are mapped from there.
     mapped_bytes: int = 0
+    self_check_failure: str = ""
     # None unless `make_executor` gives a LoraExecutor.
     lora_targets: LoraTargets | None = None

@@ -20,11 +20,11 @@ class ReferenceBackend(TorchBackend):
     name = "reference"
     # PyTorch's matmuls change their order of summation with the row count.
     deterministic = False
-    has_window_blocks = True
-    runs_adapters = True
 
-    def __init__(self, threads: int, device: torch.device) -> None:
+    def __init__(self, threads: int, device: torch.device, self_check_failure: str = "") -> None:
         super().__init__(device, torch.float32)
+        self.numerics = "reference" if device.type == "cpu" else f"reference-{device.type}"
+        self.self_check_failure = self_check_failure
         torch.set_num_threads(threads)
         self.step_budget = StepBudget.for_cpu(threads)
 

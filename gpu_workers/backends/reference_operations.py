@@ -94,7 +94,7 @@ class ReferenceOperations:
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=1)
 
-    def all_gather(self, rows: Tensor, shards: list[range]) -> Tensor:
+    def all_gather(self, rows: Tensor, shards: list[range], only_feeds_matmul: bool = False) -> Tensor:
         return self._tp_group.all_gather(rows, shards)
 
     def select_logits_rows(self, rows: Tensor) -> Tensor:

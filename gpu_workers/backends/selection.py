@@ -15,9 +15,6 @@ from tokenline.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-# By `model_type`. The others need operations that CUDA has no kernels for.
-CUDA_FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt2", "gptj")
-
 
 def select_backend(
     settings: Settings, architecture: Architecture, gpu: int, is_quantized: bool = False
@@ -27,17 +24,11 @@ def select_backend(
         raise StartupError(f"--backend {settings.backend} cannot go with --device cuda.")
     auto_takes_gpu = settings.device == "auto" and for_any_device and torch.cuda.is_available()
     if settings.device == "cuda" or auto_takes_gpu:
-        if settings.backend == "reference" or (architecture.family in CUDA_FAMILIES and not is_quantized):
-            return _gpu_backend(settings, architecture, gpu)
-        lacking = "a quantized model" if is_quantized else f"`model_type` {architecture.family}"
-        reason = f"CUDA has no kernels for {lacking}"
-        if settings.device == "cuda":
-            raise StartupError(f"{reason}. Pass --device cpu.")
-        logger.warning("%s, so it runs on the CPU.", reason)
+        return _gpu_backend(settings, architecture, gpu, is_quantized)
     if settings.dtype == "float16":
         if not is_quantized:
             raise StartupError("--dtype float16 needs CUDA; on a CPU, weights are held in bfloat16.")
-        # Commands for vLLM often have it beside AWQ and GPTQ, and no device here could follow it.
+        # Commands for vLLM often have it beside AWQ and GPTQ, and the CPU cannot follow it.
         logger.warning("--dtype float16 has no effect on a quantized model, whose weights stay as they are.")
     return _cpu_backend(settings)
 
@@ -52,9 +43,7 @@ def _cpu_backend(settings: Settings) -> Backend:
         )
         name = "reference"
     if name == "reference":
-        if settings.quantize:
-            raise StartupError("--quantize needs the CPU kernels; the reference back end lacks it.")
-        return ReferenceBackend(threads, CPU)
+        return _reference_backend(settings, CPU)
     if name in ("auto", "cpu") and native:
         name = native[0]
     if name not in native:
@@ -63,17 +52,22 @@ def _cpu_backend(settings: Settings) -> Backend:
     return CpuBackend(name.removeprefix("cpu-"), threads, settings.quantize)
 
 
-def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int) -> Backend:
+def _reference_backend(settings: Settings, device: torch.device, self_check_failure: str = "") -> Backend:
     if settings.quantize:
-        raise StartupError("--quantize is not available on CUDA. Remove it, or pass --device cpu.")
+        problem = "--quantize needs the CPU or CUDA kernels; the reference back end lacks it."
+        raise StartupError(f"{self_check_failure} {problem}".strip())
+    return ReferenceBackend(settings.threads_per_rank, device, self_check_failure)
+
+
+def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int, is_quantized: bool) -> Backend:
     device = _claim_gpu(gpu)
     if settings.backend == "reference":
-        return ReferenceBackend(settings.threads_per_rank, device)
+        return _reference_backend(settings, device)
     dtype = torch.float16 if settings.dtype == "float16" else torch.bfloat16
     try:
         from gpu_workers.backends.cuda import backend, self_check
 
-        result = self_check.run(device, dtype, architecture)
+        result = self_check.run(device, dtype, architecture, is_quantized or bool(settings.quantize))
         problem = result.wrong_kernels and f"gave wrong results ({', '.join(sorted(result.wrong_kernels))})"
     except torch.OutOfMemoryError:
         raise
@@ -82,16 +76,18 @@ def _gpu_backend(settings: Settings, architecture: Architecture, gpu: int) -> Ba
         one_line = " ".join(str(error).split())
         problem = f"cannot run ({type(error).__name__}: {one_line[-300:]})"
     if problem:
+        reference = _reference_backend(settings, device, f"The CUDA kernels {problem}.")
         logger.error(
             "THE CUDA KERNELS FAILED THEIR SELF-CHECK: they %s. Falling back to the reference back end on "
-            "the GPU, which is slow and needs twice the memory.",
+            "the GPU, which is slow and holds the weights in float32.",
             problem,
         )
-        return ReferenceBackend(settings.threads_per_rank, device)
-    chosen = backend.CudaBackend(device, dtype)
+        return reference
+    chosen = backend.CudaBackend(device, dtype, settings.quantize, settings.max_lora_rank)
     if not result.batch_invariant:
-        logger.error("On this GPU a row's bits change with its batch, so replies are not deterministic.")
         chosen.deterministic = False
+        chosen.self_check_failure = "On this GPU a row's bits change with its batch."
+        logger.error("%s So replies are not deterministic.", chosen.self_check_failure)
     return chosen
 
 

@@ -16,8 +16,6 @@ from gpu_workers.sampling.sampler import sample
 
 
 class TorchBackend:
-    runs_adapters = False
-
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -35,17 +33,18 @@ class TorchBackend:
         return Linear(weight, None if linear.bias is None else linear.bias.to(self.device), linear.origin)
 
     def cache_bytes(self, spec: KVCacheSpec) -> CacheBytes:
-        def block_bytes(in_window_blocks: bool) -> int:
-            layers = [layer for layer in spec.layers if layer.in_window_blocks == in_window_blocks]
-            return (
-                2
-                * BLOCK_SIZE
-                * self.dtype.itemsize
-                * sum(layer.num_kv_heads * layer.head_dim for layer in layers)
-            )
+        return plain_cache_bytes(spec, self.dtype)
 
-        state_floats = sum(rows * columns for rows, columns in spec.state_shapes)
-        return CacheBytes(block_bytes(False), block_bytes(True), state_floats * torch.float32.itemsize)
+
+def plain_cache_bytes(spec: KVCacheSpec, dtype: torch.dtype) -> CacheBytes:
+    """With no padding."""
+
+    def block_bytes(in_window_blocks: bool) -> int:
+        layers = [layer for layer in spec.layers if layer.in_window_blocks == in_window_blocks]
+        return 2 * BLOCK_SIZE * dtype.itemsize * sum(layer.num_kv_heads * layer.head_dim for layer in layers)
+
+    state_floats = sum(rows * columns for rows, columns in spec.state_shapes)
+    return CacheBytes(block_bytes(False), block_bytes(True), state_floats * torch.float32.itemsize)
 
 
 def copy_block(cache: torch.Tensor, source: int, target: int) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from torch import distributed
+from torch.nn import functional
 
 from tokenline.errors import StartupError
 
@@ -143,15 +144,23 @@ class TensorParallelGroup:
     def all_gather(self, shard: torch.Tensor, shards: list[range]) -> torch.Tensor:
         """Every rank's columns, side by side."""
         # The collective needs parts of one size.
-        padded = shard.new_zeros(len(shard), max(map(len, shards)))
-        padded[:, : shard.shape[1]] = shard
-        parts = [torch.empty_like(padded) for _ in shards]
-        if len(shard):
+        num_rows, widths = len(shard), [len(columns) for columns in shards]
+        own = shard.contiguous()
+        if shard.shape[1] < max(widths):
+            own = functional.pad(shard, [0, max(widths) - shard.shape[1]])
+        parts = shard.new_empty(self.size, num_rows, max(widths))
+        if own.numel():
             with detecting_lost_ranks():
-                distributed.all_gather(parts, padded, self._device_group)
-        return torch.cat(
-            [part[:, : len(columns)] for part, columns in zip(parts, shards, strict=True)], dim=1
-        )
+                distributed.all_gather_into_tensor(parts.flatten(0, 1), own, self._device_group)
+        if min(widths) == max(widths):
+            return parts.transpose(0, 1).flatten(1)
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def broadcast_on_device(self, values: torch.Tensor) -> None:
+        """Rank 0's values, in place and in line with the step's other collectives."""
+        if self.size > 1:
+            with detecting_lost_ranks():
+                distributed.broadcast(values, 0, self._device_group)
 
     def start_background_sum(self, values: torch.Tensor) -> Any:
         """Sums over ranks in place, and gives the `Work` to wait on. One thread may do this beside a step."""

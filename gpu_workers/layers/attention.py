@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from gpu_workers.layers.operations import (
-    AllOperations,
     AttentionSpec,
     Norm,
+    Operations,
     PackedLinear,
     Rows,
     gather_shards,
@@ -23,7 +23,7 @@ class NormsOverAllHeads:
     kv_shards: list[range]
     rank: int
 
-    def forward(self, ops: AllOperations[Rows], qkv: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], qkv: Rows) -> Rows:
         q_end = len(self.q_shards[self.rank])
         k_end = q_end + len(self.kv_shards[self.rank])
         queries = self._normalise(ops, ops.slice_columns(qkv, range(q_end)), self.q_norm, self.q_shards)
@@ -31,7 +31,7 @@ class NormsOverAllHeads:
         values = ops.slice_columns(qkv, range(k_end, k_end + len(self.kv_shards[self.rank])))
         return ops.concatenate([queries, keys, values])
 
-    def _normalise(self, ops: AllOperations[Rows], shard: Rows, norm: Norm, shards: list[range]) -> Rows:
+    def _normalise(self, ops: Operations[Rows], shard: Rows, norm: Norm, shards: list[range]) -> Rows:
         return take_shard(ops, ops.norm(gather_shards(ops, shard, shards), norm), shards, self.rank)
 
 
@@ -44,7 +44,7 @@ class SelfAttention:
     # Its sigmoid multiplies the output.
     gate_proj: PackedLinear | None
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
         """The output of this rank's heads."""
         qkv = ops.linear(hidden_states, self.qkv_proj)
         if self.norms_over_all_heads:

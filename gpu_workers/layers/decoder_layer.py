@@ -55,7 +55,9 @@ class DecoderLayer:
             stream, mixed = stream.select_logits_rows(), ops.select_logits_rows(mixed)
             if per_layer_inputs is not None:
                 per_layer_inputs = ops.select_logits_rows(per_layer_inputs)
-        stream = self._add_mixer_output(stream, gather_shards(ops, mixed, self.mixer_shards))
+        stream = self._add_mixer_output(
+            stream, gather_shards(ops, mixed, self.mixer_shards, only_feeds_matmul=True)
+        )
         stream = self._add_feed_forward(stream)
         if self.per_layer_input and per_layer_inputs is not None:
             stream = self.per_layer_input.forward(stream, per_layer_inputs)

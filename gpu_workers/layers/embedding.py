@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_workers.layers.operations import AllOperations, Operations, PackedLinear, Rows, gather_shards
+from gpu_workers.layers.operations import Operations, PackedLinear, Rows, gather_shards
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Embedding:
     # The name by which an adapter knows `tokens`.
     module: str = ""
 
-    def forward(self, ops: AllOperations[Rows]) -> Rows:
+    def forward(self, ops: Operations[Rows]) -> Rows:
         embedded = ops.embed(self.tokens, self.token_shard, module=self.module)
         if self.scale != 1:
             embedded = ops.scale(embedded, self.scale)
@@ -47,7 +47,7 @@ class LMHead:
     vocab_shards: list[range]
     softcap: float | None
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
         correction = None
         if self.rounding_error is not None:
             correction = ops.linear(hidden_states, self.rounding_error)

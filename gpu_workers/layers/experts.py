@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpu_workers.layers.mlp import MLP
 from gpu_workers.layers.operations import (
-    AllOperations,
+    Operations,
     PackedExperts,
     PackedLinear,
     RouterSpec,
@@ -27,7 +27,7 @@ class MixtureOfExperts:
     shared_expert: MLP | None
     shared_expert_gate: PackedLinear | None
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows, residual: Rows | None) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows, residual: Rows | None) -> Rows:
         """This rank's shard of the output, added to `residual`."""
         if self.shared_expert:
             residual = self._add_shared_expert(ops, self.shared_expert, hidden_states, residual)
@@ -36,11 +36,11 @@ class MixtureOfExperts:
             correction = ops.linear(hidden_states, self.router_rounding_error)
         routing = ops.route(ops.linear(hidden_states, self.router, residual=correction), self.router_spec)
         intermediate = ops.experts_up(hidden_states, self.gate_up_proj, routing)
-        intermediate = gather_shards(ops, intermediate, self.intermediate_shards)
+        intermediate = gather_shards(ops, intermediate, self.intermediate_shards, only_feeds_matmul=True)
         return ops.experts_down(intermediate, self.down_proj, routing, residual=residual)
 
     def _add_shared_expert(
-        self, ops: AllOperations[Rows], expert: MLP, hidden_states: Rows, residual: Rows | None
+        self, ops: Operations[Rows], expert: MLP, hidden_states: Rows, residual: Rows | None
     ) -> Rows:
         if self.shared_expert_gate is None:
             return expert.forward(ops, hidden_states, residual)

@@ -3,6 +3,7 @@ outputs they hold."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,14 @@ class ModuleOutputs:
 
 # For all of a weight's outputs, in order. Empty if it takes no adapter.
 Origin = tuple[ModuleOutputs, ...]
+
+
+class LoraSite(NamedTuple):
+    """A matmul or an embedding, as a back end runs it."""
+
+    # One, or those of a gate and what it gates.
+    origins: tuple[Origin, ...]
+    is_embedding: bool
 
 
 @dataclass(frozen=True)

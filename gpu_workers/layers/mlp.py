@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_workers.layers.operations import AllOperations, PackedLinear, Rows, gather_shards
+from gpu_workers.layers.operations import Operations, PackedLinear, Rows, gather_shards
 
 
 @dataclass(frozen=True)
@@ -12,8 +12,8 @@ class MLP:
     down_proj: PackedLinear
     intermediate_shards: list[range]
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows, residual: Rows | None) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows, residual: Rows | None) -> Rows:
         """This rank's shard of the output, added to `residual`."""
         intermediate = ops.linear(hidden_states, self.gate_up_proj)
-        intermediate = gather_shards(ops, intermediate, self.intermediate_shards)
+        intermediate = gather_shards(ops, intermediate, self.intermediate_shards, only_feeds_matmul=True)
         return ops.linear(intermediate, self.down_proj, residual=residual)

@@ -140,12 +140,9 @@ class WeightPacker(Protocol):
     device: torch.device
     # Of the packed weights.
     dtype: torch.dtype
-    has_window_blocks: bool
 
     def pack(self, linear: FusedLinear) -> PackedLinear: ...
 
-
-class ExpertPacker(WeightPacker, Protocol):
     def pack_router(self, linear: FusedLinear) -> PackedLinear:
         """Never quantized, since a small error can pick another expert."""
 
@@ -154,7 +151,7 @@ class ExpertPacker(WeightPacker, Protocol):
 
 
 class Operations(Protocol[Rows]):
-    """What every back end has. Where there is a `residual`, it is added to the result."""
+    """Where there is a `residual`, it is added to the result."""
 
     def embed(
         self,
@@ -176,15 +173,11 @@ class Operations(Protocol[Rows]):
 
     def slice_columns(self, rows: Rows, columns: range, residual: Rows | None = None) -> Rows: ...
 
-    def all_gather(self, rows: Rows, shards: list[range]) -> Rows:
-        """Every rank's columns, side by side."""
+    def all_gather(self, rows: Rows, shards: list[range], only_feeds_matmul: bool = False) -> Rows:
+        """Every rank's columns, side by side. What only feeds a matmul may be rounded as that would."""
 
     def select_logits_rows(self, rows: Rows) -> Rows:
         """Keeps only the rows in the batch's `logits_indices`."""
-
-
-class AllOperations(Operations[Rows], Protocol[Rows]):
-    """With those that CUDA lacks, and that none of its families uses."""
 
     def norm(self, rows: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
         """Of each run of columns as wide as the norm's weight: the whole row, or each head."""
@@ -215,9 +208,11 @@ class AllOperations(Operations[Rows], Protocol[Rows]):
         """`qkv` holds all query, key and value heads; `gates` each value head's b, then each one's a."""
 
 
-def gather_shards(ops: Operations[Rows], shard: Rows, shards: list[range]) -> Rows:
+def gather_shards(
+    ops: Operations[Rows], shard: Rows, shards: list[range], only_feeds_matmul: bool = False
+) -> Rows:
     """All columns of a sharded activation. With one rank, that is the activation itself."""
-    return ops.all_gather(shard, shards) if len(shards) > 1 else shard
+    return ops.all_gather(shard, shards, only_feeds_matmul) if len(shards) > 1 else shard
 
 
 def take_shard(ops: Operations[Rows], rows: Rows, shards: list[range], rank: int) -> Rows:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_workers.layers.embedding import Embedding
-from gpu_workers.layers.operations import AllOperations, Norm, PackedLinear, Rows, gather_shards
+from gpu_workers.layers.operations import Norm, Operations, PackedLinear, Rows, gather_shards
 from gpu_workers.layers.residual_stream import ResidualStream
 
 
@@ -16,7 +16,7 @@ class PerLayerEmbedding:
     # Of each layer's part.
     projection_norm: Norm
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
         """All layers' inputs, side by side."""
         projected = gather_shards(ops, ops.linear(hidden_states, self.projection), self.projection_shards)
         total = ops.norm(projected, self.projection_norm, residual=self.embedding.forward(ops))

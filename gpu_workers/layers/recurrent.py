@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_workers.layers.operations import AllOperations, ConvSpec, DeltaRuleSpec, Norm, PackedLinear, Rows
+from gpu_workers.layers.operations import ConvSpec, DeltaRuleSpec, Norm, Operations, PackedLinear, Rows
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class GatedDeltaNet:
     # Of each value head.
     output_norm: Norm
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
         """The output of this rank's heads."""
         num_value_heads = self.delta_rule.num_value_heads
         qkv_end = self.conv.weight.shape[1]
@@ -37,6 +37,6 @@ class ShortConv:
     c_proj: PackedLinear
     conv: ConvSpec
 
-    def forward(self, ops: AllOperations[Rows], hidden_states: Rows) -> Rows:
+    def forward(self, ops: Operations[Rows], hidden_states: Rows) -> Rows:
         convolved = ops.causal_conv(ops.linear(hidden_states, self.bx_proj), self.conv)
         return ops.gate(convolved, ops.linear(hidden_states, self.c_proj), "none")

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Generic
 
-from gpu_workers.layers.operations import AllOperations, Norm, Rows, gather_shards, take_shard
+from gpu_workers.layers.operations import Norm, Operations, Rows, gather_shards, take_shard
 
 
 @dataclass(frozen=True)
 class ResidualStream(Generic[Rows]):
-    ops: AllOperations[Rows]
+    ops: Operations[Rows]
     # The columns that each rank computes.
     shards: list[range]
     rank: int
@@ -18,7 +18,7 @@ class ResidualStream(Generic[Rows]):
 
     @classmethod
     def begin(
-        cls, ops: AllOperations[Rows], shards: list[range], rank: int, hidden_states: Rows
+        cls, ops: Operations[Rows], shards: list[range], rank: int, hidden_states: Rows
     ) -> "ResidualStream[Rows]":
         return cls(ops, shards, rank, hidden_states, take_shard(ops, hidden_states, shards, rank))
 

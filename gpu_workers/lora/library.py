@@ -32,8 +32,8 @@ class AdapterLibrary:
         with naming_errors(adapter):
             if self.targets is None:
                 raise ModelLoadFailed(
-                    f"the {self.backend} back end does not run LoRA adapters. The CPU kernels do, for the "
-                    "families that they have."
+                    f"the {self.backend} back end does not run LoRA adapters. Tokenline's own kernels do, "
+                    "for the families that they have."
                 )
             copy = self.store.get(adapter.id)
             content = copy or _read_source(adapter)

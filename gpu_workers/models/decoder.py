@@ -6,7 +6,7 @@ from gpu_workers.kv_cache.spec import KVCacheSpec
 from gpu_workers.layers.decoder_layer import DecoderLayer
 from gpu_workers.layers.embedding import Embedding, LMHead
 from gpu_workers.layers.lora import LoraTargets
-from gpu_workers.layers.operations import AllOperations, Rows
+from gpu_workers.layers.operations import Operations, Rows
 from gpu_workers.layers.per_layer_input import PerLayerEmbedding
 from gpu_workers.layers.residual_stream import ResidualStream
 
@@ -23,7 +23,7 @@ class Decoder:
     rank: int
     lora_targets: LoraTargets
 
-    def forward(self, ops: AllOperations[Rows]) -> Rows:
+    def forward(self, ops: Operations[Rows]) -> Rows:
         """The logits of the rows in the batch's `logits_indices`."""
         stream = ResidualStream.begin(ops, self.hidden_shards, self.rank, self.embedding.forward(ops))
         per_layer_inputs = None

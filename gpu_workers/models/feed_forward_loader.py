@@ -1,14 +1,13 @@
 """Loads a layer's MLP or experts."""
 
 from dataclasses import replace
-from typing import cast
 
 import torch
 
 from gpu_workers.layers.decoder_layer import ExpertsBesideMLP
 from gpu_workers.layers.experts import MixtureOfExperts
 from gpu_workers.layers.mlp import MLP
-from gpu_workers.layers.operations import ExpertPacker, FusedLinear, Norm, RouterSpec
+from gpu_workers.layers.operations import FusedLinear, Norm, RouterSpec
 from gpu_workers.models.architecture import (
     ExpertsBesideMLPConfig,
     ExpertsConfig,
@@ -58,8 +57,7 @@ def _read_gate_up(reader: ShardReader, config: MLPConfig, norm: Norm | None) -> 
 def _load_experts(
     reader: ShardReader, config: ExpertsConfig, norm: Norm | None, scale: float
 ) -> MixtureOfExperts:
-    # Selecting a back end has ruled out those that lack experts.
-    packer, top_k = cast(ExpertPacker, reader.packer), config.router.top_k
+    packer, top_k = reader.packer, config.router.top_k
     router_spec = _router_spec(reader, config.router, scale)
     experts = [_expert(reader, config, index) for index in range(config.router.num_experts)]
     gate_ups = (

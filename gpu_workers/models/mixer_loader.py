@@ -103,7 +103,7 @@ class MixerLoader:
     def _cache_index(self, reader: ShardReader, config: AttentionConfig, num_kv_heads: int) -> int:
         if config.kv_from_layer is not None:
             return self._cache_index_by_layer[config.kv_from_layer]
-        in_window_blocks = reader.packer.has_window_blocks and 0 < config.sliding_window < self._max_model_len
+        in_window_blocks = 0 < config.sliding_window < self._max_model_len
         if in_window_blocks:
             self._widest_window = max(self._widest_window, config.sliding_window)
         self._cache_index_by_layer[reader.layer_index] = len(self._cache_layers)

@@ -1,15 +1,19 @@
 """What start-up does with a faulty kernel, too little memory, or an option that CUDA lacks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 from gpu_workers import limits, loading, memory
 from gpu_workers.backends import selection
-from gpu_workers.backends.cuda import operations, sampler
+from gpu_workers.backends.cuda import matmul_operations, mixer_operations, sampler
+from gpu_workers.backends.cuda.backend import CudaBackend
 from gpu_workers.distributed.group import TensorParallelGroup
-from tests.support import checkpoints
+from tests.support import checkpoints, quantized_models
+from tests.support.adapters import BlockingLoader, hashed_adapter, loaded
 from tests.support.engines import load
 from tests.support.processes import GatedServer
 from tests.support.waiting import wait_until
@@ -39,30 +43,35 @@ def spoil(monkeypatch, module, name, argument, change):
 
 @pytest.mark.slow
 def test_wrong_kernels_are_named_and_the_reference_takes_over(folder, monkeypatch, caplog):
-    spoil(monkeypatch, operations, "paged_attention", "output", lambda output: output[-1].zero_())
+    spoil(monkeypatch, mixer_operations, "attend_segments", "output", lambda output: output[-1].zero_())
     spoil(monkeypatch, sampler, "sample_tokens", "results", lambda results: results.add_(1))
     weights = load(folder, device="cuda").weights
     assert (weights.backend, weights.deterministic) == ("reference", False)
     assert "FAILED THEIR SELF-CHECK: they gave wrong results (attention, sampling)" in caplog.text
+    assert weights.self_check_failure == "The CUDA kernels gave wrong results (attention, sampling)."
 
 
 def test_kernels_that_cannot_run_fall_back_too(folder, monkeypatch, caplog):
-    monkeypatch.setattr(operations, "fused_matmul", None)
+    monkeypatch.setattr(matmul_operations, "fused_matmul", None)
+    with pytest.raises(StartupError, match=r"The CUDA kernels cannot run .* --quantize needs"):
+        load(folder, device="cuda", quantize="int8")
     assert load(folder, device="cuda").weights.backend == "reference" and "cannot run" in caplog.text
 
 
 @pytest.mark.slow
 def test_bits_that_change_with_the_batch_are_reported(folder, monkeypatch, caplog):
-    spoil(monkeypatch, operations, "fused_matmul", "output", lambda output: output.add_(1e-5 * len(output)))
+    def add_row_count(epilogue):
+        epilogue.output.add_(1e-5 * len(epilogue.output))
+
+    spoil(monkeypatch, matmul_operations, "fused_matmul", "epilogue", add_row_count)
     weights = load(folder, device="cuda").weights
     assert (weights.backend, weights.deterministic) == ("cuda-interpreted", False)
-    assert "not deterministic" in caplog.text
+    assert "not deterministic" in caplog.text and "bits change with its batch" in weights.self_check_failure
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"device": "cuda", "quantize": "int8"}, "--quantize is not available on CUDA"),
         ({"device": "cuda", "backend": "cpu"}, "--backend cpu cannot go with --device cuda"),
         ({"device": "cuda"}, "--device cuda cannot be used"),
         ({"dtype": "float16"}, "--dtype float16 needs CUDA"),
@@ -89,13 +98,27 @@ def test_auto_takes_each_ranks_own_gpu(monkeypatch):
         selection.select_backend(settings, None, 2)
 
 
-def test_a_family_with_no_cuda_kernels_runs_on_the_cpu_unless_cuda_is_demanded(tmp_path, monkeypatch, caplog):
-    checkpoints.variant(tmp_path, "granitemoe")
+def test_auto_takes_the_gpu_for_any_family_or_format(tmp_path, monkeypatch, unchecked):
+    source = quantized_models.write(tmp_path, "gguf-experts")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert load(tmp_path).weights.backend.startswith("cpu-")
-    assert "CUDA has no kernels for `model_type` granitemoe, so it runs on the CPU" in caplog.text
-    with pytest.raises(StartupError, match=r"granitemoe\. Pass --device cpu"):
-        load(tmp_path, device="cuda")
+    assert load(source).weights.backend == "cuda-interpreted"
+
+
+def test_numerics_name_the_generation_and_triton(monkeypatch):
+    found = SimpleNamespace(major=8, minor=9, multi_processor_count=58, shared_memory_per_block_optin=101376)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
+    names = [CudaBackend(torch.device("cuda"), dtype).numerics for dtype in (torch.bfloat16, torch.float16)]
+    assert names == ["cuda-sm89-triton3.7.1", "cuda-sm89-triton3.7.1-float16"]
+
+
+def test_an_adapter_that_does_not_fit_on_the_gpu_is_refused(folder, tmp_path, unchecked):
+    runner = load(folder, device="cuda")
+    first, second = (hashed_adapter(runner, tmp_path / str(seed), seed=seed) for seed in range(2))
+    runner.executor._adapter_budget = 1.5 * runner.executor.adapters[loaded(runner, first)].nbytes
+    loader = BlockingLoader(runner.adapter_loader)
+    handle = loader.load(second)
+    assert "Lower --gpu-memory-fraction or --max-loras" in str(loader.poll()[handle])
 
 
 def test_the_cache_takes_what_the_warm_up_step_leaves(folder, monkeypatch):
@@ -134,7 +157,8 @@ def test_a_server_streams_through_the_kernels_and_outlives_its_worker(folder, tm
         assert server.stages("worker")[0]["backend"] == "cuda-interpreted"
         with server.steps.held():
             request_id = server.client.submit(**body)
-            server.steps.allow(2)
+            # A call launches one step, and collects the one before.
+            server.steps.allow(3)
             wait_until(lambda: len(server.client.get(request_id)["choices"][0]["token_ids"]) == 2)
             server.signal(server.pid("worker"))
         list(server.client.events(request_id))

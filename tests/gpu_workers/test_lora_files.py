@@ -247,12 +247,9 @@ def test_steps_go_on_while_an_adapter_is_read_and_when_that_fails(runner, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["cuda", "transformers"])
-def test_other_back_ends_refuse_adapters_by_name(backend, folder, tmp_path):
-    changes = (
-        {"hidden_act": "relu", "architectures": ["LlamaForCausalLM"]} if backend == "transformers" else {}
-    )
+def test_the_fallback_refuses_adapters_by_name(folder, tmp_path):
+    changes = {"hidden_act": "relu", "architectures": ["LlamaForCausalLM"]}
     model = hashed_models.write_model(tmp_path, "llama", num_hidden_layers=1, head_dim=16, **changes)
-    runner = load(model, weight_store=False, device="cuda" if backend == "cuda" else "cpu")
-    with pytest.raises(ModelLoadFailed, match=f"the {backend}.* back end does not run LoRA"):
+    runner = load(model, weight_store=False)
+    with pytest.raises(ModelLoadFailed, match="the transformers back end does not run LoRA"):
         runner.adapter_loader.library.fetch(Adapter(str(folder)))

@@ -6,13 +6,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from gpu_workers import memory
-from gpu_workers.backends import selection
-from gpu_workers.models.registry import describe
 from tests.support import checkpoints, gguf_files, quantized_checkpoints, quantized_models
 from tests.support.engines import all_logits, load
 from tokenline.errors import StartupError
 from tokenline.runtime.model_files import ModelFiles
-from tokenline.runtime.settings import Settings
 
 TOKENS = list(range(5, 90))
 
@@ -91,15 +88,6 @@ def test_a_gguf_file_of_floats_can_be_rounded_at_load(quantize, tmp_path):
     assert (
         all_logits(rounded, TOKENS) - all_logits(load(floats, quantize=quantize), TOKENS)
     ).abs().max() < 0.1
-
-
-def test_with_a_gpu_a_quantized_model_runs_on_the_cpu_and_says_so(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    architecture = describe(ModelFiles(str(tiny_model)).config)
-    backend = selection.select_backend(Settings(threads=1), architecture, 0, is_quantized=True)
-    assert backend.name.startswith("cpu-") and "no kernels for a quantized model" in caplog.text
-    with pytest.raises(StartupError, match=r"no kernels for a quantized model\. Pass --device cpu"):
-        selection.select_backend(Settings(device="cuda"), architecture, 0, is_quantized=True)
 
 
 @pytest.mark.parametrize(

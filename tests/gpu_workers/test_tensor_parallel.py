@@ -156,20 +156,6 @@ def test_weights_rounded_at_load_give_the_same_bits_in_a_group(run_group, varian
     assert run_group(tmp_path, 3, quantize=quantize)[0] == alone
 
 
-def test_the_cuda_kernels_give_the_same_bits_in_a_group(run_group, tmp_path):
-    """In Triton's interpreter, with gloo in NCCL's place. One rank has no KV head."""
-    checkpoints.save(tmp_path, checkpoints.random_model("llama", checkpoints.ONE_LAYER))
-    # The interpreter is slow, so the same four modes are shorter here.
-    jobs = [
-        job(range(3, 22), 2, seed=1, top_logprobs=3),
-        job([310], 2, temperature=0),
-        job(range(200, 203), 3, beam_width=3),
-        job(range(100, 104), 1, echo=True),
-    ]
-    alone = generate(load(tmp_path, device="cuda"), jobs)[0]
-    assert run_group(tmp_path, 2, shared=False, jobs=jobs, device="cuda")[0] == alone
-
-
 def test_ranks_with_other_numerics_are_refused(run_group, tmp_path):
     checkpoints.variant(tmp_path, "llama")
     with pytest.raises(StartupError, match="Rank 1 has the numerics cpu-avx512_emulated, and rank 0"):

@@ -155,6 +155,19 @@ VARIANTS = {
     "lfm2": ("lfm2", _LLAMA_LIKE | {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 67}),
 }
 
+# For Triton's interpreter, which is slow: between them they have windows, experts and recurrent states.
+SMALLEST = {
+    "mistral": ("mistral", ONE_LAYER | {"sliding_window": 21}),
+    "gpt_oss": ("gpt_oss", VARIANTS["gpt_oss"][1] | ONE_LAYER | {"num_hidden_layers": 2}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        VARIANTS["qwen3_5_moe"][1]
+        | {name: size for name, size in ONE_LAYER.items() if name != "intermediate_size"}
+        | {"num_hidden_layers": 2, "layer_types": ["linear_attention", _FULL], "num_experts": 3}
+        | {"num_experts_per_tok": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    ),
+}
+
 
 def random_model(family, sizes):
     """Weights are exact in bf16, and no norm or bias is left at its neutral value."""

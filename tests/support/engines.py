@@ -59,7 +59,11 @@ def generate(runner, jobs, **scheduler_config):
     """Each job's tokens, logprobs and top logprobs, on an empty cache; and the scheduler's stats."""
     config = replace(runner.scheduler_config, **scheduler_config)
     engine = Engine(
-        config, runner.execute_model, runner.grammars.matcher, BlockingLoader(runner.adapter_loader)
+        config,
+        runner.execute_model,
+        runner.grammars.matcher,
+        BlockingLoader(runner.adapter_loader),
+        runner.async_model,
     )
     return run_jobs(engine, jobs), engine.scheduler.stats
 

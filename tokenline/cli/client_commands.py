@@ -138,5 +138,7 @@ def status(flags: argparse.Namespace) -> int:
                 )
                 if has_several:
                     line += f", {stage['model']} {stage['version']}" if stage["model"] else ", for no name"
+                if failure := stage.get("self_check_failure"):
+                    line += f". Self-check failed: {failure}"
             print(line)
     return 0 if server["ready"] else 1

@@ -74,6 +74,8 @@ class WorkerStatus:
     adapters: dict[str, Adapter] = field(default_factory=dict)
     # The ids of those that are in memory.
     loaded_adapters: tuple[str, ...] = ()
+    # What the CUDA kernels' check at start-up found, if they failed it.
+    self_check_failure: str = ""
 
     @property
     def exact_numerics(self) -> str:

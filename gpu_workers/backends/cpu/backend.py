@@ -8,7 +8,7 @@ import torch
 from gpu_workers.backends.cpu.cache import CpuCache, cache_bytes
 from gpu_workers.backends.cpu.lora_packing import PackedAdapter, pack_adapter
 from gpu_workers.backends.cpu.packing import CpuLinear, Packer
-from gpu_workers.backends.cpu.paths import load_kernels
+from gpu_workers.backends.cpu.paths import load_kernels, numerics_of
 from gpu_workers.backends.cpu.recorder import Buffer, Recorder
 from gpu_workers.backends.interface import CPU, BatchLimits, Forward, StepBudget
 from gpu_workers.batch import SEALED_WORDS, Batch
@@ -24,13 +24,13 @@ from tokenline.errors import StartupError
 class CpuBackend:
     deterministic = True
     device = CPU
-    has_window_blocks = True
-    runs_adapters = True
+    self_check_failure = ""
 
     def __init__(self, path: str, threads: int, quantize: str | None) -> None:
         # PyTorch only loads weights here; its idle threads would spin against ours.
         torch.set_num_threads(1)
         self.name = f"cpu-{path}"
+        self.numerics = numerics_of(path)
         self.dtype = getattr(torch, quantize or "bfloat16")
         # The bf16 instructions do twice the arithmetic, so a step of the same length holds twice the tokens.
         speedup = 2 if path == "avx512" else 1

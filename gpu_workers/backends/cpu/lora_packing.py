@@ -7,17 +7,9 @@ import torch
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
 from gpu_workers.backends.cpu.panels import STRIP_COLUMNS, interleave_panels, round_up
-from gpu_workers.layers.lora import LoraModule, LoraWeights, Origin, adapted_outputs
+from gpu_workers.layers.lora import LoraModule, LoraSite, LoraWeights, adapted_outputs
 
 _NO_SITE = (0, 0, 0, 0)
-
-
-class LoraSite(NamedTuple):
-    """A matmul or an embedding in a recording."""
-
-    # One, or those of a gate and what it gates, which share panels.
-    origins: tuple[Origin, ...]
-    is_embedding: bool
 
 
 @dataclass(frozen=True)

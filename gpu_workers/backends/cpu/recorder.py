@@ -11,13 +11,12 @@ from torch.nn import functional
 
 from gpu_workers.backends.cpu.allocation import lazy_zeros
 from gpu_workers.backends.cpu.cache import STATE_STRIP_COLUMNS, CpuCache
-from gpu_workers.backends.cpu.lora_packing import LoraSite
 from gpu_workers.backends.cpu.packing import CpuLinear, PackedMatrix
 from gpu_workers.backends.cpu.panels import PANEL_COLUMNS, STRIP_COLUMNS, pad_rows, round_up
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
-from gpu_workers.layers.lora import ModuleOutputs
+from gpu_workers.layers.lora import LoraSite, ModuleOutputs
 from gpu_workers.layers.operations import Activation, AttentionSpec, ConvSpec, DeltaRuleSpec, Norm, RouterSpec
 
 
@@ -101,7 +100,7 @@ class Recorder:
             first_column += part.width
         return output
 
-    def all_gather(self, rows: Buffer, shards: list[range]) -> Buffer:
+    def all_gather(self, rows: Buffer, shards: list[range], only_feeds_matmul: bool = False) -> Buffer:
         tp_group, kind = self._tp_group, rows.kind
         output = self._new_buffer(shards[-1].stop, kind)
         if tp_group.shm_communicator is not None:

@@ -1,87 +1,173 @@
-"""A batch as the kernels read it: one pinned buffer, copied to the device in one piece."""
+"""A batch as the kernels read it: one buffer, copied in one piece, in which nothing ever moves."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
-from gpu_workers.backends.cuda.attention import MAX_SPAN_ROWS
+from gpu_workers.backends.cuda.attention_plan import (
+    MAX_PARTIALS,
+    ChunkColumns,
+    Integers,
+    expand,
+    plan_attention,
+)
+from gpu_workers.backends.cuda.kernels.attention import FOLD_FIELDS, ITEM_FIELDS
+from gpu_workers.backends.cuda.kernels.lora import TILE_FIELDS, TILE_ROWS, LoraTiles
+from gpu_workers.backends.cuda.kernels.recurrent import Chunks
+from gpu_workers.backends.cuda.survey import AttentionKind
+from gpu_workers.backends.cuda.tilings import queries_per_tile
+from gpu_workers.backends.cuda.transfers import host_buffer
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
 from gpu_workers.kv_cache.spec import BLOCK_SIZE, blocks_for
 
-
-class DeviceBatch(NamedTuple):
-    input_ids: torch.Tensor
-    positions: torch.Tensor
-    # -1 for a row that only pads the batch.
-    slot_mapping: torch.Tensor
-    logits_indices: torch.Tensor
-    # A span is a piece of a chunk, of at most MAX_SPAN_ROWS rows.
-    span_first_rows: torch.Tensor
-    span_num_rows: torch.Tensor
-    span_first_positions: torch.Tensor
-    span_block_table_starts: torch.Tensor
-    block_tables: torch.Tensor
-
-
-# Each of these has at most one number for each row. The block tables come after them.
-_COLUMNS = DeviceBatch._fields[:-1]
-# Each column starts on 16 bytes, or Triton would compile its kernels a second time.
+# In words. Triton compiles a kernel again for an address that is not aligned to 16 bytes.
 _ALIGNMENT = 4
 
 
+class RowSet(NamedTuple):
+    """All rows of a step, or those that give logits."""
+
+    count: Any
+    has_adapter: Any
+    lora_tiles: LoraTiles
+
+
+class AttentionInputs(NamedTuple):
+    slot_mapping: Any
+    num_items: Any
+    items: Any
+    num_folds: Any
+    folds: Any
+
+
+class StepInputs(NamedTuple):
+    """Its members are the device's tensors, or the same parts of a host buffer."""
+
+    input_ids: Any
+    positions: Any
+    logits_indices: Any
+    all_rows: RowSet
+    logits_rows: RowSet
+    chunks: Chunks
+    attention: dict[AttentionKind, AttentionInputs]
+    # And after them, the window tables.
+    block_tables: Any
+
+
 class InputBuffer:
-    def __init__(self, limits: BatchLimits, device: torch.device) -> None:
+    def __init__(
+        self, limits: BatchLimits, attention_kinds: Sequence[AttentionKind], device: torch.device
+    ) -> None:
+        self._limits = limits
+        self._attention_kinds = attention_kinds
+        self._device = device
         # A step has no more sequences than rows of logits.
-        block_table_size = limits.max_num_logits * blocks_for(limits.max_model_len)
-        size = len(_COLUMNS) * _aligned(limits.max_num_tokens) + block_table_size
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._host_array = self._host.numpy()
-        self._device = torch.zeros(size, dtype=torch.int32, device=device)
-        self._places: dict[str, slice] = {}
+        self._max_table_words = 2 * limits.max_num_logits * blocks_for(limits.max_model_len)
+        self._tables_start: int = self._lay_out(lambda place: place).block_tables.start
+        self._buffer = torch.zeros(
+            self._tables_start + self._max_table_words, dtype=torch.int32, device=device
+        )
+        self.on_device = self._lay_out(self._buffer.__getitem__)
 
-    def fill(self, batch: Batch, padded_rows: int | None = None) -> None:
-        """The last copy must have ended. With `padded_rows`, every address and size depends on that alone."""
-        columns = _columns_of(batch)
-        stride = _aligned(padded_rows or len(batch.input_ids))
-        for index, name in enumerate(_COLUMNS):
-            start, values = index * stride, columns[name]
-            self._host_array[start : start + stride] = -1 if name == "slot_mapping" else 0
-            self._host_array[start : start + len(values)] = values
-            self._places[name] = slice(start, start + (padded_rows or len(values)))
-        tables_start = len(_COLUMNS) * stride
-        end = tables_start + len(batch.block_tables)
-        self._host_array[tables_start:end] = batch.block_tables
-        self._places["block_tables"] = slice(tables_start, None)
-        self._device[:end].copy_(self._host[:end], non_blocking=True)
+    def fill(self, batch: Batch, adapter_addresses: Sequence[int] = ()) -> None:
+        """With adapters, each chunk has the address of its own, or 0."""
+        num_table_words = len(batch.block_tables)
+        host = host_buffer(self._tables_start + num_table_words + len(batch.window_tables), self._device)
+        inputs = self._lay_out(host.numpy().__getitem__)
+        query_start_loc = numpy.asarray(batch.query_start_loc)
+        chunks = ChunkColumns(
+            first_rows=query_start_loc[:-1],
+            num_rows=numpy.diff(query_start_loc),
+            first_positions=numpy.asarray(batch.first_positions),
+            block_table_starts=numpy.asarray(batch.block_table_starts),
+        )
+        chunk_of_row, offsets = expand(chunks.num_rows)
+        positions = chunks.first_positions[chunk_of_row] + offsets
+        logits_indices = numpy.asarray(batch.logits_indices)
+        _put(inputs.input_ids, batch.input_ids, inputs.all_rows.count)
+        _put(inputs.positions, positions)
+        _put(inputs.logits_indices, logits_indices, inputs.logits_rows.count)
+        _put(inputs.block_tables, batch.block_tables)
+        _put(inputs.block_tables[num_table_words:], batch.window_tables)
 
-    def device_batch(self) -> DeviceBatch:
-        return DeviceBatch(**{name: self._device[place] for name, place in self._places.items()})
+        for kind, attention in inputs.attention.items():
+            table_starts = chunks.block_table_starts + kind.in_window_blocks * num_table_words
+            blocks = inputs.block_tables[table_starts[chunk_of_row] + positions // BLOCK_SIZE]
+            _put(attention.slot_mapping, blocks * BLOCK_SIZE + positions % BLOCK_SIZE)
+            span_rows = queries_per_tile(kind.queries_per_kv) // kind.queries_per_kv
+            items, folds = plan_attention(
+                chunks._replace(block_table_starts=table_starts), span_rows, kind.sliding_window
+            )
+            _put(attention.items.reshape(-1, len(ITEM_FIELDS)), items, attention.num_items)
+            _put(attention.folds.reshape(-1, len(FOLD_FIELDS)), folds, attention.num_folds)
+        _put_states(inputs.chunks, batch)
+        if adapter_addresses:
+            row_addresses = numpy.asarray(adapter_addresses, dtype=numpy.int64)[chunk_of_row]
+            _put_adapters(inputs.all_rows, row_addresses)
+            _put_adapters(inputs.logits_rows, row_addresses[logits_indices])
+        else:
+            inputs.all_rows.lora_tiles.count[0] = inputs.logits_rows.lora_tiles.count[0] = 0
+        self._buffer[: len(host)].copy_(host, non_blocking=True)
+
+    def _lay_out(self, view: Callable[[slice], Any]) -> StepInputs:
+        end, max_rows, max_chunks = 0, self._limits.max_num_tokens, self._limits.max_num_logits
+
+        def take(num_words: int) -> Any:
+            nonlocal end
+            start, end = end, end + num_words + -num_words % _ALIGNMENT
+            return view(slice(start, start + num_words))
+
+        def row_set(num_rows: int) -> RowSet:
+            tiles = take(2 * len(TILE_FIELDS) * (max_chunks + num_rows // TILE_ROWS))
+            return RowSet(take(1), take(num_rows), LoraTiles(take(1), tiles, take(num_rows)))
+
+        def attention() -> AttentionInputs:
+            items, folds = (
+                take(len(ITEM_FIELDS) * (max_rows + MAX_PARTIALS)),
+                take(len(FOLD_FIELDS) * max_rows),
+            )
+            return AttentionInputs(take(max_rows), take(1), items, take(1), folds)
+
+        return StepInputs(
+            input_ids=take(max_rows),
+            positions=take(max_rows),
+            logits_indices=take(max_chunks),
+            all_rows=row_set(max_rows),
+            logits_rows=row_set(max_chunks),
+            chunks=Chunks(take(1), take(max_chunks + 1), take(max_chunks), take(max_chunks), take(max_rows)),
+            attention={kind: attention() for kind in self._attention_kinds},
+            block_tables=take(self._max_table_words),
+        )
 
 
-def _aligned(count: int) -> int:
-    return -(-count // _ALIGNMENT) * _ALIGNMENT
+def _put(place: Integers, values: Any, count: Integers | None = None) -> None:
+    place[: len(values)] = values
+    if count is not None:
+        count[0] = len(values)
 
 
-def _columns_of(batch: Batch) -> dict[str, numpy.ndarray]:
-    query_start_loc = numpy.asarray(batch.query_start_loc)
-    chunk_lengths = numpy.diff(query_start_loc)
-    rows = numpy.arange(len(batch.input_ids))
-    # These have one entry for each row.
-    offsets = rows - query_start_loc[:-1].repeat(chunk_lengths)
-    rows_to_chunk_end = chunk_lengths.repeat(chunk_lengths) - offsets
-    positions = numpy.asarray(batch.first_positions).repeat(chunk_lengths) + offsets
-    table_starts = numpy.asarray(batch.block_table_starts).repeat(chunk_lengths)
-    blocks = numpy.asarray(batch.block_tables)[table_starts + positions // BLOCK_SIZE]
-    starts_span = offsets % MAX_SPAN_ROWS == 0
-    return {
-        "input_ids": numpy.asarray(batch.input_ids),
-        "positions": positions,
-        "slot_mapping": blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
-        "logits_indices": numpy.asarray(batch.logits_indices),
-        "span_first_rows": rows[starts_span],
-        "span_num_rows": numpy.minimum(MAX_SPAN_ROWS, rows_to_chunk_end[starts_span]),
-        "span_first_positions": positions[starts_span],
-        "span_block_table_starts": table_starts[starts_span],
-    }
+def _put_states(chunks: Chunks, batch: Batch) -> None:
+    _put(chunks.state_slots, batch.state_slots, chunks.count)
+    if batch.state_slots:
+        _put(chunks.query_start_loc, batch.query_start_loc)
+        _put(chunks.first_positions, batch.first_positions)
+        chunks.save_slots[: len(batch.input_ids)] = -1
+        chunks.save_slots[numpy.asarray(batch.state_save_rows)] = batch.state_save_slots
+
+
+def _put_adapters(rows: RowSet, addresses: Integers) -> None:
+    """`addresses` has each row's adapter's, or 0."""
+    _put(rows.has_adapter, addresses != 0)
+    sorted_rows = numpy.argsort(addresses, kind="stable")[numpy.count_nonzero(addresses == 0) :]
+    _put(rows.lora_tiles.sorted_rows, sorted_rows)
+    adapters, first_places, counts = numpy.unique(
+        addresses[sorted_rows], return_index=True, return_counts=True
+    )
+    which, tile_in_adapter = expand(-(-counts // TILE_ROWS))
+    offsets = tile_in_adapter * TILE_ROWS
+    tiles = adapters[which], first_places[which] + offsets, numpy.minimum(TILE_ROWS, counts[which] - offsets)
+    place = rows.lora_tiles.tiles.view(numpy.int64).reshape(-1, len(TILE_FIELDS))
+    _put(place, numpy.stack(tiles, axis=1), rows.lora_tiles.count)

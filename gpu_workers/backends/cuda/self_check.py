@@ -1,159 +1,164 @@
-"""Tries the kernels on this very device, on a small random model with the real one's kind of layer."""
+"""Tries the kernels on this very device, on a small random model with the real one's kinds of layer."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from gpu_workers.backends.cuda.backend import CudaBackend
 from gpu_workers.backends.cuda.executor import CudaExecutor
-from gpu_workers.backends.cuda.inputs import DeviceBatch, InputBuffer
-from gpu_workers.backends.cuda.matmul import MEDIUM_TILING_ROWS, SMALL_TILING_ROWS
-from gpu_workers.backends.cuda.operations import CudaOperations
-from gpu_workers.backends.cuda.sampler import CudaSampler
-from gpu_workers.backends.interface import BatchLimits, Forward
-from gpu_workers.backends.paged_attention import AttentionMetadata
+from gpu_workers.backends.cuda.kernels.arithmetic import INTERPRETED
+from gpu_workers.backends.cuda.kernels.attention import SEGMENT_SIZE
+from gpu_workers.backends.cuda.matmul_operations import CudaRouting
+from gpu_workers.backends.cuda.small_model import RandomCheckpoint, random_adapter, small_model
+from gpu_workers.backends.cuda.tilings import MATMUL_ROW_LIMITS
+from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.backends.reference import ReferenceBackend
-from gpu_workers.backends.reference_operations import ReferenceCache, ReferenceOperations
+from gpu_workers.backends.reference_operations import ReferenceRouting
 from gpu_workers.batch import Batch
 from gpu_workers.distributed.group import TensorParallelGroup
 from gpu_workers.kv_cache.spec import blocks_for
-from gpu_workers.layers.operations import AttentionSpec, FusedLinear, Linear
-from gpu_workers.models.architecture import Architecture, MLPConfig
+from gpu_workers.models.architecture import Architecture
 from gpu_workers.models.decoder_loader import DecoderLoader
 from gpu_workers.sampling import sampler as reference_sampler
 from gpu_workers.sampling.interface import SamplerInput
-from gpu_workers.weights.checkpoint import Checkpoint
-from gpu_workers.weights.reader import WeightName
 
-# Enough rows for the largest tiling; then the middle one, and a row alone.
-_BATCH_SIZES = (MEDIUM_TILING_ROWS + 6, SMALL_TILING_ROWS + 6, 1)
-_LENGTH = _BATCH_SIZES[0]
-_VOCAB_SIZE = 272
+# One sequence is run whole, and then in these chunks: one for each smaller tiling, and a row alone.
+_LAST_CHUNKS = (*(limit + 2 for limit in reversed(MATMUL_ROW_LIMITS[:-1])), 1)
+# On a GPU that takes the largest tiling, and the last row's segments are computed apart.
+_LENGTH = max(MATMUL_ROW_LIMITS[-1], sum(_LAST_CHUNKS), 0 if INTERPRETED else SEGMENT_SIZE) + 6
+_ADAPTER = 1
 # As a fraction of the largest value. Rounding to bf16 costs a few thousandths.
 _TOLERANCE = 0.03
+# Two experts' scores can be so close that the kernel and the reference round them to another order.
+_MAX_TIED_ROWS = 2
 
 
 @dataclass
 class SelfCheckResult:
+    # By the operation that launches them.
     wrong_kernels: set[str] = field(default_factory=set)
     batch_invariant: bool = True
 
 
-def run(device: torch.device, dtype: torch.dtype, real_model: Architecture) -> SelfCheckResult:
-    backend, result = CudaBackend(device, dtype), SelfCheckResult()
-    decoder = DecoderLoader(
-        _small_model(real_model), _RandomCheckpoint(), backend, rank=0, num_ranks=1
-    ).load()
-    limits = BatchLimits(
-        max_num_tokens=_LENGTH,
-        max_num_logits=_LENGTH,
-        vocab_size=_VOCAB_SIZE,
-        max_model_len=_LENGTH,
-        num_blocks=blocks_for(_LENGTH),
+def run(
+    device: torch.device, dtype: torch.dtype, real_model: Architecture, is_quantized: bool = False
+) -> SelfCheckResult:
+    model, result, alone = small_model(real_model, _LENGTH), SelfCheckResult(), TensorParallelGroup()
+    backends = CudaBackend(device, dtype), ReferenceBackend(torch.get_num_threads(), device)
+    ours, reference = (
+        DecoderLoader(model, RandomCheckpoint(is_quantized), one, 0, 1).load() for one in backends
     )
-    kv_cache = backend.allocate_kv_cache(decoder.kv_cache_spec, limits.num_blocks)
+    num_blocks, cache_spec = blocks_for(_LENGTH), ours.kv_cache_spec
+    limits = BatchLimits(
+        _LENGTH, _LENGTH, model.vocab_size, _LENGTH, num_blocks, num_blocks, num_state_slots=2
+    )
+    adapter, comparison = random_adapter(ours.lora_targets), _Comparison(result)
 
-    inputs, whole = InputBuffer(limits, device), _last_tokens(_LENGTH)
-    inputs.fill(whole)
-    forward: Forward = decoder.forward
-    logits = forward(_ComparingOperations(inputs.device_batch(), kv_cache, whole, result))
-    if not _sampler_agrees(logits):
+    expecting = backends[1].make_executor(
+        lambda ops: reference.forward(comparison.record(ops)), cache_spec, limits, alone
+    )
+    expecting.adapters[_ADAPTER] = expecting.pack_adapter(adapter)
+    expecting.forward(_chunk(0, _LENGTH, model))
+
+    executor = backends[0].make_eager_executor(
+        lambda ops: ours.forward(comparison.check(ops)), cache_spec, limits, alone
+    )
+    executor.adapters[_ADAPTER] = executor.pack_adapter(adapter)
+    comparison.is_checking = True
+    executor.forward(_chunk(0, _LENGTH, model))
+    comparison.is_checking = False
+    if not _sampler_agrees(executor):
         result.wrong_kernels.add("sampling")
-
-    executor, by_size = CudaExecutor(forward, kv_cache, limits, TensorParallelGroup()), []
-    for size in _BATCH_SIZES:
-        executor.forward(_last_tokens(size))
-        by_size.append(executor.logits().clone())
-    result.batch_invariant = all(torch.equal(part, by_size[0][-len(part) :]) for part in by_size)
+    result.batch_invariant = torch.equal(_logits(executor, model, ()), _logits(executor, model, _LAST_CHUNKS))
     return result
 
 
-def _small_model(real: Architecture) -> Architecture:
-    layer, attention = real.layers[0], real.attention_layers[0]
-    assert isinstance(layer.feed_forward, MLPConfig)
-    attention = replace(
-        attention,
-        num_heads=attention.num_heads // attention.num_kv_heads,
-        num_kv_heads=1,
-        sliding_window=_LENGTH // 3 if any(one.sliding_window for one in real.attention_layers) else 0,
-    )
-    return replace(
-        real,
-        vocab_size=_VOCAB_SIZE,
-        max_model_len=_LENGTH,
-        hidden_size=144,
-        layers=(
-            replace(layer, mixer=attention, feed_forward=replace(layer.feed_forward, intermediate_size=208)),
-        ),
-    )
-
-
-def _last_tokens(count: int) -> Batch:
-    """The end of the one test sequence, whose blocks lie in reverse order."""
-    batch, start = Batch(), _LENGTH - count
-    batch.add_chunk(range(start, _LENGTH), start, reversed(range(blocks_for(_LENGTH))), num_logits=count)
+def _chunk(start: int, end: int, model: Architecture) -> Batch:
+    """Of the one test sequence, whose blocks lie in reverse order."""
+    batch, tokens = Batch(), (position % model.vocab_size for position in range(start, end))
+    batch.add_chunk(tokens, start, reversed(range(blocks_for(_LENGTH))), num_logits=end - start)
+    batch.window_tables.extend(range(blocks_for(_LENGTH)))
+    batch.state_slots.append(1)
+    batch.adapter_handles.append(_ADAPTER)
     return batch
 
 
-def _sampler_agrees(logits: torch.Tensor) -> bool:
+def _logits(executor: CudaExecutor, model: Architecture, last_chunks: tuple[int, ...]) -> torch.Tensor:
+    parts, start = [], 0
+    for size in (_LENGTH - sum(last_chunks), *last_chunks):
+        executor.forward(_chunk(start, start + size, model))
+        parts.append(executor.logits().clone())
+        start += size
+    return torch.cat(parts)
+
+
+def _sampler_agrees(executor: CudaExecutor) -> bool:
     plain = SamplerInput(row=0, temperature=1.0, uniform=0.37, num_top_logprobs=2)
     inputs = [
         plain,
-        replace(plain, row=1, temperature=0),
+        replace(plain, row=1, temperature=0, logit_bias=((7, 2.0),), grammar_bitmask=b"\xaa" * 64),
         replace(plain, row=2, top_k=40, top_p=0.8, repetition_penalty=1.3, history=array("i", range(99))),
+        replace(plain, row=3, top_p=0.9, typical_p=0.7),
     ]
-    outputs = CudaSampler(len(inputs), logits.device).sample(logits, inputs)
-    for params, output in zip(inputs, outputs, strict=True):
-        expected = reference_sampler.sample(logits[params.row].cpu(), params)
-        if output.token_id != expected.token_id or abs(output.logprob - expected.logprob) > 1e-3:
+    for params, output in zip(inputs, executor.sample(inputs), strict=True):
+        expected = reference_sampler.sample(executor.logits()[params.row].cpu(), params)
+        tokens = [[one.token_id, *dict(one.top_logprobs)] for one in (output, expected)]
+        if tokens[0] != tokens[1] or not abs(output.logprob - expected.logprob) < 1e-3:
             return False
     return True
 
 
-class _RandomCheckpoint(Checkpoint):
-    def __init__(self) -> None:
-        super().__init__([])
-        self._generator = torch.Generator().manual_seed(0)
+class _Comparison:
+    """Compares each operation's result with the reference's, and goes on from that, so errors do not add up."""
 
-    def _random(self, *shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=self._generator)
-
-    def read_linear(self, name: WeightName, layer: int, outputs: range, num_inputs: int) -> Linear:
-        weight = self._random(len(outputs), num_inputs) / num_inputs**0.5
-        return Linear(weight.bfloat16(), self._random(len(outputs)) / 10)
-
-    def read_tensor(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
-        return 1 + self._random(*shape) / 10
-
-
-class _ComparingOperations(CudaOperations):
-    """Gives each kernel's inputs to the reference too, and goes on from the reference's result."""
-
-    def __init__(
-        self, device_batch: DeviceBatch, kv_cache: torch.Tensor, batch: Batch, result: SelfCheckResult
-    ) -> None:
-        super().__init__(device_batch, kv_cache, TensorParallelGroup())
+    def __init__(self, result: SelfCheckResult) -> None:
+        self.is_checking = False
         self._result = result
-        self._to_float32 = ReferenceBackend(torch.get_num_threads(), kv_cache.device).pack
-        with kv_cache.device:
-            self._reference = ReferenceOperations(
-                AttentionMetadata(batch), ReferenceCache(list(kv_cache.float())), TensorParallelGroup()
-            )
+        self._expected: list[Any] = []
+        self._is_routed_alike = torch.empty(0)
 
-    def linear(
-        self, rows: torch.Tensor, weight: FusedLinear, residual: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        expected = self._reference.linear(rows.float(), self._to_float32(weight), residual)
-        return self._compare("matmul", super().linear(rows, weight, residual), expected)
+    def record(self, operations: Any) -> Any:
+        return _Intercepted(operations, self._record)
 
-    def attention(self, qkv: torch.Tensor, spec: AttentionSpec) -> torch.Tensor:
-        with qkv.device:
-            expected = self._reference.attention(qkv, spec)
-        return self._compare("attention", super().attention(qkv, spec), expected)
+    def check(self, operations: Any) -> Any:
+        return _Intercepted(operations, self._check) if self.is_checking else operations
 
-    def _compare(self, kernel: str, actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    def _record(self, operation: str, result: Any) -> Any:
+        if isinstance(result, ReferenceRouting):
+            # In order of id, as the kernels have them.
+            experts, order = result.experts.sort(1)
+            result = ReferenceRouting(experts, result.weights.gather(1, order))
+        self._expected.append(result)
+        return result
+
+    def _check(self, operation: str, result: Any) -> Any:
+        expected = self._expected.pop(0)
+        if isinstance(result, CudaRouting):
+            self._is_routed_alike = (result.pair_experts == expected.experts).all(1)
+            if (~self._is_routed_alike).sum() > _MAX_TIED_ROWS:
+                self._result.wrong_kernels.add(operation)
+            self._compare(operation, result.pair_weights, expected.weights)
+            return result
+        self._compare(operation, result, expected)
+        return expected.to(result.dtype).contiguous()
+
+    def _compare(self, operation: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+        errors = (actual - expected).abs()
+        if operation in ("route", "experts_up", "experts_down"):
+            errors = errors.view(len(self._is_routed_alike), -1) * self._is_routed_alike[:, None]
         # Written so that NaN fails.
-        if not (actual - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-            self._result.wrong_kernels.add(kernel)
-        return expected.to(actual.dtype).contiguous()
+        if not errors.max() <= _TOLERANCE * expected.abs().max():
+            self._result.wrong_kernels.add(operation)
+
+
+class _Intercepted:
+    def __init__(self, operations: Any, on_result: Callable[[str, Any], Any]) -> None:
+        self._operations = operations
+        self._on_result = on_result
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        operation = getattr(self._operations, name)
+        return lambda *arguments, **options: self._on_result(name, operation(*arguments, **options))

@@ -70,6 +70,7 @@ def load_fallback(
     text_config = config.get_text_config()
     return LoadedWeights(
         backend="transformers",
+        numerics=f"transformers-{str(dtype).removeprefix('torch.')}",
         deterministic=False,
         dtype=dtype,
         step_budget=StepBudget.for_cpu(settings.threads_per_rank),

@@ -1,4 +1,4 @@
-"""What can be known of a real GPU without one: the kernels compile, and its benchmark runs."""
+"""The GPU benchmark, without a GPU."""
 
 import json
 import os
@@ -12,9 +12,6 @@ from benchmarks.gpu.__main__ import PARTS
 from benchmarks.gpu.supervisor import END_OF_PART, run_parts
 
 ROOT = Path(__file__).parents[2]
-# The least that any GPU from sm_80 on gives one program.
-SHARED_MEMORY = 99 * 1024
-KERNELS = {"normalise", "fused_matmul", "rotate_and_cache", "paged_attention", "sample_tokens"}
 FAULTY_PARTS = f"""
 import os, signal, sys
 for part in sys.argv[1:]:
@@ -36,22 +33,12 @@ def json_lines(*arguments, exit_code=0, **variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("generation", "instruction"), [("80", "mma.sync"), ("90", "wgmma.mma")])
-def test_every_kernel_compiles(generation, instruction):
-    built = json_lines("-m", "tests.cuda.compile_kernels", generation, TRITON_INTERPRET="0")
-    assert {one["kernel"] for one in built} == KERNELS
-    assert all(one["bytes"] and one["shared"] <= SHARED_MEMORY for one in built)
-    # One instruction at every row count, or a row's bits could change with its batch.
-    assert all(one["instructions"] == [instruction] for one in built if one["kernel"] == "fused_matmul")
-
-
-@pytest.mark.slow
 def test_the_benchmark_has_a_dry_run_that_needs_no_server_library(tmp_path):
     absent = ["zmq", "redis", "pydantic", "pydantic_core", "msgpack", "llguidance", "fastapi", "gguf"]
     absent += [f"gpu_workers.backends.cpu._{path}" for path in ("portable", "avx2", "avx512f", "avx512")]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({absent})")
     file = tmp_path / "results.jsonl"
-    variables = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)}
+    variables = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
     results = json_lines("-m", "benchmarks.gpu", "--dry-run", "-o", file, **variables)
     assert results == list(map(json.loads, file.read_text().splitlines()))
     assert tuple(dict.fromkeys(result["part"] for result in results)) == PARTS

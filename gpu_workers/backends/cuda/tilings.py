@@ -1,0 +1,117 @@
+"""How each kernel's work is divided on each kind of GPU."""
+
+from typing import Any, NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from gpu_workers.backends.cuda.kernels.arithmetic import INTERPRETED
+
+Tiling = dict[str, Any]
+
+# The most rows for each matmul tiling but the last. The interpreter is slow, so there they are few.
+MATMUL_ROW_LIMITS = (4, 12, 20) if INTERPRETED else (64, 256, 1024)
+# Rows for each expert, on average, above which experts take their larger tiling.
+_FEW_ROWS_PER_EXPERT = 4 if INTERPRETED else 64
+# Never fewer: Hopper would switch to another instruction, which may round differently.
+_MIN_TILE_ROWS = 64
+_MAX_STAGES = 4
+_KIB = 1024
+_BYTES_PER_NUMBER = 2
+
+
+class Gpu(NamedTuple):
+    # As in 90 for sm_90.
+    capability: int
+    num_multiprocessors: int
+    # The most that one program may have.
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return cls(0, 1, 163 * _KIB)
+        found = torch.cuda.get_device_properties(device)
+        return cls(
+            10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
+        )
+
+    def num_programs_to_fill(self, programs_per_item: int, per_multiprocessor: int = 4) -> int:
+        """For a kernel whose programs take every so many items, so that a graph's grid suits any batch."""
+        return cdiv(per_multiprocessor * self.num_multiprocessors, max(1, programs_per_item))
+
+
+def matmul_tiling(gpu: Gpu, num_rows: int, is_gated: bool, is_dense: bool) -> Tiling:
+    """Few rows get narrow, deep tiles, so that every multiprocessor helps to read the weights."""
+    few, some, many = MATMUL_ROW_LIMITS
+    halves, depth = 1 + is_gated, _depth(is_dense)
+    if num_rows <= few:
+        return _staged(gpu, halves, _MIN_TILE_ROWS, 32, 128, num_warps=4)
+    if num_rows <= some:
+        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 if is_dense else 64 // halves, depth, num_warps=4)
+    # Only wgmma reads its operands from shared memory, which leaves registers for the widest tile.
+    is_widest = num_rows > many and is_dense and gpu.capability in (0, 90)
+    return _staged(gpu, halves, 128, (256 if is_widest else 128) // halves, depth, num_warps=8)
+
+
+def expert_tiling(gpu: Gpu, num_pairs: int, num_experts: int, is_gated: bool, is_dense: bool) -> Tiling:
+    halves = 1 + is_gated
+    if num_pairs <= _FEW_ROWS_PER_EXPERT * num_experts:
+        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 // halves, _depth(is_dense), num_warps=4)
+    return _staged(gpu, halves, 128, 128 // halves, _depth(is_dense), num_warps=8)
+
+
+def _depth(is_dense: bool) -> int:
+    """A quantized weight has one for all rows: the compiler may reorder a tile's inputs as it widens them."""
+    return 64 if is_dense else 128
+
+
+def _staged(gpu: Gpu, halves: int, rows: int, columns: int, inputs: int, num_warps: int) -> Tiling:
+    """Two small programs share a multiprocessor, so that one reads while the other starts or ends."""
+    stage_bytes = (rows + halves * columns) * inputs * _BYTES_PER_NUMBER
+    num_buffers = gpu.shared_bytes // (2 if num_warps == 4 else 1) // stage_bytes
+    # Without wgmma, one stage is in registers.
+    num_stages = max(2, min(_MAX_STAGES, num_buffers + (gpu.capability != 90)))
+    return {
+        "tile_rows": rows,
+        "tile_columns": columns,
+        "tile_inputs": inputs,
+        "num_warps": num_warps,
+        "num_stages": num_stages,
+    }
+
+
+def queries_per_tile(queries_per_kv: int) -> int:
+    return max(_MIN_TILE_ROWS, int(next_power_of_2(queries_per_kv)))
+
+
+def attention_tiling(gpu: Gpu, head_dim: int, queries_per_kv: int) -> Tiling:
+    """One for prefill and decode, since a softmax's bits depend on it."""
+    padded_head_dim = padded_dim(head_dim)
+    tile_queries, tile_dims = queries_per_tile(queries_per_kv), min(padded_head_dim, 128)
+    # The most that spills no register. Only wgmma leaves its operands in shared memory.
+    tile_keys = max(16, min(64, (8192 if gpu.capability in (0, 90) else 4096) // padded_head_dim))
+    # A tile's loads wait for its block ids, so each tile that is read ahead takes two stages.
+    numbers = tile_queries * padded_head_dim + 3 * tile_keys * (padded_head_dim + tile_dims)
+    num_stages = 5 if numbers * _BYTES_PER_NUMBER <= gpu.shared_bytes else 3
+    return {
+        "padded_head_dim": padded_head_dim,
+        "tile_queries": tile_queries,
+        "tile_keys": tile_keys,
+        "tile_dims": tile_dims,
+        "num_warps": 4,
+        "num_stages": num_stages,
+    }
+
+
+def padded_dim(size: int) -> int:
+    return max(16, int(next_power_of_2(size)))
+
+
+def rows_per_program(numbers_per_row: int, numbers_per_program: int = 1024) -> int:
+    """Both are powers of two. The interpreter's time goes by the count of programs."""
+    return 64 if INTERPRETED else max(1, numbers_per_program // numbers_per_row)
+
+
+def warps_for(numbers_per_program: int) -> int:
+    return min(16, max(4, numbers_per_program // 512))
