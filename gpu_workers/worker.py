@@ -66,13 +66,13 @@ class Worker:
         output = self.engine.step()
         self.steps += output.ran_model
         self.is_blocked = output.is_blocked
-        self._send_tokens(output)
+        self.send_tokens(output)
         for attempt, error in output.failures.items():
             self.outbox.append((self.detokenizers[attempt], Failed(attempt, error.to_record())))
         for attempt in output.ended:
             del self.detokenizers[attempt]
 
-    def _send_tokens(self, output: EngineOutput) -> None:
+    def send_tokens(self, output: EngineOutput) -> None:
         """In one message for each detokenizer."""
         tokens: defaultdict[str, list[OutputToken]] = defaultdict(list)
         beam_steps: defaultdict[str, list[BeamStep]] = defaultdict(list)

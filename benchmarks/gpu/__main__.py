@@ -1,4 +1,4 @@
-"""Times and then checks the CUDA back end on one GPU, on random weights of Llama-3-8B's shape.
+"""Times and then checks the CUDA back end on one GPU, on random weights of published models' shapes.
 
 python -m benchmarks.gpu              meant for a GPU of 80 GB
 python -m benchmarks.gpu --dry-run    the same steps on a tiny shape, in Triton's interpreter
@@ -16,15 +16,21 @@ from pathlib import Path
 
 from benchmarks.gpu.supervisor import run_parts
 
-# The functions of parts.py. Timings come first, since time on a GPU may run out.
+# The functions of timings.py and checks.py. Time on a GPU may run out, so those with one model come first.
 PARTS = (
     "eager_speed",
     "decode_speed",
-    "transformers_speed",
-    "self_check",
+    "prefill_speed",
+    "long_context_speed",
+    "sampling_speed",
+    "host_time",
     "correctness",
     "batch_invariance",
     "graph_replay",
+    "expert_speed",
+    "self_check",
+    "quantized_speed",
+    "transformers_speed",
 )
 
 

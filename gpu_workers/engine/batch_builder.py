@@ -7,7 +7,7 @@ from gpu_workers.engine.chunks import ScheduledChunk, SchedulerOutput
 from gpu_workers.engine.sequence import Sequence
 from gpu_workers.kv_cache.spec import blocks_for
 from gpu_workers.sampling.interface import SamplerInput
-from gpu_workers.sampling.rng import uniform
+from gpu_workers.sampling.rng import uniform_at
 
 
 def build_batch(scheduled: SchedulerOutput) -> Batch:
@@ -78,17 +78,13 @@ def _scoring_input(sequence: Sequence, row: int, prompt_token: int) -> SamplerIn
 
 def _sampling_input(sequence: Sequence, row: int) -> SamplerInput:
     sampling, rules = sequence.sampling, sequence.rules
-    # Every decoding sequence comes here, and setting fields is several times quicker than passing keywords.
-    params = SamplerInput(row)
-    params.temperature = sampling.temperature
-    params.top_k = sampling.top_k
-    params.top_p = sampling.top_p
-    params.min_p = sampling.min_p
-    params.typical_p = sampling.typical_p
+    uniform = uniform_at(sequence.rng_state, len(sequence.output_ids)) if sampling.temperature else 0.0
+    # Every decoding sequence comes here, and keywords would take several times as long.
+    params = SamplerInput(
+        row, sampling.temperature, uniform, sampling.top_k, sampling.top_p, sampling.min_p, sampling.typical_p
+    )
     params.num_top_logprobs = sampling.top_logprobs or 0
     params.num_beam_candidates = rules.num_beam_candidates
-    if sampling.temperature:
-        params.uniform = uniform(sampling.seed, sequence.rng_stream, len(sequence.output_ids))
     if rules.has_bias:
         params.logit_bias = rules.logit_bias(sequence)
     if rules.has_penalty:

@@ -187,8 +187,9 @@ class Engine:
         searches: dict[tuple[str, int], BeamSearchGroup] = {}
         end_row = 0
         for chunk in chunks:
-            sequence, first_row = chunk.sequence, end_row
-            end_row += chunk.num_logits + len(chunk.draft_tokens)
+            sequence, _, _, num_logits, draft_tokens = chunk
+            first_row = end_row
+            end_row += num_logits + len(draft_tokens)
             if sequence.is_removed:
                 continue
             attempt = self.attempts[sequence.attempt]
@@ -197,14 +198,14 @@ class Engine:
             if sequence.prompt.num_prefilled_tokens < sequence.num_prompt_tokens:
                 _count_cached_tokens(attempt, chunk, output)
             sampled = sampler_outputs[first_row:end_row]
-            if chunk.draft_tokens:
-                sampled = _verify_drafts(sampled, chunk.draft_tokens)
+            if draft_tokens:
+                sampled = _verify_drafts(sampled, draft_tokens)
             if error := _generation_error(sequence, sampled):
                 output.failures[sequence.attempt] = error
             elif sampled:
                 group = attempt.groups[sequence.seq_group]
                 group.update(sequence, sampled, output)
-                if chunk.draft_tokens:
+                if draft_tokens:
                     self.scheduler.accept_draft_tokens(chunk, num_accepted=len(sampled) - 1)
                 if isinstance(group, BeamSearchGroup):
                     searches[sequence.attempt, sequence.seq_group] = group

@@ -53,14 +53,15 @@ class StepOverlap:
     def add_pending_tokens(self) -> bool:
         """Lets the running step's sequences be planned again. False if its outputs decide the next plan."""
         assert self._launched
-        sampling = [chunk for chunk in self._launched.chunks if chunk.num_logits]
-        for sequence, _, _, _, draft_tokens in sampling:
-            if draft_tokens or sequence.num_unscored_tokens or sequence.rules.num_beam_candidates:
-                return False
-        if self._scheduler.would_speculate(self._launched.chunks):
+        chunks, sampling = self._launched.chunks, []
+        for sequence, _, _, num_logits, draft_tokens in chunks:
+            if num_logits:
+                if draft_tokens or sequence.num_unscored_tokens or sequence.rules.num_beam_candidates:
+                    return False
+                sampling.append(sequence)
+        if self._scheduler.would_speculate(chunks):
             return False
-        for index, chunk in enumerate(sampling):
-            sequence = chunk.sequence
+        for index, sequence in enumerate(sampling):
             if len(sequence.output_ids) + 1 < sequence.max_tokens and not sequence.is_removed:
                 sequence.append_pending_token(index)
                 self._with_pending_tokens.append(sequence)

@@ -8,6 +8,7 @@ from gpu_workers.engine.grammar import GrammarState, JobGrammar
 from gpu_workers.engine.prompt import Prompt, hash_block
 from gpu_workers.engine.token_rules import TokenRules
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
+from gpu_workers.sampling.rng import stream_state
 from tokenline.protocol.request import SamplingParams
 
 
@@ -39,8 +40,8 @@ class Sequence:
         self.max_tokens = max_tokens
         self.sampling = sampling
         self.rules = rules
-        # Which of the seed's random streams it samples from.
-        self.rng_stream = rng_stream
+        # Of the one of the seed's random streams that it samples from.
+        self.rng_state = stream_state(sampling.seed, rng_stream)
         self.grammar = GrammarState(grammar, self.output_ids) if grammar else None
         self.block_table = array("i")
         # The table's first blocks, which its prompt holds for it.

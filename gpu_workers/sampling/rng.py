@@ -1,18 +1,19 @@
 """Sampling's randomness. It has no state, so no batch, pre-emption or crash can shift it."""
 
-from functools import lru_cache
-
 _MASK = (1 << 64) - 1
 
 
 def uniform(seed: int, stream: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else: SplitMix64's finaliser over each in turn."""
-    return (_mix(_stream_state(seed, stream), position) >> 11) / (1 << 53)
+    return uniform_at(stream_state(seed, stream), position)
 
 
-@lru_cache(4096)
-def _stream_state(seed: int, stream: int) -> int:
+def stream_state(seed: int, stream: int) -> int:
     return _mix(_mix(0, seed), stream)
+
+
+def uniform_at(state: int, position: int) -> float:
+    return (_mix(state, position) >> 11) * 2.0**-53
 
 
 def _mix(state: int, value: int) -> int:

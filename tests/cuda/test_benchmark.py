@@ -43,10 +43,13 @@ def test_the_benchmark_has_a_dry_run_that_needs_no_server_library(tmp_path):
     assert results == list(map(json.loads, file.read_text().splitlines()))
     assert tuple(dict.fromkeys(result["part"] for result in results)) == PARTS
 
-    timed = [index for index, result in enumerate(results) if "tokens_per_s" in result]
-    checked = [index for index, result in enumerate(results) if result.get("passed")]
-    assert len(timed) == 5 and len(checked) == 6 and max(timed) < min(checked)
-    assert all("limit" in results[index] for index in timed if results[index]["part"] == "decode_speed")
+    assert sum(result.get("passed", False) for result in results) == 7
+    parts_with_aims = {result["part"] for result in results if "aim" in result}
+    assert parts_with_aims == {*(part for part in PARTS if "speed" in part), "host_time"} - {
+        "eager_speed",
+        "sampling_speed",
+        "transformers_speed",
+    }
 
 
 @pytest.mark.slow

@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from gpu_workers.batch import Batch
 from gpu_workers.kv_cache.spec import blocks_for
@@ -82,20 +81,12 @@ def test_another_thread_sees_the_count_rise_during_one_native_call(tmp_path):
 
 @pytest.mark.slow
 def test_on_cuda_a_layer_counts_when_launched_and_when_the_device_reaches_it(tmp_path, monkeypatch):
-    executor = load_random(tmp_path, device="cuda")
-    assert progress_of(executor, executor.forward, prompt_batch(2)) == NUM_LAYERS
-
-    counts_while_waiting = []
-
-    class StreamAndEvent:
-        def record_event(self):
-            return self
-
-        def synchronize(self):
-            counts_while_waiting.append(executor.count_progress())
-
-    monkeypatch.setattr(torch.cuda, "current_stream", StreamAndEvent)
-    executor._on_gpu, executor.graphs = True, {}
-    executor.forward(prompt_batch(2))
-    # The first wait is for the step before.
-    assert len(set(counts_while_waiting[1:])) == NUM_LAYERS
+    executor, counts_while_waiting = load_random(tmp_path, device="cuda"), []
+    monkeypatch.setattr(
+        "gpu_workers.backends.cuda.executor.mark_progress",
+        lambda device: lambda: counts_while_waiting.append(executor.count_progress()),
+    )
+    executor.graphs = {}
+    assert progress_of(executor, executor.forward, prompt_batch(2)) > NUM_LAYERS and not counts_while_waiting
+    executor.sample([])
+    assert len(set(counts_while_waiting)) == NUM_LAYERS

@@ -2,7 +2,6 @@
 
 import argparse
 import faulthandler
-import gc
 import logging
 import os
 import select
@@ -18,6 +17,7 @@ from typing import Any, NoReturn
 from tokenline.errors import StartupError
 from tokenline.protocol.messages import Role, StageStatus
 from tokenline.protocol.models import Launch
+from tokenline.runtime.collector import tune_garbage_collector
 from tokenline.runtime.liveness import CHECK_SECONDS, StallDetector
 from tokenline.runtime.logs import configure_logging
 from tokenline.runtime.model_options import settings_for
@@ -71,9 +71,7 @@ class Stage:
     def report_progress(self) -> None:
         """Once this has been called, going --stall-timeout with no progress ends the process."""
         if not self.num_progress_reports:
-            # Start-up is over. A collection stops every stream, for longer the more objects it walks.
-            gc.freeze()
-            gc.set_threshold(20_000, 20, 50)
+            tune_garbage_collector()
         self.num_progress_reports += 1
 
     @property

@@ -35,43 +35,38 @@ def plan_attention(chunks: ChunkColumns, span_rows: int, sliding_window: int) ->
     num_segments = end_segments - first_segments
 
     # The longest contexts are split first, for as long as their partials fit.
-    order = numpy.argsort(first_keys - first_positions)
+    order = (first_keys - first_positions).argsort()
     may_split = ((num_segments > 1) & (chunk_rows <= _MAX_SPLIT_CHUNK_ROWS))[order]
     num_partials = (num_segments * num_rows)[order]
     may_split &= num_partials <= MAX_PARTIALS
-    partials_end = numpy.cumsum(num_partials * may_split)
+    partials_end = (num_partials * may_split).cumsum()
     is_split = may_split & (partials_end <= MAX_PARTIALS)
     split, first_partials = order[is_split], (partials_end - num_partials)[is_split]
 
     table_starts = chunks.block_table_starts[chunk_of_span]
-    columns = (
-        first_rows,
-        num_rows,
-        first_positions,
-        table_starts,
-        first_segments,
-        end_segments,
-        0 * offsets - 1,
+    spans = numpy.array(
+        [first_rows, num_rows, first_positions, table_starts, first_segments, end_segments, offsets]
     )
-    spans = numpy.stack(columns, axis=1, dtype=numpy.int32)
+    spans[6] = -1
     which, segments = expand(num_segments[split])
-    pieces = spans[split[which]]
-    pieces[:, 4] += segments
-    pieces[:, 5] = pieces[:, 4] + 1
-    pieces[:, 6] = first_partials[which] + segments * pieces[:, 1]
+    pieces = spans.take(split[which], axis=1)
+    pieces[4] += segments
+    pieces[5] = pieces[4] + 1
+    pieces[6] = first_partials[which] + segments * pieces[1]
+    items = numpy.concatenate([spans.take(order[~is_split], axis=1), pieces], axis=1)
 
     which, row_offsets = expand(num_rows[split])
     span = split[which]
-    folds = (
+    folds = [
         first_rows[span] + row_offsets,
         first_partials[which] + row_offsets,
         num_rows[span],
         num_segments[span],
-    )
-    return numpy.concatenate([spans[order[~is_split]], pieces]), numpy.stack(folds, axis=1)
+    ]
+    return items.T, numpy.array(folds).T
 
 
 def expand(counts: Integers) -> tuple[Integers, Integers]:
     """For runs of these lengths, each entry's run and its place in that."""
     runs = numpy.arange(len(counts)).repeat(counts)
-    return runs, numpy.arange(len(runs)) - (numpy.cumsum(counts) - counts)[runs]
+    return runs, numpy.arange(len(runs)) - (counts.cumsum() - counts)[runs]

@@ -80,7 +80,7 @@ class InputBuffer:
         query_start_loc = numpy.asarray(batch.query_start_loc)
         chunks = ChunkColumns(
             first_rows=query_start_loc[:-1],
-            num_rows=numpy.diff(query_start_loc),
+            num_rows=query_start_loc[1:] - query_start_loc[:-1],
             first_positions=numpy.asarray(batch.first_positions),
             block_table_starts=numpy.asarray(batch.block_table_starts),
         )

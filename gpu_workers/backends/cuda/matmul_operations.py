@@ -76,11 +76,12 @@ def linear(
     weight: CudaLinear,
     residual: torch.Tensor | None = None,
     routing: CudaRouting | None = None,
+    only_feeds_matmul: bool = False,
 ) -> torch.Tensor:
     """With `routing` it gives a row for each pair, from a row for each token or for each pair."""
     num_rows = routing.pair_experts.numel() if routing else len(rows)
     # What an activation gives is only ever read by a matmul, or gates what is.
-    feeds_matmul = weight.activation != "none" or weight.clamped_swiglu is not None
+    feeds_matmul = only_feeds_matmul or weight.activation != "none"
     output = step.empty(num_rows, weight.num_outputs, dtype=step.dtype if feeds_matmul else torch.float32)
     if not weight.num_outputs:
         return output

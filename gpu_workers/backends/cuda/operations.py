@@ -80,7 +80,7 @@ class CudaOperations:
         return matmul_operations.route(self._step, logits, spec)
 
     def experts_up(self, rows: Tensor, experts: CudaLinear, routing: CudaRouting) -> Tensor:
-        return matmul_operations.linear(self._step, rows, experts, routing=routing)
+        return matmul_operations.linear(self._step, rows, experts, routing=routing, only_feeds_matmul=True)
 
     def experts_down(
         self, rows: Tensor, experts: CudaLinear, routing: CudaRouting, residual: Tensor | None = None

@@ -18,8 +18,6 @@ from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
 
 _RECORD = struct.Struct(f"={len(FLOAT_FIELDS)}d{len(INTEGER_FIELDS)}i")
 _WORD_BYTES = 4
-# Keeps an inverse temperature within float32.
-_LARGEST = 1e30
 
 
 class CudaSampler:
@@ -48,6 +46,7 @@ class CudaSampler:
                 results=results,
                 vocab_size=self._vocab_size,
                 num_warps=16,
+                maxnreg=128,
                 enable_fp_fusion=False,
             )
             host_results.copy_(results, non_blocking=True)
@@ -93,11 +92,8 @@ class _EncodedInputs:
             self._append(array("f", biases.values()), num_biases)
         if params.history:
             history_start = self._append(params.history, len(params.history))
-        temperature = params.temperature
-        is_plain = temperature == 0 or 1 / _LARGEST < temperature < _LARGEST
-        temperature = temperature if is_plain else max(1 / _LARGEST, min(temperature, _LARGEST))
         return _RECORD.pack(
-            temperature and 1 / temperature,
+            params.temperature,
             params.uniform,
             params.top_p,
             params.min_p,

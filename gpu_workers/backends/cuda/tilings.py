@@ -16,6 +16,8 @@ _FEW_ROWS_PER_EXPERT = 4 if INTERPRETED else 64
 # Never fewer: Hopper would switch to another instruction, which may round differently.
 _MIN_TILE_ROWS = 64
 _MAX_STAGES = 4
+# Unless it is told this limit, ptxas may spill to stay under a lower one.
+_MAX_REGISTERS = 255
 _KIB = 1024
 _BYTES_PER_NUMBER = 2
 
@@ -36,6 +38,11 @@ class Gpu(NamedTuple):
             10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
         )
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper's matmul instruction reads shared memory, so it needs fewer registers. 0 is the interpreter."""
+        return self.capability in (0, 90)
+
     def num_programs_to_fill(self, programs_per_item: int, per_multiprocessor: int = 4) -> int:
         """For a kernel whose programs take every so many items, so that a graph's grid suits any batch."""
         return cdiv(per_multiprocessor * self.num_multiprocessors, max(1, programs_per_item))
@@ -44,26 +51,32 @@ class Gpu(NamedTuple):
 def matmul_tiling(gpu: Gpu, num_rows: int, is_gated: bool, is_dense: bool) -> Tiling:
     """Few rows get narrow, deep tiles, so that every multiprocessor helps to read the weights."""
     few, some, many = MATMUL_ROW_LIMITS
-    halves, depth = 1 + is_gated, _depth(is_dense)
+    halves, depth = 1 + is_gated, _depth(gpu, is_dense)
     if num_rows <= few:
-        return _staged(gpu, halves, _MIN_TILE_ROWS, 32, 128, num_warps=4)
+        return _staged(gpu, halves, _MIN_TILE_ROWS, 32, 128 if is_dense else depth, num_warps=4)
     if num_rows <= some:
         return _staged(gpu, halves, _MIN_TILE_ROWS, 64 if is_dense else 64 // halves, depth, num_warps=4)
-    # Only wgmma reads its operands from shared memory, which leaves registers for the widest tile.
-    is_widest = num_rows > many and is_dense and gpu.capability in (0, 90)
-    return _staged(gpu, halves, 128, (256 if is_widest else 128) // halves, depth, num_warps=8)
+    if num_rows > many and is_dense and gpu.has_wgmma:
+        return _staged(gpu, halves, 128, 256 // halves, depth, num_warps=8)
+    return _large_tiling(gpu, halves, is_dense)
 
 
 def expert_tiling(gpu: Gpu, num_pairs: int, num_experts: int, is_gated: bool, is_dense: bool) -> Tiling:
     halves = 1 + is_gated
     if num_pairs <= _FEW_ROWS_PER_EXPERT * num_experts:
-        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 // halves, _depth(is_dense), num_warps=4)
-    return _staged(gpu, halves, 128, 128 // halves, _depth(is_dense), num_warps=8)
+        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 // halves, _depth(gpu, is_dense), num_warps=4)
+    return _large_tiling(gpu, halves, is_dense)
 
 
-def _depth(is_dense: bool) -> int:
+def _large_tiling(gpu: Gpu, halves: int, is_dense: bool) -> Tiling:
+    # Without wgmma, each warp widens the weights that it needs in its own registers.
+    columns = 128 // halves if is_dense or gpu.has_wgmma else 128 // halves**2
+    return _staged(gpu, halves, 128, columns, _depth(gpu, is_dense), num_warps=8)
+
+
+def _depth(gpu: Gpu, is_dense: bool) -> int:
     """A quantized weight has one for all rows: the compiler may reorder a tile's inputs as it widens them."""
-    return 64 if is_dense else 128
+    return 128 if gpu.has_wgmma and not is_dense else 64
 
 
 def _staged(gpu: Gpu, halves: int, rows: int, columns: int, inputs: int, num_warps: int) -> Tiling:
@@ -71,13 +84,14 @@ def _staged(gpu: Gpu, halves: int, rows: int, columns: int, inputs: int, num_war
     stage_bytes = (rows + halves * columns) * inputs * _BYTES_PER_NUMBER
     num_buffers = gpu.shared_bytes // (2 if num_warps == 4 else 1) // stage_bytes
     # Without wgmma, one stage is in registers.
-    num_stages = max(2, min(_MAX_STAGES, num_buffers + (gpu.capability != 90)))
+    num_stages = max(2, min(_MAX_STAGES, num_buffers + (not gpu.has_wgmma)))
     return {
         "tile_rows": rows,
         "tile_columns": columns,
         "tile_inputs": inputs,
         "num_warps": num_warps,
         "num_stages": num_stages,
+        "maxnreg": _MAX_REGISTERS,
     }
 
 
@@ -87,13 +101,18 @@ def queries_per_tile(queries_per_kv: int) -> int:
 
 def attention_tiling(gpu: Gpu, head_dim: int, queries_per_kv: int) -> Tiling:
     """One for prefill and decode, since a softmax's bits depend on it."""
-    padded_head_dim = padded_dim(head_dim)
+    padded_head_dim = max(32, padded_dim(head_dim))
     tile_queries, tile_dims = queries_per_tile(queries_per_kv), min(padded_head_dim, 128)
-    # The most that spills no register. Only wgmma leaves its operands in shared memory.
-    tile_keys = max(16, min(64, (8192 if gpu.capability in (0, 90) else 4096) // padded_head_dim))
-    # A tile's loads wait for its block ids, so each tile that is read ahead takes two stages.
-    numbers = tile_queries * padded_head_dim + 3 * tile_keys * (padded_head_dim + tile_dims)
-    num_stages = 5 if numbers * _BYTES_PER_NUMBER <= gpu.shared_bytes else 3
+
+    def fits(tile_keys: int, num_stages: int) -> bool:
+        # A tile's loads wait for its block ids, so each tile that is read ahead takes two stages.
+        num_tiles = num_stages // 2 + gpu.has_wgmma
+        numbers = tile_queries * padded_head_dim + num_tiles * tile_keys * (padded_head_dim + tile_dims)
+        return numbers * _BYTES_PER_NUMBER < gpu.shared_bytes
+
+    # More would spill registers.
+    most_keys = 64 if gpu.has_wgmma and padded_head_dim <= 128 else 32
+    tile_keys, num_stages = next((one for one in [(most_keys, 5), (16, 5)] if fits(*one)), (16, 3))
     return {
         "padded_head_dim": padded_head_dim,
         "tile_queries": tile_queries,
@@ -101,6 +120,7 @@ def attention_tiling(gpu: Gpu, head_dim: int, queries_per_kv: int) -> Tiling:
         "tile_dims": tile_dims,
         "num_warps": 4,
         "num_stages": num_stages,
+        "maxnreg": _MAX_REGISTERS,
     }
 
 

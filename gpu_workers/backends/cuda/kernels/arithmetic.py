@@ -39,21 +39,6 @@ def rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _halves(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    left, right = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
-    return left, right
-
-
-@triton.jit
-def quarters_of(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of its columns. Finishing them in turn takes far fewer registers than all at once."""
-    left, right = _halves(sums)
-    first, second = _halves(left)
-    third, fourth = _halves(right)
-    return first, second, third, fourth
-
-
-@triton.jit
 def only_if(mask: tl.tensor, condition: tl.tensor) -> tl.tensor:
     """`mask & condition` for a scalar condition, which the interpreter would turn into integers."""
     return tl.where(condition, mask, False) if INTERPRETED else mask & condition

@@ -9,7 +9,7 @@ its sums as they were.
 import triton
 import triton.language as tl
 
-from gpu_workers.backends.cuda.kernels.arithmetic import accumulate_dot, only_if, quarters_of, rounded
+from gpu_workers.backends.cuda.kernels.arithmetic import accumulate_dot, only_if, rounded
 from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
 SEGMENT_SIZE = 512
@@ -58,6 +58,30 @@ def _normaliser(
 
 
 @triton.jit
+def _queries_of(
+    item: tl.tensor, kv_head: tl.tensor, queries_per_kv: tl.constexpr, tile_queries: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each query's row within the item, its head, and whether it exists."""
+    num_rows = tl.load(item + 1)
+    # The minimum is 0. It stops the compiler from holding all that follows in registers throughout.
+    own_queries = tl.arange(0, tile_queries) + tl.minimum(num_rows, 0)
+    own_rows = own_queries // queries_per_kv
+    return own_rows, kv_head * queries_per_kv + own_queries % queries_per_kv, own_rows < num_rows
+
+
+@triton.jit
+def _load_dims(
+    heads: tl.tensor,
+    is_head: tl.tensor,
+    dims: tl.tensor,
+    head_dim: tl.constexpr,
+    padded_head_dim: tl.constexpr,
+) -> tl.tensor:
+    mask = is_head[:, None] if head_dim == padded_head_dim else is_head[:, None] & (dims < head_dim)
+    return tl.load(heads + dims, mask, 0.0)
+
+
+@triton.jit
 def _attend_segment(
     query: tl.tensor,
     last_keys: tl.tensor,
@@ -73,26 +97,23 @@ def _attend_segment(
     head_dim: tl.constexpr,
     tile_keys: tl.constexpr,
     tile_dims: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """An online softmax over tiles at fixed positions. Slots outside the keys given may hold anything."""
-    key_dims, value_dims = tl.arange(0, query.shape[1])[None, :], first_dim + tl.arange(0, tile_dims)[None, :]
+    key_dims, low_dims = (
+        tl.arange(0, query.shape[1])[None, :],
+        first_dim + tl.arange(0, tile_dims // 2)[None, :],
+    )
     max_score = tl.full((query.shape[0],), _NO_SCORE, tl.float32)
     exp_sum = tl.zeros((query.shape[0],), tl.float32)
-    sums = tl.zeros((query.shape[0], tile_dims), tl.float32)
+    # In halves no wider than they are tall. Triton then gives each warp whole rows, which need no barrier.
+    low_sums = tl.zeros((query.shape[0], tile_dims // 2), tl.float32)
+    high_sums = tl.zeros((query.shape[0], tile_dims // 2), tl.float32)
     for tile in range(first_key // tile_keys * tile_keys, end_key, tile_keys):
         positions = tile + tl.arange(0, tile_keys)
         is_key = (positions >= first_key) & (positions < end_key)
-        slots = (
-            tl.load(block_table + positions // _BLOCK_SIZE, is_key, 0) * _BLOCK_SIZE + positions % _BLOCK_SIZE
-        )
-        starts, key_mask, value_mask = (
-            slots.to(tl.int64)[:, None] * slot_size,
-            is_key[:, None],
-            is_key[:, None],
-        )
-        if head_dim < query.shape[1]:
-            key_mask, value_mask = key_mask & (key_dims < head_dim), value_mask & (value_dims < head_dim)
-        keys = tl.load(key_cache + starts + key_dims, key_mask, 0.0)
+        blocks = tl.load(block_table + positions // _BLOCK_SIZE, is_key, 0)
+        starts = (blocks * _BLOCK_SIZE + positions % _BLOCK_SIZE).to(tl.int64)[:, None] * slot_size
+        keys = _load_dims(key_cache + starts, is_key, key_dims, head_dim, query.shape[1])
         scores = accumulate_dot(tl.zeros((query.shape[0], tile_keys), tl.float32), query, tl.trans(keys))
         # Minus infinity from a broken key would pass for a masked slot. Times zero, it is NaN.
         scores = tl.fma(scores, 0.0, scores * log2_scale)
@@ -104,9 +125,14 @@ def _attend_segment(
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
         max_score, exp_sum = new_max, exp_sum * rescale + tl.sum(probs, 1)
-        values = tl.load(value_cache + starts + value_dims, value_mask, 0.0)
-        sums = accumulate_dot(sums * rescale[:, None], rounded(probs, query.dtype), values)
-    return max_score, exp_sum, sums
+        weights = rounded(probs, query.dtype)
+        low_values = _load_dims(value_cache + starts, is_key, low_dims, head_dim, query.shape[1])
+        high_values = _load_dims(
+            value_cache + starts, is_key, low_dims + tile_dims // 2, head_dim, query.shape[1]
+        )
+        low_sums = accumulate_dot(low_sums * rescale[:, None], weights, low_values)
+        high_sums = accumulate_dot(high_sums * rescale[:, None], weights, high_values)
+    return max_score, exp_sum, low_sums, high_sums
 
 
 @triton.jit
@@ -139,26 +165,24 @@ def attend_segments(
     num_heads: tl.constexpr = num_kv_heads * queries_per_kv
     kv_head, first_dim = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads * tile_dims
     key_dims = tl.arange(0, padded_head_dim)[None, :]
-    own_queries = tl.arange(0, tile_queries)
-    own_rows, heads = own_queries // queries_per_kv, kv_head * queries_per_kv + own_queries % queries_per_kv
     own_scratch = first_scratch + tl.program_id(1) * (tile_queries // queries_per_kv)
 
-    for index in range(tl.program_id(1), tl.load(num_items), tl.num_programs(1)):
+    # Addresses that were hoisted out of these two loops would spill.
+    for index in tl.range(tl.program_id(1), tl.load(num_items), tl.num_programs(1), disable_licm=True):
         item = items + index * _ITEM_SIZE
-        first_row, num_rows, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        num_rows, first_position = tl.load(item + 1), tl.load(item + 2)
         first_segment, end_segment = tl.load(item + 4), tl.load(item + 5)
-        is_query, query_starts = (
-            own_rows < num_rows,
-            ((first_row + own_rows) * num_heads + heads)[:, None] * head_dim,
-        )
-        query = tl.load(queries + (query_starts + key_dims), is_query[:, None] & (key_dims < head_dim), 0.0)
+        own_rows, heads, is_query = _queries_of(item, kv_head, queries_per_kv, tile_queries)
+        starts = ((tl.load(item) + own_rows) * num_heads + heads)[:, None] * head_dim
+        query = _load_dims(queries + starts, is_query, key_dims, head_dim, padded_head_dim)
+        last_keys = first_position + own_rows
         first_key = first_position + 1 - sliding_window if sliding_window else 0
         total_max = tl.full((tile_queries,), _NO_SCORE, tl.float32)
         total_sum = tl.zeros((tile_queries,), tl.float32)
-        for segment in range(first_segment, end_segment):
-            max_score, exp_sum, values = _attend_segment(
+        for segment in tl.range(first_segment, end_segment, disable_licm=True):
+            max_score, exp_sum, low_sums, high_sums = _attend_segment(
                 query,
-                first_position + own_rows,
+                last_keys,
                 key_cache + kv_head * head_dim,
                 value_cache + kv_head * head_dim,
                 block_tables + tl.load(item + 3),
@@ -175,23 +199,24 @@ def attend_segments(
             total_max, total_sum, old_factor, next_factor = _fold_scores(
                 total_max, total_sum, max_score, exp_sum
             )
-            normaliser = _normaliser(total_max, total_sum, sinks, heads, is_query)
+            rows, own_heads, exists = _queries_of(item, kv_head, queries_per_kv, tile_queries)
+            output_starts = ((tl.load(item) + rows) * num_heads + own_heads)[:, None] * head_dim
+            normaliser = _normaliser(total_max, total_sum, sinks, own_heads, exists)
             first_partial = tl.load(item + 6)
             partials = (
-                tl.where(first_partial < 0, own_scratch, first_partial) + own_rows
-            ) * num_heads + heads
+                tl.where(first_partial < 0, own_scratch, first_partial) + rows
+            ) * num_heads + own_heads
             if first_partial >= 0:
-                tl.store(partial_scores + 2 * partials, total_max, only_if(is_query, first_dim == 0))
-                tl.store(partial_scores + 2 * partials + 1, total_sum, only_if(is_query, first_dim == 0))
-            quarters = quarters_of(values)
-            for part in tl.static_range(4):
-                dims = first_dim + part * (tile_dims // 4) + tl.arange(0, tile_dims // 4)[None, :]
-                mask = is_query[:, None] & (dims < head_dim)
+                tl.store(partial_scores + 2 * partials, total_max, only_if(exists, first_dim == 0))
+                tl.store(partial_scores + 2 * partials + 1, total_sum, only_if(exists, first_dim == 0))
+            for half in tl.static_range(2):
+                dims = first_dim + half * (tile_dims // 2) + tl.arange(0, tile_dims // 2)[None, :]
+                mask = exists[:, None] & (dims < head_dim)
                 own_partials = partial_values + (partials[:, None] * head_dim + dims)
                 earlier = tl.load(own_partials, only_if(mask, segment > first_segment), 0.0)
-                folded = earlier * old_factor + quarters[part] * next_factor
+                folded = earlier * old_factor + (high_sums if half else low_sums) * next_factor
                 if (first_partial < 0) & (segment + 1 == end_segment):
-                    tl.store(output + (query_starts + dims), rounded(folded * normaliser, query.dtype), mask)
+                    tl.store(output + (output_starts + dims), rounded(folded * normaliser, query.dtype), mask)
                 else:
                     tl.store(own_partials, folded, mask)
             tl.debug_barrier()

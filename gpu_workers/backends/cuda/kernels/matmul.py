@@ -8,7 +8,6 @@ import triton.language as tl
 from gpu_workers.backends.cuda.kernels.arithmetic import (
     accumulate_dot,
     activate,
-    quarters_of,
     rounded,
     sigmoid,
 )
@@ -106,6 +105,21 @@ def _finish(
 
 
 @triton.jit
+def _halves(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    left, right = tl.split(tl.permute(tl.reshape(sums, (sums.shape[0], 2, sums.shape[1] // 2)), (0, 2, 1)))
+    return left, right
+
+
+@triton.jit
+def _quarters(sums: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Of its columns. Finishing them in turn takes far fewer registers than all at once."""
+    left, right = _halves(sums)
+    first, second = _halves(left)
+    third, fourth = _halves(right)
+    return first, second, third, fourth
+
+
+@triton.jit
 def _compute_tile(
     source_rows: tl.tensor,
     proj: Projection,
@@ -156,7 +170,7 @@ def _compute_tile(
             activation,
         )
     else:
-        quarters, up_quarters = quarters_of(sums), quarters_of(up_sums)
+        quarters, up_quarters = _quarters(sums), _quarters(up_sums)
         for part in tl.static_range(4):
             _finish(
                 quarters[part],

@@ -22,7 +22,7 @@ from gpu_workers.backends.cuda.kernels.selection import (
 
 # A row's record is these as float64, and then those as int32. A start is an index into the same buffer.
 FLOAT_FIELDS = (
-    "inverse_temperature",
+    "temperature",
     "uniform",
     "top_p",
     "min_p",
@@ -220,7 +220,8 @@ def _draw(
     floats: tl.tensor,
     top_k: tl.tensor,
 ) -> tl.tensor:
-    factor, top_p, typical_p = tl.load(floats).to(tl.float32), tl.load(floats + 2), tl.load(floats + 4)
+    factor = tl.minimum(tl.maximum(1 / tl.load(floats), 1 / _LARGEST), _LARGEST).to(tl.float32)
+    top_p, typical_p = tl.load(floats + 2), tl.load(floats + 4)
     no_key = tl.full((), LOWEST_KEY, tl.int64)
     lowest_key, count, is_listed = no_key, vocab_size, top_k > 0
     row = Distribution(scores, best_score, factor, no_key, 0, 0.0, no_key)

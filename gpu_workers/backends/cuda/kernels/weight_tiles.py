@@ -7,7 +7,7 @@ import triton.language as tl
 
 from gpu_workers.backends.cuda.kernels.arithmetic import rounded
 
-# A quantized weight's rows are padded to this many inputs, which is the depth of its tiles.
+# A quantized weight's rows are padded to this many inputs, which is a whole number of any tile.
 INPUT_PADDING = 128
 _INPUT_PADDING = tl.constexpr(INPUT_PADDING)
 
@@ -96,7 +96,7 @@ def dequantized_tile(
 ) -> tl.tensor:
     """[output, input] in float32. `outputs` is a column of int64."""
     values = _code_values(weight.codes, outputs, start, form, tile_inputs)
-    num_runs: tl.constexpr = tile_inputs // form.run_size
+    num_runs: tl.constexpr = max(1, tile_inputs // form.run_size)
     runs = start + tl.arange(0, num_runs)[None, :] * form.run_size
     values = tl.reshape(values, (outputs.shape[0], num_runs, tile_inputs // num_runs))
     if form.zero_points:
