@@ -7,7 +7,8 @@ PACKAGES := tokenline gateway broker tokenizer_workers gpu_workers detokenizer
 # An editable install lists the modules, so it must be redone when one comes or goes.
 INSTALLED := .venv/installed-$(firstword $(shell find $(PACKAGES) -name '*.py' | sort | cksum))
 
-.PHONY: install serve test test-all benchmarks-build check-cuda test-clients test-llama-cpp test-models lint redis
+.PHONY: install serve test test-all benchmarks-build check-cuda check-cuda-oldest check-cuda-newest
+.PHONY: test-clients test-llama-cpp test-models lint redis
 
 install: $(INSTALLED) redis
 
@@ -20,7 +21,7 @@ test: install lint
 # The rest: real checkpoints, groups, the CUDA kernels, a browser, installs and deployments.
 test-all: install
 	sh scripts/install-test-tools $(CURDIR)/.venv/tools
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow and not exhaustive'
 
 # Each instruction set has lines of its own.
 benchmarks-build:
@@ -30,8 +31,15 @@ benchmarks-build:
 	done
 
 # Needs no GPU: runs the kernels in Triton's interpreter, and compiles them for sm_80 and sm_90.
-check-cuda: install
-	$(PYTEST) tests/cuda
+check-cuda: check-cuda-oldest check-cuda-newest
+
+# The interpreter of Triton 3.6 fails with a later NumPy.
+check-cuda-oldest: TRITON := 'triton==3.6.*' 'numpy<2.4'
+check-cuda-newest: TRITON := triton
+check-cuda-oldest check-cuda-newest: check-cuda-%: install
+	rm -rf .venv/triton-$*
+	$(BIN)/pip install --no-deps --target .venv/triton-$* $(TRITON)
+	PYTHONPATH=$(CURDIR)/.venv/triton-$* $(BIN)/pytest --numprocesses 2 --dist worksteal tests/cuda $(ARGS)
 
 # These clients need environments of their own. Those that might call their makers get no network but loopback.
 test-clients: install

@@ -1,8 +1,10 @@
-"""The host's part of a CUDA decoding step, with no GPU: python -m benchmarks.host_step [--rows N]
+"""The host's part of a CUDA decoding step, with no GPU.
 
-The real engine and executor plan each step, fill its buffers and read its outputs. Only the driver's calls are
-left out: one graph, two kernels and three copies, for which memory is copied here. `python -m benchmarks.gpu
-host_time` has those too.
+python -m benchmarks.host_step [--rows 256] [--rounds 7]
+
+The real engine and executor plan each step, fill its buffers and read its outputs. Only the driver's calls
+are left out: one graph, two kernels and three copies, for which memory is copied here. The GPU benchmark's
+`host_time` has those too. The cases take turns, and each figure is the median of the rounds' means.
 """
 
 import argparse
@@ -38,7 +40,8 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "greedy": (1000, {"temperature": 0}),
     "top-k and top-p": (1000, _SAMPLED),
     "8,000 tokens each": (8000, _SAMPLED),
-    "penalties and 5 logprobs": (1000, _SAMPLED | {"frequency_penalty": 0.5, "top_logprobs": 5}),
+    "frequency penalty and 5 logprobs": (1000, _SAMPLED | {"frequency_penalty": 0.5, "top_logprobs": 5}),
+    "repetition penalty": (1000, _SAMPLED | {"repetition_penalty": 1.1}),
 }
 _NUM_STEPS = 320
 
@@ -89,11 +92,14 @@ def measure(num_rows: int, prompt_tokens: int, sampling: dict[str, Any]) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=256)
-    num_rows = parser.parse_args().rows
+    parser.add_argument("--rounds", type=int, default=7)
+    flags = parser.parse_args()
     torch.set_num_threads(1)
     executor.fill_pending_tokens = sampler.sample_tokens = _Samples()
-    for name, case in CASES.items():
-        print(json.dumps({"case": name, "rows": num_rows} | measure(num_rows, *case)), flush=True)
+    rounds = [{name: measure(flags.rows, *case) for name, case in CASES.items()} for _ in range(flags.rounds)]
+    for name in CASES:
+        medians = {part: statistics.median(one[name][part] for one in rounds) for part in rounds[0][name]}
+        print(json.dumps({"case": name, "rows": flags.rows} | medians))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ class Chunk(NamedTuple):
 class Batch:
     """The CPU kernels read these fields by name."""
 
-    # One for each row. Where steps overlap, -1 - i is a pending token: what the last sampling's input i gives.
+    # One for each row. Where steps overlap, -1 - i is a pending token: the last sampling's output i.
     input_ids: "array[int]" = field(default_factory=_int32_array)
     # Each chunk's first row, and then the number of rows.
     query_start_loc: "array[int]" = field(default_factory=lambda: _int32_array(0))

@@ -41,7 +41,7 @@ def build_batch(scheduled: SchedulerOutput) -> Batch:
 def build_sampler_inputs(
     chunks: list[ScheduledChunk], first_rows: list[int] | None = None
 ) -> list[SamplerInput]:
-    """One for each row of logits. If these are not all of a batch's chunks, give the row where each begins."""
+    """One for each row of logits. If these are not all of a batch's chunks, give each one's first row."""
     sampler_inputs: list[SamplerInput] = []
     for index, chunk in enumerate(chunks):
         sequence, _, end, num_logits, draft_tokens = chunk
@@ -91,8 +91,12 @@ def _sampling_input(sequence: Sequence, row: int) -> SamplerInput:
         params.repetition_penalty = sampling.repetition_penalty
         params.frequency_penalty = sampling.frequency_penalty
         params.presence_penalty = sampling.presence_penalty
-        params.history = sequence.tokens(0, sequence.num_tokens)
-        params.num_prompt_tokens = sequence.num_prompt_tokens
+        # Only the repetition penalty looks at the prompt.
+        if sampling.repetition_penalty != 1:
+            params.history = sequence.prompt.token_ids + sequence.output_ids
+            params.num_prompt_tokens = sequence.num_prompt_tokens
+        elif sequence.output_ids:
+            params.history = sequence.output_ids[:]
     if sequence.grammar:
         params.grammar_bitmask = sequence.grammar.bitmask
     return params

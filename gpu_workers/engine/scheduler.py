@@ -143,7 +143,7 @@ class Scheduler:
             self.side_cache.accept_draft_tokens(sequence)
 
     def would_speculate(self, chunks: list[ScheduledChunk]) -> bool:
-        """Whether the step after this one is likely to have draft tokens, if it is planned after this ends."""
+        """Whether the next step is likely to have draft tokens, if it is planned after this one ends."""
         config = self.config
         has_spare_rows = self.tenants.num_active <= len(chunks) < config.max_speculative_batch_tokens
         if not (config.num_speculative_tokens and has_spare_rows):

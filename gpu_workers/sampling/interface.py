@@ -29,7 +29,7 @@ class SamplerInput:
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
-    # The prompt and the output so far. None when no penalty needs them.
+    # The prompt, if a penalty needs it, and the output so far. None when no penalty needs either.
     history: "array[int] | None" = None
     num_prompt_tokens: int = 0
     # One bit for each token, set if the grammar allows it next.

@@ -1,6 +1,6 @@
 """The reference sampler, written for clarity with a full sort: the definition that the kernels must meet.
 
-Those are backends/cpu/native/sampler.h and backends/cuda/sampler.py.
+Those are backends/cpu/native/sampler.h and backends/cuda/kernels/sampling.py.
 """
 
 import math

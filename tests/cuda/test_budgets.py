@@ -1,4 +1,4 @@
-"""What can be known of a real GPU without one, at real models' shapes: what compiles, and what a step costs."""
+"""What can be known without a GPU, at real models' shapes: what compiles, and what a step costs."""
 
 import json
 import os

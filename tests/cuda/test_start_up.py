@@ -15,7 +15,8 @@ from gpu_workers.distributed.group import TensorParallelGroup
 from tests.support import checkpoints, quantized_models
 from tests.support.adapters import BlockingLoader, hashed_adapter, loaded
 from tests.support.engines import load
-from tests.support.processes import GatedServer
+from tests.support.metrics import scrape
+from tests.support.processes import GatedServer, Server, tokenline
 from tests.support.waiting import wait_until
 from tokenline.errors import StartupError
 from tokenline.runtime.settings import Settings
@@ -56,6 +57,21 @@ def test_kernels_that_cannot_run_fall_back_too(folder, monkeypatch, caplog):
     with pytest.raises(StartupError, match=r"The CUDA kernels cannot run .* --quantize needs"):
         load(folder, device="cuda", quantize="int8")
     assert load(folder, device="cuda").weights.backend == "reference" and "cannot run" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_failed_self_check_shows_in_the_status_and_the_metrics(folder, tmp_path):
+    absent = "gpu_workers.backends.cuda.kernels.matmul"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{absent!r}] = None")
+    server = Server(tmp_path, model=folder, device="cuda")
+    server.environment["PYTHONPATH"] = str(tmp_path)
+    with server:
+        assert server.client.generate(prompt=[5, 6], max_tokens=2)["state"] == "completed"
+        (worker,) = server.stages("worker")
+        assert worker["backend"] == "reference" and not server.client.status()["deterministic"]
+        assert worker["self_check_failure"].startswith("The CUDA kernels cannot run (ModuleNotFoundError")
+        assert scrape(server)["self_check_failed"] == 1
+        assert "Self-check failed: The CUDA kernels" in tokenline("status", "--url", server.url).stdout
 
 
 @pytest.mark.slow
@@ -155,6 +171,7 @@ def test_a_server_streams_through_the_kernels_and_outlives_its_worker(folder, tm
         unbroken = server.client.generate(**body)["choices"]
         assert server.client.status()["deterministic"]
         assert server.stages("worker")[0]["backend"] == "cuda-interpreted"
+        assert scrape(server)["self_check_failed"] == 0
         with server.steps.held():
             request_id = server.client.submit(**body)
             # A call launches one step, and collects the one before.

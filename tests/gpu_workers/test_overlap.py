@@ -1,7 +1,6 @@
 """Steps that are planned while the one before runs. The toy model checks what each row reads."""
 
 import random
-from array import array
 
 import pytest
 
@@ -58,13 +57,16 @@ def test_the_device_has_its_next_step_before_the_host_waits():
     assert run.worker.steps == 9
 
 
-def test_penalties_see_the_token_that_was_pending():
+@pytest.mark.parametrize(("penalty", "first_position"), [("repetition_penalty", 0), ("frequency_penalty", 5)])
+def test_penalties_see_the_token_that_was_pending(penalty, first_position):
     runner = LoggingRunner()
     run = Run(runner, overlap=True)
-    run.submit("a", [5], 9, frequency_penalty=1.0)
+    run.submit("a", [5], 9, **{penalty: 1.5})
     run.finish()
     assert len(runner.sampled) == 9
-    assert all(params.history == array("i", context) for context, params in runner.sampled)
+    assert all(
+        list(params.history or ()) == list(context[first_position:]) for context, params in runner.sampled
+    )
 
 
 @any_cache

@@ -51,7 +51,8 @@ def clean_environment(**extra):
 
 def gated_environment(gate):
     """For processes that may run a worker from this folder."""
-    return clean_environment(PYTHONPATH=str(ROOT), **{step_gate.VARIABLE: str(gate.path)})
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return clean_environment(PYTHONPATH=path, **{step_gate.VARIABLE: str(gate.path)})
 
 
 def flags(**settings):

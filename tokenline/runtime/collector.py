@@ -1,5 +1,6 @@
 """A garbage collection stops every stream, for longer the more objects it walks."""
 
+import atexit
 import gc
 
 
@@ -7,3 +8,5 @@ def tune_garbage_collector() -> None:
     """Call once start-up is over."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 50)
+    # Or extensions would report the frozen objects as leaks.
+    atexit.register(gc.unfreeze)

@@ -138,8 +138,8 @@ class CudaExecutor:
         room = self._adapter_budget - sum(other.nbytes for other in list(self.adapters.values()))
         if packed.nbytes > room:
             raise ModelLoadFailed(
-                f"it needs {format_size(packed.nbytes)} of GPU memory, and {format_size(max(0, room))} is left "
-                "for adapters. Lower --gpu-memory-fraction or --max-loras."
+                f"it needs {format_size(packed.nbytes)} of GPU memory, and {format_size(max(0, room))} is "
+                "left for adapters. Lower --gpu-memory-fraction or --max-loras."
             )
         return self._background.upload(packed)
 

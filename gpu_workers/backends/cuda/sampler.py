@@ -35,7 +35,7 @@ class CudaSampler:
         host_results = host_buffer(encoded.num_result_words, self._device)
         if inputs:
             host_inputs = host_buffer(encoded.num_words, self._device)
-            host_inputs.numpy().data.cast("B")[:] = encoded.to_bytes()
+            encoded.write_to(host_inputs.numpy().data.cast("B"))
             results = torch.empty(len(host_results), dtype=torch.int32, device=self._device)
             sample_tokens[(len(inputs),)](
                 all_logits=logits,
@@ -71,8 +71,13 @@ class _EncodedInputs:
         self._tails: list[bytes | array[int] | array[float]] = []
         self._records = [self._record(index, params) for index, params in enumerate(inputs)]
 
-    def to_bytes(self) -> bytes:
-        return b"".join([*self._records, *self._tails])
+    def write_to(self, buffer: memoryview) -> None:
+        """Histories can be long, so they are not joined first."""
+        end = 0
+        for part in (b"".join(self._records), *self._tails):
+            as_bytes = memoryview(part).cast("B")
+            start, end = end, end + len(as_bytes)
+            buffer[start:end] = as_bytes
 
     def _record(self, index: int, params: SamplerInput) -> bytes:
         list_start = bitmask_start = num_biases = biases_start = history_start = 0

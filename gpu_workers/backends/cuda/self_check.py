@@ -112,7 +112,7 @@ def _sampler_agrees(executor: CudaExecutor) -> bool:
 
 
 class _Comparison:
-    """Compares each operation's result with the reference's, and goes on from that, so errors do not add up."""
+    """Compares each operation's result with the reference's, and goes on from that, so no errors add up."""
 
     def __init__(self, result: SelfCheckResult) -> None:
         self.is_checking = False

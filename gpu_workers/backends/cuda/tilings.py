@@ -33,19 +33,19 @@ class Gpu(NamedTuple):
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":
             return cls(0, 1, 163 * _KIB)
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)
         return cls(
             10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
         )
 
     @property
     def has_wgmma(self) -> bool:
-        """Hopper's matmul instruction reads shared memory, so it needs fewer registers. 0 is the interpreter."""
+        """Hopper's matmuls read shared memory, so they need fewer registers. 0 is the interpreter."""
         return self.capability in (0, 90)
 
     def num_programs_to_fill(self, programs_per_item: int, per_multiprocessor: int = 4) -> int:
         """For a kernel whose programs take every so many items, so that a graph's grid suits any batch."""
-        return cdiv(per_multiprocessor * self.num_multiprocessors, max(1, programs_per_item))
+        return int(cdiv(per_multiprocessor * self.num_multiprocessors, max(1, programs_per_item)))
 
 
 def matmul_tiling(gpu: Gpu, num_rows: int, is_gated: bool, is_dense: bool) -> Tiling:

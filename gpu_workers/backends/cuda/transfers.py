@@ -24,7 +24,7 @@ def mark_progress(device: torch.device) -> Wait:
 
 
 class BackgroundUploader:
-    """For another thread. Its own stream keeps copies out of the steps' way, and takes none of their memory."""
+    """For another thread. Its own stream keeps copies out of the steps' way, and out of their memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""The page's list of models, and its picker."""
+"""The page's lists of models and stages, and its picker."""
 
 import pytest
 from playwright.sync_api import expect
@@ -24,3 +24,13 @@ def test_a_question_goes_to_the_picked_model_even_after_a_reload(chat, site):
     expect(page.get_by_role("combobox")).to_have_value("tuned")
     chat.ask()
     expect(chat.alert).to_contain_text("not tuned")
+
+
+def test_a_worker_that_failed_its_self_check_is_marked(chat, site):
+    status = site.client.status()
+    (worker,) = [stage for stage in status["stages"] if stage["role"] == "worker"]
+    assert worker["self_check_failure"] == ""
+    worker["self_check_failure"] = "The CUDA kernels gave wrong results (attention)."
+    chat.page.route("**/v1/status", lambda route: route.fulfill(json=status))
+    expect(chat.health).to_have_text("Ready, but a GPU failed its self-check")
+    expect(chat.page.locator("#stages tr:has(.down)")).to_contain_text("gave wrong results (attention)")

@@ -11,7 +11,8 @@ import triton.language as tl
 from gpu_workers.backends.cuda.kernels.arithmetic import accumulate_dot, only_if, rounded
 
 # As int64. The last four are offsets in bytes. `a` is [rank, input] with each module's ranks in turn, or
-# [entry, rank] for an embedding. `b` is [output, b_width], and `first_ranks` says where in `a` each output's begin.
+# [entry, rank] for an embedding. `b` is [output, b_width], and `first_ranks` says where in `a` each
+# output's begin.
 SITE_FIELDS = ("num_ranks", "b_width", "a", "b", "scales", "first_ranks")
 # As int64.
 TILE_FIELDS = ("adapter_address", "first_place", "num_rows")

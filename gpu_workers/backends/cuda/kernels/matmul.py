@@ -1,4 +1,4 @@
-"""Matmuls, of one weight or of experts. Tiles divide rows and columns; every sum walks its inputs in order."""
+"""Matmuls of one weight, or of experts. Tiles divide rows and columns; each sum walks its inputs in order."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The whole sampler in one kernel, with one program for each row: sampling/sampler.py says what it computes."""
+"""The whole sampler in one kernel, with one program for each row: sampling/sampler.py defines it."""
 
 import triton
 import triton.language as tl
@@ -265,7 +265,7 @@ def sample_tokens(
     results: tl.tensor,
     vocab_size: tl.tensor,
 ) -> None:
-    """`all_scores` and `all_candidates` are scratch, with a row as long as the vocabulary for each program."""
+    """`all_scores` and `all_candidates` are scratch: a row as long as the vocabulary for each program."""
     index = tl.program_id(0)
     floats = (inputs + index * _RECORD_WORDS).to(tl.pointer_type(tl.float64))
     integers = inputs + index * _RECORD_WORDS + _FLOAT_WORDS
