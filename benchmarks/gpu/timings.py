@@ -3,7 +3,7 @@
 import statistics
 import time
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ import transformers
 from benchmarks.gpu.harness import Harness
 from benchmarks.gpu.supervisor import Result
 from gpu_workers.backends.cuda.backend import CudaBackend
+from gpu_workers.backends.cuda.executor import capture_graph
 from gpu_workers.backends.cuda.sampler import CudaSampler
 from gpu_workers.backends.fallback.executors import cache_argument
 from gpu_workers.backends.interface import BatchLimits
@@ -192,13 +193,20 @@ def _matmul_seconds(
     elif name != "qkv_proj":
         residual = torch.zeros(num_rows, num_outputs, device=harness.device)
     ours = partial(_operations_for(backend, num_rows).linear, rows, backend.pack(linear), residual)
-    turns = [
-        [harness.mean_seconds(work, harness.reply_tokens // 2) for work in (ours, lambda: rows @ weight.T)]
-        for _ in range(2 if harness.dry_run else 4)
-    ]
-    # The first turn compiles.
+    graphs = [_as_graph(harness, work) for work in (ours, lambda: rows @ weight.T)]
+    turns = [[harness.mean_seconds(graph, 1) for graph in graphs] for _ in range(2 if harness.dry_run else 6)]
     own, cublas = map(statistics.median, zip(*turns[1:], strict=True))
     return own, cublas
+
+
+def _as_graph(harness: Harness, work: Callable[[], object]) -> Callable[[], None]:
+    """Of many repeats. Launched one by one, a small matmul would take less time than its Python."""
+
+    def repeat() -> None:
+        for _ in range(harness.reply_tokens // 2):
+            work()
+
+    return repeat if harness.dry_run else capture_graph(repeat)
 
 
 def _operations_for(backend: CudaBackend, num_rows: int) -> Any:

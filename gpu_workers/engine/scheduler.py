@@ -17,6 +17,9 @@ from gpu_workers.kv_cache.spec import BLOCK_SIZE
 
 __all__ = ["Scheduler", "SchedulerConfig"]
 
+# A step that is not overlapped slows every row a little, while a draft token may only speed up its own.
+_ROWS_PER_USEFUL_DRAFT = 4
+
 
 class Scheduler:
     """Scheduled steps must all run, and in order: blocks are cached as soon as they are planned."""
@@ -143,13 +146,14 @@ class Scheduler:
             self.side_cache.accept_draft_tokens(sequence)
 
     def would_speculate(self, chunks: list[ScheduledChunk]) -> bool:
-        """Whether the next step is likely to have draft tokens, if it is planned after this one ends."""
+        """Whether the next step has draft tokens enough to pay for planning it only after this one ends."""
         config = self.config
         has_spare_rows = self.tenants.num_active <= len(chunks) < config.max_speculative_batch_tokens
         if not (config.num_speculative_tokens and has_spare_rows):
             return False
         sequences = (chunk.sequence for chunk in chunks if chunk.num_logits and chunk.sequence.can_speculate)
-        return any(_propose(sequence, 1) for sequence in sequences)
+        num_drafts = sum(len(_propose(sequence, config.num_speculative_tokens)) for sequence in sequences)
+        return num_drafts * _ROWS_PER_USEFUL_DRAFT >= max(1, len(chunks))
 
     def cache_last_block(self, sequence: Sequence) -> None:
         """It may have been planned with a pending token, which is now known."""

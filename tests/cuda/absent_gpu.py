@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import torch
 import triton
+from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from gpu_workers.backends.cuda import executor, sampler
+from gpu_workers.backends.cuda import executor, sampler, self_check
 from gpu_workers.backends.cuda.backend import CudaBackend
+from gpu_workers.backends.cuda.small_model import RandomCheckpoint, scaled_down, small_model
 from gpu_workers.backends.cuda.tilings import Gpu
 from gpu_workers.backends.cuda.weights import Packer
 from gpu_workers.backends.interface import CPU, BatchLimits
@@ -57,6 +59,8 @@ class AbsentGpu(TorchDispatchMode):
             self.launches.append(Launch(kernel.__name__, grid, self._variant, arguments))
 
         JITFunction._do_compile, JITFunction.run = note_variant, note_launch
+        distributed.all_gather_into_tensor = lambda *_: self.launches.append(Launch("all_gather"))
+        distributed.broadcast = lambda *_: self.launches.append(Launch("broadcast"))
         executor.mark_progress = sampler.mark_progress = lambda device: (
             lambda: self.launches.append(Launch("wait"))
         )
@@ -79,16 +83,32 @@ class AbsentGpu(TorchDispatchMode):
         """An executor that has been warmed up as at start-up, and whose graphs note their replay."""
         model, backend = shape.architecture(**changes), CudaBackend(CPU, shape.dtype, max_lora_rank=256)
         backend.gpu, backend.packer = self.gpu, Packer(META, shape.dtype)
-        decoder = DecoderLoader(model, EmptyCheckpoint(shape), backend, 0, 1).load()
+        decoder = DecoderLoader(model, EmptyCheckpoint(shape), backend, 0, shape.num_ranks).load()
         limits = BatchLimits(4096, 384, model.vocab_size, model.max_model_len, 10**4, 10**4, 1024)
         backend.device = META
-        loaded = backend.make_executor(decoder.forward, decoder.kv_cache_spec, limits, TensorParallelGroup())
+        group = TensorParallelGroup(0, shape.num_ranks)
+        loaded = backend.make_executor(decoder.forward, decoder.kv_cache_spec, limits, group)
         with self:
             loaded.warm_up()
             for key, run in loaded.graphs.items():
                 run()
                 loaded.graphs[key] = _Graph(self, run)
         return loaded
+
+    def load_small_model(self, shape):
+        """An executor of the self-check's model, and that model."""
+        model = small_model(shape.architecture(), self_check.LENGTH)
+        backend = CudaBackend(CPU, shape.dtype)
+        backend.gpu, backend.packer = (
+            scaled_down(self.gpu, model, self_check.LENGTH),
+            Packer(META, shape.dtype),
+        )
+        decoder = DecoderLoader(model, RandomCheckpoint(bool(shape.forms)), backend, 0, 1).load()
+        backend.device = META
+        limits = self_check.limits_for(model)
+        return backend.make_eager_executor(
+            decoder.forward, decoder.kv_cache_spec, limits, TensorParallelGroup()
+        ), model
 
     def launches_of(self, work):
         self.launches = []

@@ -8,6 +8,7 @@ from collections import Counter
 
 import torch
 
+from gpu_workers.backends.cuda import self_check
 from gpu_workers.batch import Batch
 from gpu_workers.kv_cache.spec import blocks_for
 from gpu_workers.sampling.interface import SamplerInput
@@ -44,7 +45,45 @@ def load(gpu, shape, **changes):
 def compile_all(gpu, shape):
     """What ptxas says of each kernel that start-up compiles."""
     load(gpu, shape)
-    return [gpu.compile(variant) for variant in {launch.variant: None for launch in gpu.launches} if variant]
+    return _compiled(gpu, gpu.launches)
+
+
+def compile_self_check(gpu, shape):
+    return _compiled(gpu, _self_check_launches(gpu, shape))
+
+
+def _compiled(gpu, launches):
+    return [gpu.compile(variant) for variant in {launch.variant: None for launch in launches} if variant]
+
+
+def _self_check_launches(gpu, shape):
+    executor, model = gpu.load_small_model(shape)
+    executor.adapters[1] = torch.ones(1)
+    return gpu.launches_of(
+        lambda: [self_check.logits_in_chunks(executor, model, last) for last in ((), self_check.LAST_CHUNKS)]
+    )
+
+
+def unchecked_tilings(gpu, shape):
+    """Those of the real model's matmuls that the self-check's do not take."""
+
+    def tilings(launches):
+        sizes = "tile_rows", "tile_columns", "tile_inputs"
+        matmuls = (one for one in launches if one.name.endswith("_matmul"))
+        return {(one.name, *(one.arguments[size] for size in sizes)) for one in matmuls}
+
+    gpu.launches = []
+    load(gpu, shape)
+    return sorted(tilings(gpu.launches) - tilings(_self_check_launches(gpu, shape)))
+
+
+def fusing_kernels(gpu, shape):
+    """Those in which the compiler is free to fuse a multiply and an add."""
+    gpu.launches = []
+    load(gpu, shape)
+    return sorted(
+        {one.name for one in gpu.launches if one.variant and one.arguments.get("enable_fp_fusion", True)}
+    )
 
 
 def late_kernels(gpu, shape):
@@ -75,15 +114,17 @@ def step_costs(gpu, shape):
     return {name: Counter(launch.name for launch in gpu.launches_of(one)) for name, one in work.items()}
 
 
-def long_decode(gpu, shape):
-    """The programs that have work in one row's attention to 32,000 tokens."""
-    executor = load(gpu, shape)
+def busy_programs(gpu, shape):
+    """In attention to 32,000 tokens, for one row and for a short turn; and in one row's narrowest matmul."""
+    executor, counts = load(gpu, shape), {}
     executor._inputs._buffer = torch.zeros(executor._inputs._buffer.shape, dtype=torch.int32)
-    executor.forward(batch_of([(31_999, 1, 1)]))
     (plan,) = executor._inputs._lay_out(executor._inputs._buffer.__getitem__).attention.values()
-    launches = gpu.launches_of(executor.graphs[1, False].run)
-    programs_per_item, items_at_once = next(one.grid for one in launches if one.name == "attend_segments")
-    return programs_per_item * min(items_at_once, int(plan.num_items))
+    for name, num_rows in ("short turn", 192), ("decode", 1):
+        executor.forward(batch_of([(32_000 - num_rows, num_rows, 1)]))
+        launches = gpu.launches_of(executor.graphs[num_rows, False].run)
+        programs_per_item, items_at_once = next(one.grid for one in launches if one.name == "attend_segments")
+        counts[name] = programs_per_item * min(items_at_once, int(plan.num_items))
+    return counts | {"matmul": min(one.grid[0] for one in launches if one.name == "fused_matmul")}
 
 
 def graph_differences(gpu, shape):

@@ -20,6 +20,7 @@ class RealShape(NamedTuple):
     # From a part of a weight's name to its form in tests/support/grouped_weights.py. The first match counts.
     forms: tuple = ()
     dtype: torch.dtype = torch.bfloat16
+    num_ranks: int = 1
 
     def architecture(self, **changes):
         sizes = {"num_hidden_layers": 2, "max_position_embeddings": 32768} | self.sizes | changes
@@ -36,6 +37,7 @@ _QWEN = _sizes(
     151936, 2048, 6144, 32, 4, head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
 )
 _BOTH_LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention"]}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 SHAPES = {
     "llama-3-8b": RealShape("llama", _LLAMA),
     "llama-3-8b-awq": RealShape("llama", _LLAMA, (("layers", "AWQ"),), torch.float16),
@@ -43,6 +45,7 @@ SHAPES = {
     "llama-3-8b-q4_k_m": RealShape(
         "llama", _LLAMA, (("v_proj", "Q6_K"), ("down_proj", "Q6_K"), ("lm_head", "Q6_K"), ("", "Q4_K"))
     ),
+    "llama-3-70b-on-8": RealShape("llama", _sizes(128256, 8192, 28672, 64, 8), num_ranks=8),
     "qwen2.5-7b-gptq": RealShape("qwen2", _sizes(152064, 3584, 18944, 28, 4), (("layers", "act-order"),)),
     "qwen3-30b-a3b": RealShape("qwen3_moe", _QWEN),
     "qwen3-30b-a3b-nvfp4": RealShape("qwen3_moe", _QWEN, (("_proj", "NVFP4"),)),
@@ -67,10 +70,9 @@ SHAPES = {
         | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
         | {"sliding_window": 1024, "final_logit_softcapping": 30.0},
     ),
-    "qwen3.5-9b": RealShape(
-        "qwen3_5_text",
-        _sizes(248320, 4096, 12288, 16, 4, head_dim=256, layer_types=["linear_attention", "full_attention"]),
-    ),
+    "qwen3.5-9b": RealShape("qwen3_5_text", _sizes(248320, 4096, 12288, 16, 4, head_dim=256, **_HYBRID)),
+    # Transformers' defaults are its sizes.
+    "qwen3.5-35b-a3b": RealShape("qwen3_5_moe_text", _HYBRID),
     "phi-3-mini": RealShape("phi3", _sizes(32064, 3072, 8192, 32, 32, sliding_window=2047)),
     "gpt2": RealShape("gpt2", {"max_position_embeddings": 1024}),
 }

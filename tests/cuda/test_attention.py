@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu_workers.backends.cuda import attention_plan
-from gpu_workers.backends.cuda.attention_plan import MAX_PARTIALS, ChunkColumns, plan_attention
+from gpu_workers.backends.cuda.attention_plan import MAX_PIECES, ChunkColumns, PlanLimits, plan_attention
 from gpu_workers.backends.cuda.backend import CudaBackend
 from gpu_workers.backends.cuda.kernels.attention import SEGMENT_SIZE
 from gpu_workers.backends.interface import CPU, BatchLimits
@@ -79,21 +79,23 @@ def test_decoding_and_short_chunks_have_the_bits_of_a_whole_prefill(case, monkey
     expected = whole[[position for chunk in chunks for position in chunk]]
     assert torch.equal(layer.attend(*chunks), expected)
     assert layer.executor._inputs.on_device.attention.copy().popitem()[1].num_folds > 0
-    # With room for one row's partials, the others are folded by their own programs.
-    monkeypatch.setattr(attention_plan, "MAX_PARTIALS", 3)
+    # With room for one row's segments, the others are folded by their own programs.
+    monkeypatch.setattr(attention_plan, "MAX_PIECES", 3)
     assert torch.equal(layer.attend(*chunks), expected)
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_plan_covers_each_visible_segment_of_each_row_once(seed):
     rng = random.Random(seed)
-    span_rows, window = rng.choice([1, 9, 64]), rng.choice([0, 100, 4096])
+    limits = PlanLimits(rng.choice([1, 9, 64]), rng.choice([128, 2000]), rng.choice([300, 4096, 10**5]))
+    window = rng.choice([0, 100, 4096])
     num_rows = numpy.array([rng.choice([1, 1, 1, 5, 130]) for _ in range(rng.randint(1, 40))])
     first_positions = numpy.array([rng.choice([0, 511, 512, rng.randrange(200_000)]) for _ in num_rows])
     first_rows = num_rows.cumsum() - num_rows
     items, folds = plan_attention(
-        ChunkColumns(first_rows, num_rows, first_positions, first_rows), span_rows, window
+        ChunkColumns(first_rows, num_rows, first_positions, first_rows), limits, window
     )
+    assert (items[:, -1] >= 0).sum() <= MAX_PIECES
 
     segments, positions, partials = {}, {}, {}
     for first_row, count, first_position, _, first_segment, end_segment, first_partial in items.tolist():
@@ -102,7 +104,7 @@ def test_a_plan_covers_each_visible_segment_of_each_row_once(seed):
             if first_partial < 0:
                 assert segments.setdefault(first_row + offset, range(first_segment, end_segment))
             else:
-                assert first_partial + offset not in partials and first_partial + offset < MAX_PARTIALS
+                assert first_partial + offset not in partials and first_partial + offset < limits.max_partials
                 partials[first_partial + offset] = first_row + offset, first_segment
     for row, first_partial, stride, count in folds.tolist():
         owners, own_segments = zip(

@@ -16,7 +16,7 @@ from tests.cuda.real_shapes import SHAPES
 pytestmark = pytest.mark.slow
 MATMUL_INSTRUCTIONS = {80: "mma.sync", 86: "mma.sync", 90: "wgmma.mma"}
 # For the two layers of each shape, with the embedding and the head: without adapters, and with them.
-GRAPH_LAUNCHES = {"llama-3-8b": (24, 44), "qwen3-30b-a3b": (34, 46), "qwen3.5-9b": (29, 51)}
+GRAPH_LAUNCHES = {"llama-3-8b": (24, 44), "qwen3-30b-a3b": (34, 50), "qwen3.5-9b": (30, 52)}
 
 
 @cache
@@ -31,8 +31,8 @@ def dry_run(capability, shape, *jobs):
 
 
 def steps_of(shape):
-    jobs = ["step_costs", "late_kernels", "graph_differences"] + ["long_decode"] * (shape == "llama-3-8b")
-    return dry_run(90, shape, *jobs)
+    jobs = ["step_costs", "late_kernels", "graph_differences", "fusing_kernels"]
+    return dry_run(90, shape, *jobs, *["busy_programs"] * shape.startswith("llama"))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def steps_of(shape):
     some_of(
         [f"{shape} {capability}" for shape in SHAPES for capability in (80, 90)]
         + ["gemma-4-26b-a4b 86", "llama-3-8b-fp8 86"],
-        "qwen3.5-9b 90",
+        "qwen3.5-35b-a3b 90",
         "gpt-oss-20b 80",
     ),
 )
@@ -56,8 +56,28 @@ def test_every_kernel_compiles_with_no_spill_or_warning(case):
     assert all(one["instructions"] == [MATMUL_INSTRUCTIONS[capability]] for one in matmuls)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("shape", "capability"), [("qwen3-30b-a3b-nvfp4", 90), ("qwen3.5-9b", 80)])
+def test_the_self_check_compiles(shape, capability):
+    built = dry_run(capability, shape, "compile_self_check")["compile_self_check"]
+    assert len(built) > 20 and all(one["shared_bytes"] <= GPUS[capability].shared_bytes for one in built)
+
+
+@pytest.mark.parametrize(
+    "shape", some_of(["llama-3-70b-on-8", "qwen3.5-35b-a3b", "gpt-oss-20b"], "qwen3.5-35b-a3b")
+)
+def test_the_self_check_takes_every_tiling(shape):
+    assert dry_run(90, shape, "unchecked_tilings") == {"unchecked_tilings": []}
+
+
 def test_one_long_context_fills_the_device():
-    assert steps_of("llama-3-8b")["long_decode"] >= 128
+    assert min(steps_of("llama-3-8b")["busy_programs"].values()) >= 128
+
+
+@pytest.mark.exhaustive
+def test_a_rank_of_a_large_group_spreads_its_small_share():
+    programs = steps_of("llama-3-70b-on-8")["busy_programs"]
+    assert programs["short turn"] >= 128 and programs["decode"] == 63 and programs["matmul"] >= 64
 
 
 @pytest.mark.parametrize("shape", some_of(GRAPH_LAUNCHES, "llama-3-8b"))
@@ -76,3 +96,4 @@ def test_a_step_keeps_to_its_launches_and_waits_once(shape):
 @pytest.mark.parametrize("shape", some_of([name for name in SHAPES if name != "gpt2"], "llama-3-8b"))
 def test_no_step_compiles_a_kernel_or_needs_what_a_graph_cannot_replay(shape):
     assert steps_of(shape)["late_kernels"] == steps_of(shape)["graph_differences"] == []
+    assert steps_of(shape)["fusing_kernels"] == []

@@ -86,6 +86,22 @@ def test_a_stream_that_repeats_itself_still_speculates(monkeypatch):
     assert run.tokens["a", 0] == [1, 2, 3, 4] * 15 and run.worker.steps < 20
 
 
+def test_a_few_draft_tokens_do_not_stop_a_large_batch_from_overlapping(monkeypatch):
+    def next_token(context, chance):
+        """Only one stream repeats itself, and never for longer than the shortest match."""
+        return (len(context) % 4 if context[0] == 0 and len(context) % 4 else 100 + len(context)), 0.0
+
+    monkeypatch.setattr(toy_model, "next_token", next_token)
+    runner = LoggingRunner()
+    run = Run(
+        runner, overlap=True, num_speculative_tokens=8, max_speculative_batch_tokens=64, max_num_seqs=64
+    )
+    for index in range(16):
+        run.submit(str(index), [[index]], 30)
+    run.finish()
+    assert runner.calls == ["forward", "sample", *["forward", "wait", "sample"] * 29, "wait"]
+
+
 def test_rows_of_a_request_that_failed_or_was_aborted_are_passed_over(monkeypatch):
     sample = toy_model.sample
 

@@ -18,7 +18,7 @@ from gpu_workers.backends.cuda.row_operations import transform
 from gpu_workers.backends.cuda.sampler import CudaSampler
 from gpu_workers.backends.cuda.step_context import StepContext
 from gpu_workers.backends.cuda.survey import ModelSurvey
-from gpu_workers.backends.cuda.tilings import Gpu
+from gpu_workers.backends.cuda.tilings import NO_FUSION, Gpu
 from gpu_workers.backends.cuda.transfers import BackgroundUploader, Wait, mark_progress
 from gpu_workers.backends.interface import BatchLimits, Forward
 from gpu_workers.batch import Batch
@@ -59,7 +59,7 @@ class CudaExecutor:
         self._device = cache.device
         largest = min(limits.max_num_tokens, GRAPH_SIZES[-1])
         self._graph_sizes = [*(size for size in GRAPH_SIZES if size < largest), largest]
-        self._inputs = InputBuffer(limits, list(survey.attention_kinds), self._device)
+        self._inputs = InputBuffer(limits, list(survey.attention_kinds), gpu, self._device)
         self._sampler = CudaSampler(limits.max_num_logits, limits.vocab_size, self._device)
         self._logits = torch.zeros(limits.max_num_logits, limits.vocab_size, device=self._device)
         self._background = BackgroundUploader(self._device)
@@ -89,7 +89,7 @@ class CudaExecutor:
             for has_adapters in (True, False):
                 run = partial(self._run_model, size, min(size, self._limits.max_num_logits), has_adapters)
                 # The interpreter has no graphs, but can still run the padded step.
-                self.graphs[size, has_adapters] = _capture(run, pool) if on_gpu else run
+                self.graphs[size, has_adapters] = capture_graph(run, pool) if on_gpu else run
         if on_gpu:
             # Capturing has given back what PyTorch kept in reserve for eager steps.
             self.warm_up()
@@ -150,6 +150,7 @@ class CudaExecutor:
             input_ids=inputs.input_ids,
             sampled_tokens=self._sampler.sampled_tokens,
             num_rows=inputs.all_rows.count,
+            **NO_FUSION,
         )
 
     def _mark_layer(self) -> None:
@@ -177,7 +178,7 @@ class CudaExecutor:
         transform(step, logits, self._logits[:max_logits_rows])
 
 
-def _capture(run: Callable[[], None], pool: Any) -> Callable[[], None]:
+def capture_graph(run: Callable[[], None], pool: Any = None) -> Callable[[], None]:
     # Kernels cannot be compiled during a capture.
     run()
     torch.cuda.synchronize()

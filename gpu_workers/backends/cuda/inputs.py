@@ -7,17 +7,18 @@ import numpy
 import torch
 
 from gpu_workers.backends.cuda.attention_plan import (
-    MAX_PARTIALS,
+    MAX_PIECES,
+    AttentionKind,
     ChunkColumns,
     Integers,
+    PlanLimits,
     expand,
     plan_attention,
 )
 from gpu_workers.backends.cuda.kernels.attention import FOLD_FIELDS, ITEM_FIELDS
 from gpu_workers.backends.cuda.kernels.lora import TILE_FIELDS, TILE_ROWS, LoraTiles
 from gpu_workers.backends.cuda.kernels.recurrent import Chunks
-from gpu_workers.backends.cuda.survey import AttentionKind
-from gpu_workers.backends.cuda.tilings import queries_per_tile
+from gpu_workers.backends.cuda.tilings import Gpu
 from gpu_workers.backends.cuda.transfers import host_buffer
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
@@ -59,10 +60,10 @@ class StepInputs(NamedTuple):
 
 class InputBuffer:
     def __init__(
-        self, limits: BatchLimits, attention_kinds: Sequence[AttentionKind], device: torch.device
+        self, limits: BatchLimits, attention_kinds: Sequence[AttentionKind], gpu: Gpu, device: torch.device
     ) -> None:
         self._limits = limits
-        self._attention_kinds = attention_kinds
+        self._plan_limits = {kind: PlanLimits.of(gpu, kind) for kind in attention_kinds}
         self._device = device
         # A step has no more sequences than rows of logits.
         self._max_table_words = 2 * limits.max_num_logits * blocks_for(limits.max_model_len)
@@ -97,9 +98,8 @@ class InputBuffer:
             table_starts = chunks.block_table_starts + kind.in_window_blocks * num_table_words
             blocks = inputs.block_tables[table_starts[chunk_of_row] + positions // BLOCK_SIZE]
             _put(attention.slot_mapping, blocks * BLOCK_SIZE + positions % BLOCK_SIZE)
-            span_rows = queries_per_tile(kind.queries_per_kv) // kind.queries_per_kv
             items, folds = plan_attention(
-                chunks._replace(block_table_starts=table_starts), span_rows, kind.sliding_window
+                chunks._replace(block_table_starts=table_starts), self._plan_limits[kind], kind.sliding_window
             )
             _put(attention.items.reshape(-1, len(ITEM_FIELDS)), items, attention.num_items)
             _put(attention.folds.reshape(-1, len(FOLD_FIELDS)), folds, attention.num_folds)
@@ -126,7 +126,7 @@ class InputBuffer:
 
         def attention() -> AttentionInputs:
             items, folds = (
-                take(len(ITEM_FIELDS) * (max_rows + MAX_PARTIALS)),
+                take(len(ITEM_FIELDS) * (max_rows + MAX_PIECES)),
                 take(len(FOLD_FIELDS) * max_rows),
             )
             return AttentionInputs(take(max_rows), take(1), items, take(1), folds)
@@ -138,7 +138,7 @@ class InputBuffer:
             all_rows=row_set(max_rows),
             logits_rows=row_set(max_chunks),
             chunks=Chunks(take(1), take(max_chunks + 1), take(max_chunks), take(max_chunks), take(max_rows)),
-            attention={kind: attention() for kind in self._attention_kinds},
+            attention={kind: attention() for kind in self._plan_limits},
             block_tables=take(self._max_table_words),
         )
 

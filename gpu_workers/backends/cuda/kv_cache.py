@@ -8,6 +8,7 @@ import torch
 from triton import cdiv
 
 from gpu_workers.backends.cuda.kernels.copies import COPY_TILE, copy_units
+from gpu_workers.backends.cuda.tilings import NO_FUSION
 from gpu_workers.backends.cuda.transfers import host_buffer, upload
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.batch import Batch
@@ -46,6 +47,7 @@ class _Pool:
             parts=self._layout,
             copies=upload(host, self._values.device),
             num_copies=len(copies) // 2,
+            **NO_FUSION,
         )
 
 

@@ -13,7 +13,8 @@ from gpu_workers.backends.cuda.kernels.lora import (
     lora_shrink,
 )
 from gpu_workers.backends.cuda.lora_packing import padded_rank
-from gpu_workers.backends.cuda.step_context import NO_FUSION, StepContext
+from gpu_workers.backends.cuda.step_context import StepContext
+from gpu_workers.backends.cuda.tilings import NO_FUSION
 from gpu_workers.backends.cuda.weights import CudaLinear
 
 # Programs beyond those for full tiles, since each adapter may have a tile that is not.
@@ -57,6 +58,7 @@ def embedding_deltas(step: StepContext, module: str, shard: range, width: int) -
         first_entry=shard.start,
         num_entries=len(shard),
         dtype=_KERNEL_TYPES[step.dtype],
+        **NO_FUSION,
     )
     return _expand(step, partials, site, width)
 

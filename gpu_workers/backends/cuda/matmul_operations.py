@@ -19,8 +19,14 @@ from gpu_workers.backends.cuda.kernels.rows import reorder_inputs
 from gpu_workers.backends.cuda.kernels.weight_tiles import INPUT_PADDING
 from gpu_workers.backends.cuda.lora_operations import embedding_deltas, linear_deltas
 from gpu_workers.backends.cuda.row_operations import converted, elementwise_tiling, normalised, stride_of
-from gpu_workers.backends.cuda.step_context import NO_FUSION, StepContext
-from gpu_workers.backends.cuda.tilings import expert_tiling, matmul_tiling, padded_dim, rows_per_program
+from gpu_workers.backends.cuda.step_context import StepContext
+from gpu_workers.backends.cuda.tilings import (
+    NO_FUSION,
+    expert_tiling,
+    matmul_tiling,
+    padded_dim,
+    rows_per_program,
+)
 from gpu_workers.backends.cuda.weights import CudaLinear, CudaMatrix
 from gpu_workers.layers.operations import RouterSpec
 
@@ -204,7 +210,7 @@ def _multiply(
                 **tiling,
             )
         else:
-            tiling = matmul_tiling(step.gpu, len(rows), **kind)
+            tiling = matmul_tiling(step.gpu, len(rows), part.num_outputs, **kind)
             num_tiles = cdiv(len(rows), tiling["tile_rows"]) * cdiv(part.num_outputs, tiling["tile_columns"])
             fused_matmul[(num_tiles,)](num_rows=step.rows.count, **arguments, **tiling)
         start += part.num_outputs

@@ -3,14 +3,21 @@
 import torch
 from triton import cdiv, next_power_of_2
 
-from gpu_workers.backends.cuda.attention_plan import MAX_PARTIALS
+from gpu_workers.backends.cuda.attention_plan import PlanLimits
 from gpu_workers.backends.cuda.kernels import recurrent
 from gpu_workers.backends.cuda.kernels.arithmetic import INTERPRETED
 from gpu_workers.backends.cuda.kernels.attention import attend_segments, fold_segments
 from gpu_workers.backends.cuda.kernels.rotary import rotate_and_cache
 from gpu_workers.backends.cuda.row_operations import converted
-from gpu_workers.backends.cuda.step_context import NO_FUSION, StepContext
-from gpu_workers.backends.cuda.tilings import attention_tiling, padded_dim, rows_per_program, warps_for
+from gpu_workers.backends.cuda.step_context import StepContext
+from gpu_workers.backends.cuda.tilings import (
+    NO_FUSION,
+    attention_programs_per_item,
+    attention_tiling,
+    padded_dim,
+    rows_per_program,
+    warps_for,
+)
 from gpu_workers.layers.operations import AttentionSpec, ConvSpec, DeltaRuleSpec
 
 _CONV_TILE_ROWS, _CONV_TILE_COLUMNS = (64, 256) if INTERPRETED else (16, 64)
@@ -27,19 +34,20 @@ def attention(step: StepContext, qkv: torch.Tensor, spec: AttentionSpec) -> torc
     plan, (key_cache, value_cache) = step.inputs.attention[kind], step.cache.layers[spec.cache_index]
     queries = _rotate_and_cache(step, converted(step, qkv, torch.float32), spec, plan.slot_mapping)
     tiling = attention_tiling(step.gpu, spec.head_dim, kind.queries_per_kv)
-    programs_per_item = spec.num_kv_heads * cdiv(spec.head_dim, tiling["tile_dims"])
+    programs_per_item = attention_programs_per_item(spec.num_kv_heads, spec.head_dim)
     items_at_once = step.gpu.num_programs_to_fill(programs_per_item)
-    num_scratch = items_at_once * (tiling["tile_queries"] // kind.queries_per_kv)
+    span_rows, _, max_partials = PlanLimits.of(step.gpu, kind)
+    num_scratch = items_at_once * span_rows
     shared = {
         "sinks": spec.sinks,
-        "partial_scores": step.empty(MAX_PARTIALS, spec.num_heads, 2),
-        "partial_values": step.empty(MAX_PARTIALS + num_scratch, spec.num_heads, spec.head_dim),
+        "partial_scores": step.empty(max_partials, spec.num_heads, 2),
+        "partial_values": step.empty(max_partials + num_scratch, spec.num_heads, spec.head_dim),
         "output": output,
         "head_dim": spec.head_dim,
         **NO_FUSION,
     }
     attend_segments[programs_per_item, items_at_once](
-        first_scratch=MAX_PARTIALS,
+        first_scratch=max_partials,
         queries=queries,
         key_cache=key_cache,
         value_cache=value_cache,

@@ -4,8 +4,8 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from gpu_workers.backends.cuda.kernels.rows import map_rows, normalise
-from gpu_workers.backends.cuda.step_context import NO_FUSION, StepContext
-from gpu_workers.backends.cuda.tilings import Tiling, rows_per_program, warps_for
+from gpu_workers.backends.cuda.step_context import StepContext
+from gpu_workers.backends.cuda.tilings import NO_FUSION, Tiling, rows_per_program, warps_for
 from gpu_workers.layers.operations import Activation, Norm
 
 _MAX_TILE_COLUMNS = 1024

@@ -13,6 +13,7 @@ from gpu_workers.backends.cuda.kernels.sampling import (
     RESULT_FIELDS,
     sample_tokens,
 )
+from gpu_workers.backends.cuda.tilings import NO_FUSION
 from gpu_workers.backends.cuda.transfers import host_buffer, mark_progress, upload
 from gpu_workers.sampling.interface import NO_TOKEN, SamplerInput, SamplerOutput
 
@@ -47,7 +48,7 @@ class CudaSampler:
                 vocab_size=self._vocab_size,
                 num_warps=16,
                 maxnreg=128,
-                enable_fp_fusion=False,
+                **NO_FUSION,
             )
             host_results.copy_(results, non_blocking=True)
         wait = mark_progress(self._device)

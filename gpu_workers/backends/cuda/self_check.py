@@ -12,7 +12,7 @@ from gpu_workers.backends.cuda.executor import CudaExecutor
 from gpu_workers.backends.cuda.kernels.arithmetic import INTERPRETED
 from gpu_workers.backends.cuda.kernels.attention import SEGMENT_SIZE
 from gpu_workers.backends.cuda.matmul_operations import CudaRouting
-from gpu_workers.backends.cuda.small_model import RandomCheckpoint, random_adapter, small_model
+from gpu_workers.backends.cuda.small_model import RandomCheckpoint, random_adapter, scaled_down, small_model
 from gpu_workers.backends.cuda.tilings import MATMUL_ROW_LIMITS
 from gpu_workers.backends.interface import BatchLimits
 from gpu_workers.backends.reference import ReferenceBackend
@@ -26,9 +26,9 @@ from gpu_workers.sampling import sampler as reference_sampler
 from gpu_workers.sampling.interface import SamplerInput
 
 # One sequence is run whole, and then in these chunks: one for each smaller tiling, and a row alone.
-_LAST_CHUNKS = (*(limit + 2 for limit in reversed(MATMUL_ROW_LIMITS[:-1])), 1)
+LAST_CHUNKS = (*(limit + 2 for limit in reversed(MATMUL_ROW_LIMITS[:-1])), 1)
 # On a GPU that takes the largest tiling, and the last row's segments are computed apart.
-_LENGTH = max(MATMUL_ROW_LIMITS[-1], sum(_LAST_CHUNKS), 0 if INTERPRETED else SEGMENT_SIZE) + 6
+LENGTH = max(MATMUL_ROW_LIMITS[-1], sum(LAST_CHUNKS), 0 if INTERPRETED else SEGMENT_SIZE) + 6
 _ADAPTER = 1
 # As a fraction of the largest value. Rounding to bf16 costs a few thousandths.
 _TOLERANCE = 0.03
@@ -46,49 +46,56 @@ class SelfCheckResult:
 def run(
     device: torch.device, dtype: torch.dtype, real_model: Architecture, is_quantized: bool = False
 ) -> SelfCheckResult:
-    model, result, alone = small_model(real_model, _LENGTH), SelfCheckResult(), TensorParallelGroup()
+    model, result, alone = small_model(real_model, LENGTH), SelfCheckResult(), TensorParallelGroup()
     backends = CudaBackend(device, dtype), ReferenceBackend(torch.get_num_threads(), device)
+    backends[0].gpu = scaled_down(backends[0].gpu, model, LENGTH)
     ours, reference = (
         DecoderLoader(model, RandomCheckpoint(is_quantized), one, 0, 1).load() for one in backends
     )
-    num_blocks, cache_spec = blocks_for(_LENGTH), ours.kv_cache_spec
-    limits = BatchLimits(
-        _LENGTH, _LENGTH, model.vocab_size, _LENGTH, num_blocks, num_blocks, num_state_slots=2
-    )
+    limits, cache_spec = limits_for(model), ours.kv_cache_spec
     adapter, comparison = random_adapter(ours.lora_targets), _Comparison(result)
 
     expecting = backends[1].make_executor(
         lambda ops: reference.forward(comparison.record(ops)), cache_spec, limits, alone
     )
     expecting.adapters[_ADAPTER] = expecting.pack_adapter(adapter)
-    expecting.forward(_chunk(0, _LENGTH, model))
+    expecting.forward(_chunk(0, LENGTH, model))
 
     executor = backends[0].make_eager_executor(
         lambda ops: ours.forward(comparison.check(ops)), cache_spec, limits, alone
     )
     executor.adapters[_ADAPTER] = executor.pack_adapter(adapter)
     comparison.is_checking = True
-    executor.forward(_chunk(0, _LENGTH, model))
+    executor.forward(_chunk(0, LENGTH, model))
     comparison.is_checking = False
     if not _sampler_agrees(executor):
         result.wrong_kernels.add("sampling")
-    result.batch_invariant = torch.equal(_logits(executor, model, ()), _logits(executor, model, _LAST_CHUNKS))
+    result.batch_invariant = torch.equal(
+        logits_in_chunks(executor, model, ()), logits_in_chunks(executor, model, LAST_CHUNKS)
+    )
     return result
+
+
+def limits_for(model: Architecture) -> BatchLimits:
+    num_blocks = blocks_for(LENGTH)
+    return BatchLimits(LENGTH, LENGTH, model.vocab_size, LENGTH, num_blocks, num_blocks, num_state_slots=2)
 
 
 def _chunk(start: int, end: int, model: Architecture) -> Batch:
     """Of the one test sequence, whose blocks lie in reverse order."""
     batch, tokens = Batch(), (position % model.vocab_size for position in range(start, end))
-    batch.add_chunk(tokens, start, reversed(range(blocks_for(_LENGTH))), num_logits=end - start)
-    batch.window_tables.extend(range(blocks_for(_LENGTH)))
+    batch.add_chunk(tokens, start, reversed(range(blocks_for(LENGTH))), num_logits=end - start)
+    batch.window_tables.extend(range(blocks_for(LENGTH)))
     batch.state_slots.append(1)
     batch.adapter_handles.append(_ADAPTER)
     return batch
 
 
-def _logits(executor: CudaExecutor, model: Architecture, last_chunks: tuple[int, ...]) -> torch.Tensor:
+def logits_in_chunks(
+    executor: CudaExecutor, model: Architecture, last_chunks: tuple[int, ...]
+) -> torch.Tensor:
     parts, start = [], 0
-    for size in (_LENGTH - sum(last_chunks), *last_chunks):
+    for size in (LENGTH - sum(last_chunks), *last_chunks):
         executor.forward(_chunk(start, start + size, model))
         parts.append(executor.logits().clone())
         start += size

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from gpu_workers.backends.cuda.tilings import Gpu
 from gpu_workers.layers.grouped_weight import GroupedWeight, PerGroup
 from gpu_workers.layers.lora import LoraModule, LoraTargets, LoraWeights
 from gpu_workers.layers.operations import Linear
@@ -50,6 +51,19 @@ def small_model(real: Architecture, max_model_len: int) -> Architecture:
         layers=tuple(kinds.values()),
         per_layer_input=per_layer_input,
     )
+
+
+def scaled_down(gpu: Gpu, model: Architecture, num_rows: int) -> Gpu:
+    """One on which the small model, in steps of up to `num_rows`, takes every tiling that a real one may."""
+    few_rows_per_expert = gpu.few_rows_per_expert
+    for layer in model.layers:
+        experts = layer.feed_forward
+        experts = experts.experts if isinstance(experts, ExpertsBesideMLPConfig) else experts
+        if isinstance(experts, ExpertsConfig):
+            rows_per_expert = num_rows * experts.router.top_k // experts.router.num_experts
+            few_rows_per_expert = min(few_rows_per_expert, max(1, rows_per_expert // 2))
+    # The hidden size then takes the narrowest tiles, and the other sizes do not.
+    return gpu._replace(num_multiprocessors=_HIDDEN_SIZE // 16, few_rows_per_expert=few_rows_per_expert)
 
 
 def _small_mixer(mixer: MixerConfig, max_model_len: int) -> MixerConfig:
@@ -102,7 +116,9 @@ class RandomCheckpoint(Checkpoint):
 
 
 def _quantized(weight: torch.Tensor, name: str) -> Weight:
-    """Between them, a model's weights have each kind of code."""
+    """Between them, a model's weights have each kind of code and of factor. A head or a table stays dense."""
+    if "{}" not in name:
+        return weight
     scales = (PerGroup(weight.abs().amax(1, keepdim=True) / 12, weight.shape[1]),)
     if name.endswith("down_proj"):
         return GroupedWeight((weight / scales[0].values).to(torch.float8_e4m3fn), 8, scales)
@@ -110,6 +126,13 @@ def _quantized(weight: torch.Tensor, name: str) -> Weight:
         return GroupedWeight(to_int4(weight).codes, 4, scales, table=_FP4)
     if name.endswith("v_proj"):
         return GroupedWeight((weight / scales[0].values + 16).to(torch.uint8), 5, scales, zero_point=16)
+    if name.endswith("q_proj"):
+        return replace(to_int4(weight), input_order=torch.arange(weight.shape[1]).flip(0))
+    if name.endswith(("gate_proj", "up_proj")):
+        # As in a K-quant.
+        steps = PerGroup(torch.full((len(weight), -(-weight.shape[1] // 32)), 2, dtype=torch.uint8), 32)
+        least = PerGroup(-7.5 * scales[0].values, weight.shape[1])
+        return GroupedWeight(to_int4(weight).codes, 4, (*scales, steps), offsets=(least, steps))
     return to_int4(weight)
 
 

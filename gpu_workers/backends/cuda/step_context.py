@@ -10,9 +10,6 @@ from gpu_workers.backends.cuda.kv_cache import CudaCache
 from gpu_workers.backends.cuda.survey import ModelSurvey
 from gpu_workers.backends.cuda.tilings import Gpu
 
-# Left free, the compiler may fuse a multiply and an add in one tiling and not in another.
-NO_FUSION = {"enable_fp_fusion": False}
-
 
 @dataclass
 class StepContext:

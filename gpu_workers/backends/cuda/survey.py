@@ -1,21 +1,13 @@
 """Finds what a model's forward pass will ask of its inputs, by walking it with operations that do nothing."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
+from gpu_workers.backends.cuda.attention_plan import AttentionKind
 from gpu_workers.backends.cuda.weights import CudaLinear
 from gpu_workers.backends.interface import Forward
 from gpu_workers.kv_cache.spec import KVCacheSpec
 from gpu_workers.layers.lora import LoraSite, ModuleOutputs
 from gpu_workers.layers.operations import AttentionSpec
-
-
-class AttentionKind(NamedTuple):
-    """Layers that are alike in this share a step's attention plan."""
-
-    queries_per_kv: int
-    sliding_window: int
-    in_window_blocks: bool
 
 
 class ModelSurvey:
@@ -30,7 +22,10 @@ class ModelSurvey:
 
     def kind_of(self, spec: AttentionSpec) -> AttentionKind:
         in_window_blocks = self._cache_spec.layers[spec.cache_index].in_window_blocks
-        return AttentionKind(spec.num_heads // spec.num_kv_heads, spec.sliding_window, in_window_blocks)
+        queries_per_kv = spec.num_heads // spec.num_kv_heads
+        return AttentionKind(
+            spec.num_kv_heads, queries_per_kv, spec.head_dim, spec.sliding_window, in_window_blocks
+        )
 
     def attention(self, qkv: object, spec: AttentionSpec) -> object:
         if spec.num_kv_heads:

@@ -9,15 +9,19 @@ from gpu_workers.backends.cuda.kernels.arithmetic import INTERPRETED
 
 Tiling = dict[str, Any]
 
+# Left free, the compiler may fuse a multiply and an add in one tiling and not in another.
+NO_FUSION = {"enable_fp_fusion": False}
 # The most rows for each matmul tiling but the last. The interpreter is slow, so there they are few.
 MATMUL_ROW_LIMITS = (4, 12, 20) if INTERPRETED else (64, 256, 1024)
-# Rows for each expert, on average, above which experts take their larger tiling.
-_FEW_ROWS_PER_EXPERT = 4 if INTERPRETED else 64
 # Never fewer: Hopper would switch to another instruction, which may round differently.
 _MIN_TILE_ROWS = 64
 _MAX_STAGES = 4
+# Where no other program shares its multiprocessor, one must keep more of its reads in flight.
+_MAX_STAGES_ALONE = 8
 # Unless it is told this limit, ptxas may spill to stay under a lower one.
 _MAX_REGISTERS = 255
+# Of a head, in one program of attention.
+_MAX_VALUE_DIMS = 128
 _KIB = 1024
 _BYTES_PER_NUMBER = 2
 
@@ -28,6 +32,8 @@ class Gpu(NamedTuple):
     num_multiprocessors: int
     # The most that one program may have.
     shared_bytes: int
+    # Rows for each expert, on average, above which experts take their larger tiling.
+    few_rows_per_expert: int = 4 if INTERPRETED else 64
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -48,12 +54,14 @@ class Gpu(NamedTuple):
         return int(cdiv(per_multiprocessor * self.num_multiprocessors, max(1, programs_per_item)))
 
 
-def matmul_tiling(gpu: Gpu, num_rows: int, is_gated: bool, is_dense: bool) -> Tiling:
+def matmul_tiling(gpu: Gpu, num_rows: int, num_outputs: int, is_gated: bool, is_dense: bool) -> Tiling:
     """Few rows get narrow, deep tiles, so that every multiprocessor helps to read the weights."""
     few, some, many = MATMUL_ROW_LIMITS
     halves, depth = 1 + is_gated, _depth(gpu, is_dense)
     if num_rows <= few:
-        return _staged(gpu, halves, _MIN_TILE_ROWS, 32, 128 if is_dense else depth, num_warps=4)
+        columns = 16 if cdiv(num_outputs, 16) <= gpu.num_multiprocessors else 32
+        is_alone = cdiv(num_outputs, columns) <= gpu.num_multiprocessors
+        return _staged(gpu, halves, _MIN_TILE_ROWS, columns, 128 if is_dense else depth, 4, is_alone)
     if num_rows <= some:
         return _staged(gpu, halves, _MIN_TILE_ROWS, 64 if is_dense else 64 // halves, depth, num_warps=4)
     if num_rows > many and is_dense and gpu.has_wgmma:
@@ -63,14 +71,16 @@ def matmul_tiling(gpu: Gpu, num_rows: int, is_gated: bool, is_dense: bool) -> Ti
 
 def expert_tiling(gpu: Gpu, num_pairs: int, num_experts: int, is_gated: bool, is_dense: bool) -> Tiling:
     halves = 1 + is_gated
-    if num_pairs <= _FEW_ROWS_PER_EXPERT * num_experts:
+    if num_pairs <= gpu.few_rows_per_expert * num_experts:
         return _staged(gpu, halves, _MIN_TILE_ROWS, 64 // halves, _depth(gpu, is_dense), num_warps=4)
     return _large_tiling(gpu, halves, is_dense)
 
 
 def _large_tiling(gpu: Gpu, halves: int, is_dense: bool) -> Tiling:
-    # Without wgmma, each warp widens the weights that it needs in its own registers.
-    columns = 128 // halves if is_dense or gpu.has_wgmma else 128 // halves**2
+    columns = 128 // halves
+    if not is_dense:
+        # Weights are widened in registers; without wgmma, by every warp that needs them.
+        columns = 64 if gpu.has_wgmma else 128 // halves**2
     return _staged(gpu, halves, 128, columns, _depth(gpu, is_dense), num_warps=8)
 
 
@@ -79,16 +89,21 @@ def _depth(gpu: Gpu, is_dense: bool) -> int:
     return 128 if gpu.has_wgmma and not is_dense else 64
 
 
-def _staged(gpu: Gpu, halves: int, rows: int, columns: int, inputs: int, num_warps: int) -> Tiling:
+def _staged(
+    gpu: Gpu, halves: int, rows: int, columns: int, inputs: int, num_warps: int, is_alone: bool = False
+) -> Tiling:
     """Two small programs share a multiprocessor, so that one reads while the other starts or ends."""
     stage_bytes = (rows + halves * columns) * inputs * _BYTES_PER_NUMBER
-    num_buffers = gpu.shared_bytes // (2 if num_warps == 4 else 1) // stage_bytes
+    num_buffers = gpu.shared_bytes // (2 if num_warps == 4 and not is_alone else 1) // stage_bytes
     # Without wgmma, one stage is in registers.
-    num_stages = max(2, min(_MAX_STAGES, num_buffers + (not gpu.has_wgmma)))
+    num_stages = max(
+        2, min(_MAX_STAGES_ALONE if is_alone else _MAX_STAGES, num_buffers + (not gpu.has_wgmma))
+    )
     return {
         "tile_rows": rows,
         "tile_columns": columns,
         "tile_inputs": inputs,
+        "has_wgmma": gpu.has_wgmma,
         "num_warps": num_warps,
         "num_stages": num_stages,
         "maxnreg": _MAX_REGISTERS,
@@ -99,10 +114,14 @@ def queries_per_tile(queries_per_kv: int) -> int:
     return max(_MIN_TILE_ROWS, int(next_power_of_2(queries_per_kv)))
 
 
+def attention_programs_per_item(num_kv_heads: int, head_dim: int) -> int:
+    return num_kv_heads * int(cdiv(head_dim, _MAX_VALUE_DIMS))
+
+
 def attention_tiling(gpu: Gpu, head_dim: int, queries_per_kv: int) -> Tiling:
     """One for prefill and decode, since a softmax's bits depend on it."""
     padded_head_dim = max(32, padded_dim(head_dim))
-    tile_queries, tile_dims = queries_per_tile(queries_per_kv), min(padded_head_dim, 128)
+    tile_queries, tile_dims = queries_per_tile(queries_per_kv), min(padded_head_dim, _MAX_VALUE_DIMS)
 
     def fits(tile_keys: int, num_stages: int) -> bool:
         # A tile's loads wait for its block ids, so each tile that is read ahead takes two stages.

@@ -34,6 +34,8 @@ class BackgroundUploader:
         """Returns once it is there."""
         if self._stream is None:
             return host
+        # Each thread begins on GPU 0, where leaving the stream would open a context.
+        torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
             uploaded = host.to(self._device)
         # Once it is freed, its memory then waits for the steps that had been launched.

@@ -165,29 +165,26 @@ def attend_segments(
     num_heads: tl.constexpr = num_kv_heads * queries_per_kv
     kv_head, first_dim = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads * tile_dims
     key_dims = tl.arange(0, padded_head_dim)[None, :]
-    own_scratch = first_scratch + tl.program_id(1) * (tile_queries // queries_per_kv)
 
-    # Addresses that were hoisted out of these two loops would spill.
+    # What was hoisted out of these two loops would spill, so an item's fields are read where they are used.
     for index in tl.range(tl.program_id(1), tl.load(num_items), tl.num_programs(1), disable_licm=True):
         item = items + index * _ITEM_SIZE
-        num_rows, first_position = tl.load(item + 1), tl.load(item + 2)
-        first_segment, end_segment = tl.load(item + 4), tl.load(item + 5)
         own_rows, heads, is_query = _queries_of(item, kv_head, queries_per_kv, tile_queries)
         starts = ((tl.load(item) + own_rows) * num_heads + heads)[:, None] * head_dim
         query = _load_dims(queries + starts, is_query, key_dims, head_dim, padded_head_dim)
-        last_keys = first_position + own_rows
-        first_key = first_position + 1 - sliding_window if sliding_window else 0
         total_max = tl.full((tile_queries,), _NO_SCORE, tl.float32)
         total_sum = tl.zeros((tile_queries,), tl.float32)
-        for segment in tl.range(first_segment, end_segment, disable_licm=True):
+        for segment in tl.range(tl.load(item + 4), tl.load(item + 5), disable_licm=True):
+            first_position = tl.load(item + 2)
+            first_key = first_position + 1 - sliding_window if sliding_window else 0
             max_score, exp_sum, low_sums, high_sums = _attend_segment(
                 query,
-                last_keys,
+                first_position + _queries_of(item, kv_head, queries_per_kv, tile_queries)[0],
                 key_cache + kv_head * head_dim,
                 value_cache + kv_head * head_dim,
                 block_tables + tl.load(item + 3),
                 tl.maximum(segment * _SEGMENT_SIZE, first_key),
-                tl.minimum((segment + 1) * _SEGMENT_SIZE, first_position + num_rows),
+                tl.minimum((segment + 1) * _SEGMENT_SIZE, first_position + tl.load(item + 1)),
                 first_dim,
                 scale * _LOG2_E,
                 sliding_window,
@@ -202,7 +199,12 @@ def attend_segments(
             rows, own_heads, exists = _queries_of(item, kv_head, queries_per_kv, tile_queries)
             output_starts = ((tl.load(item) + rows) * num_heads + own_heads)[:, None] * head_dim
             normaliser = _normaliser(total_max, total_sum, sinks, own_heads, exists)
-            first_partial = tl.load(item + 6)
+            first_segment, end_segment, first_partial = (
+                tl.load(item + 4),
+                tl.load(item + 5),
+                tl.load(item + 6),
+            )
+            own_scratch = first_scratch + tl.program_id(1) * (tile_queries // queries_per_kv)
             partials = (
                 tl.where(first_partial < 0, own_scratch, first_partial) + rows
             ) * num_heads + own_heads

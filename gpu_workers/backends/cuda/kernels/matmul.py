@@ -16,7 +16,7 @@ from gpu_workers.backends.cuda.kernels.weight_tiles import WeightTensors, weight
 # Programs that run together share this many tiles of rows, which then stay in the L2 cache.
 _ROW_TILES_PER_GROUP = tl.constexpr(8)
 # More would leave too few registers for what is added to them.
-_MAX_SUMS_FINISHED_AT_ONCE = tl.constexpr(128 * 128)
+_MAX_SUMS_FINISHED_AT_ONCE = tl.constexpr(128 * 64)
 
 
 class Projection(NamedTuple):
@@ -134,6 +134,7 @@ def _compute_tile(
     activation: tl.constexpr,
     tile_columns: tl.constexpr,
     tile_inputs: tl.constexpr,
+    has_wgmma: tl.constexpr,
 ) -> None:
     """`source_rows`, `rows` and `is_row` are columns: where each row is read, where it goes, and if it is."""
     dtype: tl.constexpr = source_rows.dtype.element_ty
@@ -141,8 +142,9 @@ def _compute_tile(
     weight_rows = (first_weight_row + tl.minimum(own_columns, num_outputs - 1)).to(tl.int64)
     sums = tl.zeros((rows.shape[0], tile_columns), tl.float32)
     up_sums = tl.zeros((rows.shape[0], tile_columns), tl.float32)
-    # The bound is a constant: with one that is not, ptxas serializes the wgmma pipeline.
-    for start in range(0, form.num_inputs, tile_inputs):
+    # Unless the bound is a constant, ptxas serializes the wgmma pipeline. Without wgmma, it would unroll a
+    # short loop until that spills, so there the bound is hidden: the minimum is 0.
+    for start in range(0, form.num_inputs + (0 if has_wgmma else tl.minimum(num_outputs, 0)), tile_inputs):
         inputs = start + tl.arange(0, tile_inputs)[None, :]
         is_input = is_row if form.num_inputs % tile_inputs == 0 else is_row & (inputs < form.num_inputs)
         left = tl.load(source_rows + inputs, is_input, 0.0)
@@ -200,6 +202,7 @@ def fused_matmul(
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
     tile_inputs: tl.constexpr,
+    has_wgmma: tl.constexpr,
 ) -> None:
     """One program for each tile of the output."""
     num_column_tiles = tl.cdiv(num_outputs, tile_columns)
@@ -226,6 +229,7 @@ def fused_matmul(
         activation,
         tile_columns,
         tile_inputs,
+        has_wgmma,
     )
 
 
@@ -247,6 +251,7 @@ def expert_matmul(
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
     tile_inputs: tl.constexpr,
+    has_wgmma: tl.constexpr,
 ) -> None:
     """A tile's rows are pairs of one expert. No row's bits depend on which others those are."""
     experts = tl.arange(0, padded_experts)
@@ -273,4 +278,5 @@ def expert_matmul(
         activation,
         tile_columns,
         tile_inputs,
+        has_wgmma,
     )
