@@ -142,8 +142,8 @@ def _compute_tile(
     weight_rows = (first_weight_row + tl.minimum(own_columns, num_outputs - 1)).to(tl.int64)
     sums = tl.zeros((rows.shape[0], tile_columns), tl.float32)
     up_sums = tl.zeros((rows.shape[0], tile_columns), tl.float32)
-    # Unless the bound is a constant, ptxas serializes the wgmma pipeline. Without wgmma, it would unroll a
-    # short loop until that spills, so there the bound is hidden: the minimum is 0.
+    # Unless the bound is a constant, ptxas may serialize the wgmma pipeline. Without wgmma, it would unroll
+    # a short loop until that spills, so there the bound is hidden: the minimum is 0.
     for start in range(0, form.num_inputs + (0 if has_wgmma else tl.minimum(num_outputs, 0)), tile_inputs):
         inputs = start + tl.arange(0, tile_inputs)[None, :]
         is_input = is_row if form.num_inputs % tile_inputs == 0 else is_row & (inputs < form.num_inputs)
