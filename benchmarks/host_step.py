@@ -4,7 +4,7 @@ python -m benchmarks.host_step [--rows 256] [--rounds 7]
 
 The real engine and executor plan each step, fill its buffers and read its outputs. Only the driver's calls
 are left out: one graph, two kernels and three copies, for which memory is copied here. The GPU benchmark's
-`host_time` has those too. The cases take turns, and each figure is the median of the rounds' means.
+`host_time` has those too. The cases take turns. A round gives a mean, and figures are the rounds' median.
 """
 
 import argparse
@@ -99,7 +99,8 @@ def main() -> None:
     rounds = [{name: measure(flags.rows, *case) for name, case in CASES.items()} for _ in range(flags.rounds)]
     for name in CASES:
         medians = {part: statistics.median(one[name][part] for one in rounds) for part in rounds[0][name]}
-        print(json.dumps({"case": name, "rows": flags.rows} | medians))
+        best = {"best_step_ms": min(one[name]["step_ms"] for one in rounds)}
+        print(json.dumps({"case": name, "rows": flags.rows} | medians | best))
 
 
 if __name__ == "__main__":
