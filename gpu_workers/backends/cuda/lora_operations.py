@@ -20,7 +20,7 @@ from gpu_workers.backends.cuda.weights import CudaLinear
 # Programs beyond those for full tiles, since each adapter may have a tile that is not.
 _SPARE_TILE_PROGRAMS = 16
 _RANK_PROGRAMS = 4
-_TILE_COLUMNS = 256
+_TILE_COLUMNS = 128
 _KERNEL_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 

@@ -15,6 +15,8 @@ NO_FUSION = {"enable_fp_fusion": False}
 MATMUL_ROW_LIMITS = (4, 12, 20) if INTERPRETED else (64, 256, 1024)
 # Never fewer: Hopper would switch to another instruction, which may round differently.
 _MIN_TILE_ROWS = 64
+# As a router's. Large tiles would be few, and mostly empty.
+_FEW_OUTPUTS = 32 if INTERPRETED else 128
 _MAX_STAGES = 4
 # Where no other program shares its multiprocessor, one must keep more of its reads in flight.
 _MAX_STAGES_ALONE = 8
@@ -62,8 +64,9 @@ def matmul_tiling(gpu: Gpu, num_rows: int, num_outputs: int, is_gated: bool, is_
         columns = 16 if cdiv(num_outputs, 16) <= gpu.num_multiprocessors else 32
         is_alone = cdiv(num_outputs, columns) <= gpu.num_multiprocessors
         return _staged(gpu, halves, _MIN_TILE_ROWS, columns, 128 if is_dense else depth, 4, is_alone)
-    if num_rows <= some:
-        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 if is_dense else 64 // halves, depth, num_warps=4)
+    if num_rows <= some or num_outputs <= _FEW_OUTPUTS:
+        columns = 64 if is_dense else _quantized_columns(gpu, halves)
+        return _staged(gpu, halves, _MIN_TILE_ROWS, columns, depth, num_warps=4)
     if num_rows > many and is_dense and gpu.has_wgmma:
         return _staged(gpu, halves, 128, 256 // halves, depth, num_warps=8)
     return _large_tiling(gpu, halves, is_dense)
@@ -72,16 +75,26 @@ def matmul_tiling(gpu: Gpu, num_rows: int, num_outputs: int, is_gated: bool, is_
 def expert_tiling(gpu: Gpu, num_pairs: int, num_experts: int, is_gated: bool, is_dense: bool) -> Tiling:
     halves = 1 + is_gated
     if num_pairs <= gpu.few_rows_per_expert * num_experts:
-        return _staged(gpu, halves, _MIN_TILE_ROWS, 64 // halves, _depth(gpu, is_dense), num_warps=4)
+        columns = 64 // halves if is_dense else _quantized_columns(gpu, halves)
+        return _staged(gpu, halves, _MIN_TILE_ROWS, columns, _depth(gpu, is_dense), num_warps=4)
     return _large_tiling(gpu, halves, is_dense)
 
 
 def _large_tiling(gpu: Gpu, halves: int, is_dense: bool) -> Tiling:
-    columns = 128 // halves
-    if not is_dense:
-        # Weights are widened in registers; without wgmma, by every warp that needs them.
-        columns = 64 if gpu.has_wgmma else 128 // halves**2
-    return _staged(gpu, halves, 128, columns, _depth(gpu, is_dense), num_warps=8)
+    depth = _depth(gpu, is_dense)
+    if is_dense:
+        return _staged(gpu, halves, 128, 128 // halves, depth, num_warps=8)
+    # Weights are widened in registers; without wgmma, by every warp that needs them.
+    if gpu.has_wgmma:
+        return _staged(gpu, halves, 128, 64, depth, num_warps=8)
+    if halves == 1:
+        return _staged(gpu, halves, 128, 128, depth, num_warps=8)
+    return _staged(gpu, halves, _MIN_TILE_ROWS, 32, depth, num_warps=4)
+
+
+def _quantized_columns(gpu: Gpu, halves: int) -> int:
+    """The most that four warps can widen at once."""
+    return 32 if gpu.has_wgmma else 64 // halves
 
 
 def _depth(gpu: Gpu, is_dense: bool) -> int:

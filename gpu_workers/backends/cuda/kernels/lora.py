@@ -132,7 +132,7 @@ def lora_expand(
         for first_rank in range(tl.min(first_ranks), end_rank, _TILE_RANKS):
             ranks = first_rank + tl.arange(0, _TILE_RANKS)[None, :]
             shrunk = tl.zeros((_TILE_ROWS, _TILE_RANKS), tl.float32)
-            for segment in tl.static_range(num_segments):
+            for segment in tl.range(num_segments, loop_unroll_factor=4):
                 shrunk += tl.load(partials + (rows * num_segments + segment) * max_ranks + ranks, is_row, 0.0)
             places = ((first_rank - first_ranks) // _TILE_RANKS * _TILE_RANKS)[:, None]
             b_offsets = columns[:, None] * b_width + places + tl.arange(0, _TILE_RANKS)[None, :]

@@ -16,7 +16,7 @@ from gpu_workers.backends.cuda.kernels.weight_tiles import WeightTensors, weight
 # Programs that run together share this many tiles of rows, which then stay in the L2 cache.
 _ROW_TILES_PER_GROUP = tl.constexpr(8)
 # More would leave too few registers for what is added to them.
-_MAX_SUMS_FINISHED_AT_ONCE = tl.constexpr(128 * 64)
+_MAX_SUMS_FINISHED_AT_ONCE = tl.constexpr(64 * 64)
 
 
 class Projection(NamedTuple):

@@ -45,13 +45,6 @@ class WeightForm(NamedTuple):
 
 
 @triton.jit
-def _word_of(entries: tl.constexpr, codes: tl.tensor) -> tl.tensor:
-    """Of these eight bytes, the four that hold each code's. Shifting all eight takes twice the registers."""
-    both = tl.full((1, 1), entries, tl.int64)
-    return tl.where(codes & 4 == 0, both.to(tl.int32), (both >> 32).to(tl.int32))
-
-
-@triton.jit
 def _code_values(
     codes: tl.tensor, outputs: tl.tensor, start: tl.tensor, form: tl.constexpr, tile_inputs: tl.constexpr
 ) -> tl.tensor:
@@ -74,8 +67,9 @@ def _code_values(
     else:
         integers = tile.to(tl.int32)
         if form.has_table:
-            low, high = _word_of(form.table_low, integers), _word_of(form.table_high, integers)
-            integers = (tl.where(integers < 8, low, high) >> (integers & 3) * 8 & 255) ^ 128
+            low, high = tl.full((1, 1), form.table_low, tl.int64), tl.full((1, 1), form.table_high, tl.int64)
+            entries = tl.where(integers < 8, low, high) >> ((integers & 7) * 8).to(tl.int64)
+            integers = (entries.to(tl.int32) & 255) ^ 128
         # As the low bits of 2**23. A conversion runs at an eighth of the rate of this subtraction.
         biased = (integers | 0x4B000000).to(tl.float32, bitcast=True)
         values = biased - (8388608.0 + (128 if form.has_table else form.zero_point))
