@@ -1,14 +1,14 @@
 """What one step of the engine gives."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpu_workers.sampling.interface import TopLogprobs
 from tokenline.errors import TokenlineError
 from tokenline.protocol.messages import BeamStep
 
 
-@dataclass(slots=True)
-class OutputToken:
+class OutputToken(NamedTuple):
     attempt: str
     seq_group: int
     # Among the tokens that its sequence reports, which begin with the prompt if it scores that.
